@@ -1,0 +1,72 @@
+"""The contracts between the runner and its plugins. A plugin needs no other import."""
+
+from runner_strategies.attention import CacheLayer, MetadataSlot
+from runner_strategies.backend import Backend, DeviceGraph, DeviceMemory, GraphPool, Packing
+from runner_strategies.batch import Batch, Ints, Lengths, ModelInputs, ModelOutput, Phase, Sequences, Share, starts_of
+from runner_strategies.engine import EngineTraits, GraphMode, ModelTraits, Speculation
+from runner_strategies.errors import Refusal
+from runner_strategies.graphs import CapturedGraph
+from runner_strategies.hooks import hookimpl
+from runner_strategies.loading import DraftModule, Loader
+from runner_strategies.operands import (
+    Activation,
+    AnyWeight,
+    Choice,
+    KVCache,
+    LatentProlog,
+    Norm,
+    PackedWeight,
+    Partial,
+    Rotary,
+    Routing,
+    Scoring,
+    Weight,
+)
+from runner_strategies.plugin import Plugin
+from runner_strategies.speculation import Drafter, Drafts, Proposer, ProposerOptions, Verified
+
+__all__ = [
+    "Activation",
+    "AnyWeight",
+    "Backend",
+    "Batch",
+    "CacheLayer",
+    "CapturedGraph",
+    "Choice",
+    "DeviceGraph",
+    "DeviceMemory",
+    "DraftModule",
+    "Drafter",
+    "Drafts",
+    "EngineTraits",
+    "GraphMode",
+    "GraphPool",
+    "Ints",
+    "KVCache",
+    "LatentProlog",
+    "Lengths",
+    "Loader",
+    "MetadataSlot",
+    "ModelInputs",
+    "ModelOutput",
+    "ModelTraits",
+    "Norm",
+    "PackedWeight",
+    "Packing",
+    "Partial",
+    "Phase",
+    "Plugin",
+    "Proposer",
+    "ProposerOptions",
+    "Refusal",
+    "Rotary",
+    "Routing",
+    "Scoring",
+    "Sequences",
+    "Share",
+    "Speculation",
+    "Verified",
+    "Weight",
+    "hookimpl",
+    "starts_of",
+]

@@ -1,0 +1,181 @@
+"""What a device must provide. Strategies ask for these operations and never test for a device."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import ClassVar, Literal, Protocol
+
+import numpy as np
+import torch
+from attrs import frozen
+from numpy.typing import NDArray
+from torch import Tensor
+
+from runner_strategies.batch import Sequences
+from runner_strategies.operands import (
+    Activation,
+    AnyWeight,
+    Choice,
+    KVCache,
+    LatentProlog,
+    Norm,
+    Partial,
+    Rotary,
+    Routing,
+    Scoring,
+    Weight,
+)
+from runner_strategies.plugin import Component
+
+Packing = Literal["never", "quantized", "always"]
+
+
+class DeviceGraph(Protocol):
+    """Launches recorded with their addresses and by-value arguments."""
+
+    @property
+    def callbacks(self) -> int:
+        """Nodes that run Python when replayed."""
+
+    def replay(self) -> None: ...
+
+
+class GraphPool(Protocol):
+    """Memory shared by graphs that never run at the same time."""
+
+    @property
+    def size(self) -> int:
+        """Bytes in use at the peak."""
+
+    def record(self) -> AbstractContextManager[DeviceGraph]:
+        """Records the work of the block without doing it. Tensors made there come from this pool."""
+
+    def weak(self, tensor: Tensor | None) -> Tensor | None:
+        """The same memory, without keeping it from later captures."""
+
+
+@frozen
+class DeviceMemory:
+    total: int
+    free: int
+    modest_kv: int | None = None  # the default KV cache size, on a device that other programs share
+
+
+class Backend(Component, ABC):
+    """Any operation may be recorded in a graph. A tensor's last dimension is always dense."""
+
+    role = "backend"
+    device: torch.device
+    default_packing: ClassVar[Packing]
+    default_graph_update: ClassVar[str] = "static_buffers"
+    free_tokens: ClassVar[int]  # about how many tokens a step computes in the time it takes to read the weights
+
+    @abstractmethod
+    def memory(self) -> DeviceMemory: ...
+
+    @abstractmethod
+    def graph_pool(self) -> GraphPool: ...
+
+    @abstractmethod
+    def allocate(self, size: int) -> Tensor:
+        """Long-lived zeroed bytes, as int8."""
+
+    @abstractmethod
+    def upload(self, array: NDArray[np.generic]) -> Tensor:
+        """The array on the device, without waiting. The caller must not change it afterwards."""
+
+    @abstractmethod
+    def download(self, tensor: Tensor) -> Callable[[], Tensor]:
+        """Starts a copy to the host; the returned function waits for it."""
+
+    @abstractmethod
+    def pack(self, weight: Weight) -> AnyWeight:
+        """The weight in this backend's fastest layout."""
+
+    @abstractmethod
+    def linear(
+        self, x: Tensor, weight: AnyWeight, bias: Tensor | None = None, dtype: torch.dtype | None = None
+    ) -> Tensor:
+        """[..., inputs] -> [..., outputs], in `dtype` or else that of `x`. The bias is float32."""
+
+    @abstractmethod
+    def linear_per_head(self, x: Tensor, weight: AnyWeight, out: Tensor) -> None:
+        """[T, heads, inputs] -> [T, heads, outputs], with one matrix for each head."""
+
+    @abstractmethod
+    def embed(self, ids: Tensor, weight: AnyWeight) -> Tensor: ...
+
+    @abstractmethod
+    def normalize(self, x: Tensor, norm: Norm) -> Tensor: ...
+
+    @abstractmethod
+    def add_normalize(self, x: Tensor, residual: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
+        """The normalised sum, and the sum."""
+
+    @abstractmethod
+    def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
+        """When gated, the activated first half of each row times its second half."""
+
+    @abstractmethod
+    def rotate(self, x: Tensor, positions: Tensor, rotary: Rotary) -> None:
+        """Rotates the leading part of each head of [T, heads, size], in place."""
+
+    @abstractmethod
+    def kv_cache(self, pages: Tensor, key_size: int, value_size: int) -> KVCache:
+        """Lays a cache out in [blocks, heads, block size, entry]. An entry of `key_size` makes it latent."""
+
+    @abstractmethod
+    def write_kv(self, cache: KVCache, keys: Tensor, values: Tensor | None, slots: Tensor) -> None: ...
+
+    @abstractmethod
+    def read_keys(self, cache: KVCache, blocks: Tensor, start: int, end: int) -> Tensor:
+        """[end - start, heads, key size]: a run of one request's keys, given its row of the block table."""
+
+    @abstractmethod
+    def paged_attention(
+        self,
+        query: Tensor,
+        cache: KVCache,
+        sequences: Sequences,
+        scoring: Scoring,
+        *,
+        selected: Tensor | None = None,
+        out: Tensor | None = None,
+    ) -> Partial:
+        """Attention of [T, heads, key size] over the cache, or over the positions `selected` for each token."""
+
+    @abstractmethod
+    def attention(self, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Partial:
+        """Attention of one request over keys and values given as [tokens, heads, size]."""
+
+    @abstractmethod
+    def merge(self, first: Partial, second: Partial) -> Partial:
+        """Attention over the keys of both parts."""
+
+    @abstractmethod
+    def latent_prolog(
+        self, hidden: Tensor, positions: Tensor, prolog: LatentProlog, cache: KVCache, slots: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Caches each token's latent. Returns the absorbed query, and what `query_up` was applied to."""
+
+    @abstractmethod
+    def select_tokens(self, query: Tensor, weights: Tensor, cache: KVCache, sequences: Sequences, out: Tensor) -> None:
+        """Fills int32 [T, k] with the positions whose sum of weight * relu(query . key) is highest, then -1."""
+
+    @abstractmethod
+    def route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+        """Weights and ids of each token's experts, both [T, top_k], from float32 logits."""
+
+    @abstractmethod
+    def experts(
+        self, x: Tensor, weights: Tensor, ids: Tensor, gate_up: AnyWeight, down: AnyWeight, shared: Tensor | None
+    ) -> Tensor:
+        """The weighted sum of the chosen SwiGLU experts, plus the shared experts' answer."""
+
+    @abstractmethod
+    def truncate(self, logits: Tensor, choice: Choice) -> None:
+        """Applies temperature, min-p, top-k and top-p to float32 logits, in that order and in place."""
+
+    @abstractmethod
+    def pick(self, logits: Tensor, choice: Choice | None = None) -> Tensor:
+        """One valid token per row: a draw that depends only on seed and position, or the largest logit."""

@@ -1,0 +1,77 @@
+"""The hooks. An implementation may take any subset of a hook's arguments."""
+
+import pluggy
+
+from runner_strategies.batch import Batch, Ints, ModelInputs, Sequences, Share
+from runner_strategies.engine import ModelTraits
+from runner_strategies.graphs import CapturedGraph
+from runner_strategies.speculation import Drafts, Verified
+
+PROJECT = "runner_core"
+hookimpl = pluggy.HookimplMarker(PROJECT)
+hookspec = pluggy.HookspecMarker(PROJECT)
+
+
+class Decisions:
+    """The five decisions of a step. They see whole batches, and never fire inside a capture."""
+
+    @hookspec
+    def classify(self, batch: Batch) -> Ints | None:
+        """A `Phase` for each request, before the batch is ordered.
+
+        The first plugin in the profile to decide a request wins; one that nobody decides is prefill.
+        """
+
+    @hookspec
+    def split(self, batch: Batch) -> Share | None:
+        """This rank's part of a classified batch, or None to keep all of it.
+
+        Plugins apply in the profile's order, each to the part that the one before it kept.
+        """
+
+    @hookspec(firstresult=True)
+    def build_metadata(self, batch: Batch, sequences: Sequences, captured: bool) -> object:
+        """What this plugin's layers in one cache group need for a pass; they find it in their slot.
+
+        Fires on the plugin that owns the layers, also once before each capture. When `captured`, the
+        layers will be replayed: `sequences` is padded, and the result must be tensors and `Lengths`
+        in attrs records or tuples, with any other value equal to what it was at capture.
+        """
+
+    @hookspec
+    def update_graph(self, graph: CapturedGraph, inputs: ModelInputs) -> None:
+        """Brings a graph up to date with a step, just before it is replayed."""
+
+    @hookspec(firstresult=True)
+    def propose(self, verified: Verified, count: int) -> Drafts | None:
+        """Up to `count` drafts for each request that sampled, or None for no drafts.
+
+        Fires after every step, also with a `count` of 0, so that a draft model can keep its cache whole.
+        Drafts cannot change the output, only how fast it comes.
+        """
+
+
+class StartUp:
+    @hookspec(firstresult=True)
+    def serves_attention(self, model: ModelTraits) -> str | None:
+        """Why this plugin takes the model's attention layers, or None to leave them to the next."""
+
+
+class Lifecycle:
+    """Fired as the scheduler's changes are applied, before the step that they belong to."""
+
+    @hookspec
+    def request_added(self, request_id: str, row: int) -> None:
+        """A request took a row. One that resumes after a preemption is added anew."""
+
+    @hookspec
+    def request_rewound(self, request_id: str, row: int, position: int) -> None:
+        """The scheduler disowned the request's cache from `position` on; it will be computed again."""
+
+    @hookspec
+    def request_preempted(self, request_id: str, row: int) -> None:
+        """A request lost its row and its cache, and may come back."""
+
+    @hookspec
+    def request_finished(self, request_id: str, row: int | None) -> None:
+        """A request ended or was aborted. It has no row if it was waiting."""

@@ -1,0 +1,43 @@
+"""What every plugin declares about itself."""
+
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+from attrs import frozen
+
+from runner_strategies.engine import EngineTraits
+
+if TYPE_CHECKING:
+    from runner_strategies.backend import Backend
+
+Role = Literal["backend", "classify", "attention", "context_parallel", "proposer", "graph_update"]
+
+
+@frozen
+class NoOptions:
+    pass
+
+
+class Component:
+    """Anything that a profile can name. Its entry point in `runner_core.plugins` gives the name."""
+
+    role: ClassVar[Role]
+    Options: ClassVar[type[Any]] = NoOptions  # an attrs class, and the schema of [plugins.NAME]
+
+    def __init__(self, options: Any) -> None:
+        self.options = options
+
+
+class Plugin(Component):
+    """Hook implementations for one behaviour. The constructor raises `Refusal` for what it cannot do."""
+
+    vllm_adapter: ClassVar[str | None] = None  # a module that only the worker imports
+    host_params: ClassVar[bool] = False  # graph updates only: capture launches with host-side lengths
+
+    def __init__(self, options: Any, engine: EngineTraits, backend: "Backend") -> None:
+        super().__init__(options)
+        self.engine = engine
+        self.backend = backend
+
+    def scratch_bytes(self) -> int:
+        """Memory it will take beyond the model's pass over a full batch; the KV cache gets what is left."""
+        return 0

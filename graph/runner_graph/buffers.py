@@ -1,0 +1,50 @@
+"""A graph's own copy of its inputs: any tree of tensors in attrs records and tuples."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import attrs
+from torch import Tensor
+
+from runner_strategies import Lengths, Refusal
+
+Tree = TypeVar("Tree")
+
+
+def map_tensors(tree: Tree, change: Callable[[Tensor], Tensor | None]) -> Tree:
+    if isinstance(tree, Tensor):
+        return cast(Tree, change(tree))
+    if isinstance(tree, tuple):
+        return cast(Tree, tuple(map_tensors(item, change) for item in tree))
+    if attrs.has(type(tree)):
+        record: Any = tree
+        changes = {name: map_tensors(getattr(tree, name), change) for name in attrs.fields_dict(type(record))}
+        return cast(Tree, attrs.evolve(record, **changes))
+    return tree
+
+
+def copy_into(fixed: Any, fresh: Any, name: str = "inputs") -> None:
+    """A table may be narrower than its buffer, whose other columns then stay as they are."""
+    if type(fixed) is not type(fresh):
+        raise _stale(name, fixed, fresh)
+    if isinstance(fixed, Tensor):
+        if fixed.shape != fresh.shape:
+            if fixed.shape[0] != fresh.shape[0] or fixed.shape[-1] < fresh.shape[-1]:
+                raise _stale(name, fixed.shape, fresh.shape)
+            fixed = fixed[..., : fresh.shape[-1]]
+        fixed.copy_(fresh)
+    elif isinstance(fixed, Lengths):
+        copy_into(fixed.device, fresh.device, name)
+        fixed.known = fresh.known
+    elif isinstance(fixed, tuple) and len(fixed) == len(fresh):
+        for pair in zip(fixed, fresh, strict=True):
+            copy_into(*pair, name)
+    elif attrs.has(type(fixed)):
+        for field in attrs.fields(type(fixed)):
+            copy_into(getattr(fixed, field.name), getattr(fresh, field.name), field.name)
+    elif fixed != fresh:
+        raise _stale(name, fixed, fresh)
+
+
+def _stale(name: str, fixed: object, fresh: object) -> Refusal:
+    return Refusal(f"a graph was captured with {name} = {fixed!r} and cannot replay it as {fresh!r}")

@@ -1,0 +1,66 @@
+"""Which graphs to capture, and which of them a batch fits."""
+
+from collections.abc import Iterable
+
+from attrs import frozen
+
+from runner_strategies import Batch, GraphMode
+
+DEFAULT_SIZES = (*range(1, 9), *range(12, 33, 4), *range(40, 65, 8), *range(80, 129, 16), 160, 192, 224, 256)
+DEFAULT_TOKEN_SIZES = (8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 384, 448, 512)
+
+
+@frozen(order=True)
+class Shape:
+    """What a batch is padded to. Queries are packed, so their lengths may differ."""
+
+    tokens: int
+    requests: int
+    mixed: bool = False  # takes prefill too
+
+
+def _up_to(sizes: Iterable[int], limit: int) -> set[int]:
+    return {min(size, limit) for size in sizes}
+
+
+@frozen(kw_only=True)
+class GraphPlan:
+    mode: GraphMode
+    shapes: tuple[Shape, ...] = ()  # smallest first
+
+    @classmethod
+    def make(
+        cls,
+        mode: GraphMode,
+        *,
+        sizes: Iterable[int],
+        token_sizes: Iterable[int],
+        widths: Iterable[int],
+        max_requests: int,
+        max_tokens: int,
+    ) -> "GraphPlan":
+        """A decode graph for each size and query width; with prefill in graphs, one for each token size too."""
+        if mode == "none":
+            return cls(mode=mode)
+        requests_for: dict[int, int] = {}
+        for width in widths:
+            for size in _up_to(sizes, max_requests):
+                tokens = min(size * width, max_tokens)
+                requests_for[tokens] = max(min(size, tokens), requests_for.get(tokens, 0))
+        shapes = [Shape(tokens, requests) for tokens, requests in requests_for.items()]
+        if mode != "full_decode_only":
+            shapes += [Shape(tokens, min(tokens, max_requests), True) for tokens in _up_to(token_sizes, max_tokens)]
+        return cls(mode=mode, shapes=tuple(sorted(shapes)))
+
+    def choose(self, batch: Batch) -> Shape | str:
+        """The smallest graph that holds the batch, or the reason why none does."""
+        if self.mode == "none":
+            return "graphs_off"
+        requests, tokens = len(batch.rows), batch.num_tokens
+        has_prefill = batch.num_decodes < requests
+        if has_prefill and self.mode == "full_decode_only":
+            return "prefill"
+        for shape in self.shapes:
+            if shape.tokens >= tokens and shape.requests >= requests and (shape.mixed or not has_prefill):
+                return shape
+        return "too_large"

@@ -1,0 +1,1 @@
+"""Devices. Each is found by its entry point, as a third party's would be."""

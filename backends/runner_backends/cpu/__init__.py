@@ -1,0 +1,3 @@
+from runner_backends.cpu.backend import CpuBackend
+
+__all__ = ["CpuBackend"]

@@ -1,0 +1,88 @@
+/* Routing tokens to experts and adding up the answers. reference/experts.py defines what these compute. */
+#include "tensor.h"
+
+typedef struct {
+    Tensor weights, ids, logits, bias;
+    i64 sigmoid, groups, top_groups, renormalize;
+    double scale;
+} Route;
+
+/* Takes the largest value out of a row, in which NaN marks what is taken already. */
+INLINE i64 take_largest(float *row, i64 size) {
+    i64 best = 0;
+    for (i64 i = 1; i < size; i++)
+        if (row[i] > row[best] || row[best] != row[best]) best = i;
+    row[best] = NAN;
+    return best;
+}
+
+static void keep_best_groups(const Route *a, float *choice, float *group_scores) {
+    const i64 size = a->logits.shape[1] / a->groups;
+    for (i64 group = 0; group < a->groups; group++) {
+        float first = -INFINITY, second = -INFINITY;
+        for (const float *x = choice + group * size; x < choice + (group + 1) * size; x++)
+            second = fmaxf(second, fminf(first, *x)), first = fmaxf(first, *x);
+        group_scores[group] = a->bias.data ? first + second : first;
+    }
+    for (i64 i = 0; i < a->top_groups; i++) take_largest(group_scores, a->groups);
+    for (i64 expert = 0; expert < a->logits.shape[1]; expert++)
+        if (!isnan(group_scores[expert / size])) choice[expert] = -INFINITY;
+}
+
+KERNEL(route, Route) {
+    const i64 experts = a->logits.shape[1], count = a->ids.shape[1];
+    float *scores = scratch(3 * experts), *choice = scores + experts;
+#pragma omp for
+    for (i64 token = 0; token < a->logits.shape[0]; token++) {
+        const float *logits = (const float *)at(&a->logits, token, 0, 0);
+        float top = -INFINITY, total = 0, chosen = 0, *weights = (float *)at(&a->weights, token, 0, 0);
+        for (i64 e = 0; e < experts; e++) top = fmaxf(top, logits[e]);
+        for (i64 e = 0; e < experts; e++) total += scores[e] = a->sigmoid ? 1 / (1 + expf(-logits[e])) : expf(logits[e] - top);
+        for (i64 e = 0; e < experts; e++) {
+            if (!a->sigmoid) scores[e] /= total;
+            choice[e] = scores[e] + (a->bias.data ? real(&a->bias, e, 0) : 0);
+        }
+        if (a->top_groups < a->groups) keep_best_groups(a, choice, choice + experts);
+        for (i64 i = 0; i < count; i++) {
+            const i64 expert = *(i64 *)at(&a->ids, token, i, 0) = take_largest(choice, experts);
+            chosen += weights[i] = scores[expert];
+        }
+        for (i64 i = 0; i < count; i++) weights[i] *= a->scale / (a->renormalize ? chosen + 1e-20f : 1);
+    }
+}
+
+typedef struct {
+    Tensor order, starts, ids;
+} Sort;
+
+/* A counting sort of the flat choices `ids` by expert. */
+KERNEL(sort_by_expert, Sort) {
+#pragma omp single
+    {
+        const i64 experts = a->starts.shape[0] - 1, count = a->ids.shape[0], *ids = (const i64 *)a->ids.data;
+        i64 *order = (i64 *)a->order.data, *starts = (i64 *)a->starts.data;
+        memset(starts, 0, (experts + 1) * sizeof(i64));
+        for (i64 i = 0; i < count; i++) starts[ids[i]]++;
+        for (i64 expert = 1; expert <= experts; expert++) starts[expert] += starts[expert - 1];
+        for (i64 i = count - 1; i >= 0; i--) order[--starts[ids[i]]] = i;
+    }
+}
+
+typedef struct {
+    Tensor out, answers, weights, shared;
+} Combine;
+
+KERNEL(combine_experts, Combine) {
+    const i64 size = a->out.shape[1], padded = round_up(size, LANES);
+    float *total = scratch(2 * padded), *row = total + padded;
+#pragma omp for
+    for (i64 token = 0; token < a->out.shape[0]; token++) {
+        if (a->shared.data) widen(total, at(&a->shared, token, 0, 0), a->shared.dtype, size);
+        else memset(total, 0, padded * sizeof(float));
+        for (i64 choice = 0; choice < a->weights.shape[1]; choice++) {
+            widen(row, at(&a->answers, token, choice, 0), a->answers.dtype, size);
+            for (i64 i = 0; i < size; i += LANES) VEC(total + i) += VEC(row + i) * real(&a->weights, token, choice);
+        }
+        narrow(at(&a->out, token, 0, 0), total, a->out.dtype, size);
+    }
+}

@@ -1,0 +1,111 @@
+/* What latent and sparse attention add. reference/latent.py defines what these compute. */
+#include "ranking.h"
+#include "rows.h"
+#include "tile.h"
+
+typedef struct {
+    Tensor query_out, cache, query, latent, gain;
+    double eps;
+    Tensor positions, table;
+    i64 interleaved;
+    Tensor slots;
+} FinishProlog;
+
+KERNEL(finish_prolog, FinishProlog) {
+    const i64 rope = a->table.shape[1], rank = a->gain.shape[0], dtype = a->latent.dtype, block = a->cache.shape[2];
+    float *angles = scratch(2 * round_up(rank + rope, LANES)), *row = angles + round_up(rope, LANES);
+#pragma omp for
+    for (i64 token = 0; token < a->latent.shape[0]; token++) {
+        widen(angles, at(&a->table, integer(&a->positions, token, 0), 0, 0), a->table.dtype, rope);
+        for (i64 head = 0; head < a->query.shape[1]; head++) {
+            widen(row, at(&a->query, token, head, 0), dtype, rope);
+            rotate_row(row, angles, rope, a->interleaved);
+            narrow(at(&a->query_out, token, head, 0), row, dtype, rope);
+        }
+        const i64 slot = integer(&a->slots, token, 0);
+        if (slot < 0) continue;
+        char *entry = at(&a->cache, slot / block, 0, slot % block);
+        widen(row, at(&a->latent, token, 0, 0), dtype, rank);
+        normalize_row(row, rank, &a->gain, a->eps, 0);
+        narrow(entry, row, dtype, rank);
+        widen(row, at(&a->latent, token, rank, 0), dtype, rope);
+        rotate_row(row, angles, rope, a->interleaved);
+        narrow(entry + rank * a->cache.item, row, dtype, rope);
+    }
+}
+
+enum { INDEX_CHUNK = 48, INDEX_SHARES = 8 };
+
+typedef struct {
+    Tensor out, query, weights, keys, table, query_starts, kv_lens;
+    Tensor scores; /* scratch for a round of tokens: [tokens, keys], padded to whole vectors */
+} Select;
+
+/* How many keys a token sees, and in which sequence. */
+static i64 visible_keys(const Select *a, i64 token, i64 *sequence) {
+    i64 low = 0, high = a->kv_lens.shape[0];
+    if (token >= integer(&a->query_starts, high, 0)) return 0;
+    while (high - low > 1) *(integer(&a->query_starts, (low + high) / 2, 0) <= token ? &low : &high) = (low + high) / 2;
+    *sequence = low;
+    return integer(&a->kv_lens, low, 0) - (integer(&a->query_starts, low + 1, 0) - token - 1);
+}
+
+static void score_keys(const Select *a, i64 token, i64 sequence, i64 start, i64 end, float *scores) {
+    const i64 heads = a->query.shape[1], size = a->query.shape[2];
+    const i64 lanes = round_up(heads, PANEL), stride = round_up(size, LANES);
+    float *queries = scratch(lanes * (size + 1) + INDEX_CHUNK * stride), *gains = queries + lanes * size;
+    float *keys = gains + lanes;
+    memset(queries, 0, lanes * (size + 1) * sizeof(float));
+    widen(gains, at(&a->weights, token, 0, 0), a->weights.dtype, heads);
+    for (i64 head = 0; head < heads; head++) {
+        widen(keys, at(&a->query, token, head, 0), a->query.dtype, size);
+        for (i64 d = 0; d < size; d++) queries[(head - head % PANEL) * size + d * PANEL + head % PANEL] = keys[d];
+    }
+    for (; start < end; start += INDEX_CHUNK) {
+        const i64 count = MIN(INDEX_CHUNK, end - start);
+        vec totals[INDEX_CHUNK] = {{0}}, products[INDEX_CHUNK][2];
+        for (i64 i = 0; i < count; i++)
+            widen(keys + i * stride, cached(&a->keys, &a->table, sequence, 0, start + i), a->keys.dtype, size);
+        for (i64 head = 0; head < heads; head += PANEL) {
+            times_panel((Product){keys, stride, 1, (char *)(queries + head * size), .depth = size}, count, products);
+            for (i64 i = 0; i < count; i++)
+                for (int h = 0; h < 2; h++) totals[i] += vmax(products[i][h], splat(0)) * VEC(gains + head + h * LANES);
+        }
+        for (i64 i = 0; i < count; i++) scores[start + i] = sum_lanes(totals[i]);
+    }
+}
+
+/* Writes the best positions in rising order. Among equal scores the earlier position wins. */
+static void keep_best(int32_t *out, i64 count, float *scores, i64 visible) {
+    i64 kept = 0;
+    if (visible <= count) {
+        for (; kept < visible; kept++) out[kept] = kept;
+    } else {
+        for (i64 i = visible; i % LANES; i++) scores[i] = -INFINITY;
+        const float bar = threshold(scores, NULL, visible, count);
+        i64 ties = count;
+        for (i64 i = 0; i < visible; i++) ties -= scores[i] > bar;
+        for (i64 i = 0; i < visible && kept < count; i++)
+            if (scores[i] > bar || (scores[i] == bar && ties-- > 0)) out[kept++] = i;
+    }
+    while (kept < count) out[kept++] = -1;
+}
+
+KERNEL(select_tokens, Select) {
+    const i64 tokens = a->out.shape[0], count = a->out.shape[1], round = a->scores.shape[0];
+    const i64 shares = tokens < round ? INDEX_SHARES : 1;
+    for (i64 first = 0, sequence = 0; first < tokens; first += round) {
+        const i64 members = MIN(round, tokens - first);
+#pragma omp for schedule(dynamic)
+        for (i64 task = 0; task < members * shares; task++) {
+            const i64 member = task / shares, share = task % shares, visible = visible_keys(a, first + member, &sequence);
+            if (visible > count)
+                score_keys(a, first + member, sequence, visible * share / shares, visible * (share + 1) / shares,
+                           (float *)at(&a->scores, member, 0, 0));
+        }
+#pragma omp for schedule(dynamic)
+        for (i64 member = 0; member < members; member++)
+            keep_best((int32_t *)at(&a->out, first + member, 0, 0), count, (float *)at(&a->scores, member, 0, 0),
+                      visible_keys(a, first + member, &sequence));
+    }
+}

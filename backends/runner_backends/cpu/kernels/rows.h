@@ -1,0 +1,34 @@
+/* Arithmetic on one float32 row whose tail is zero up to a multiple of LANES. */
+#pragma once
+#include "tensor.h"
+
+/* Divides by the root mean square, after taking out the mean if `centred`, and applies the gain. */
+INLINE void normalize_row(float *row, i64 size, const Tensor *gain, float eps, i64 centred) {
+    if (centred) {
+        vec total = {0};
+        for (i64 i = 0; i < size; i += LANES) total += VEC(row + i);
+        const float mean = sum_lanes(total) / size;
+        for (i64 i = 0; i < size; i++) row[i] -= mean;
+    }
+    vec squares = {0};
+    for (i64 i = 0; i < size; i += LANES) squares += VEC(row + i) * VEC(row + i);
+    const float scale = 1 / sqrtf(sum_lanes(squares) / size + eps), *restrict gains = (const float *)gain->data;
+    for (i64 i = 0; i < size; i++) row[i] *= scale * gains[i];
+}
+
+/* `angles` holds size / 2 cosines, then as many sines. */
+INLINE void rotate_row(float *restrict row, const float *restrict angles, i64 size, i64 interleaved) {
+    const i64 half = size / 2;
+    const float *cosine = angles, *sine = angles + half;
+    if (interleaved) {
+        for (i64 i = 0; i < half; i++) {
+            const float x = row[2 * i], y = row[2 * i + 1];
+            row[2 * i] = x * cosine[i] - y * sine[i], row[2 * i + 1] = y * cosine[i] + x * sine[i];
+        }
+    } else {
+        for (i64 i = 0; i < half; i++) {
+            const float x = row[i], y = row[half + i];
+            row[i] = x * cosine[i] - y * sine[i], row[half + i] = y * cosine[i] + x * sine[i];
+        }
+    }
+}

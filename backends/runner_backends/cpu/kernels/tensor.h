@@ -1,0 +1,81 @@
+/* How a kernel sees its arguments, and rows moved between their stored type and float32. */
+#pragma once
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "vector.h"
+
+#ifdef _OPENMP
+#include <omp.h>
+#else
+#define omp_get_num_threads() 1
+#endif
+
+/* In the order of DTYPES in library.py. */
+enum { FLOAT32, BFLOAT16, FLOAT16, INT8, FLOAT8, INT32, INT64 };
+
+/* Strides count elements, and the last one is 1. An absent tensor has no data. */
+typedef struct {
+    char *data;
+    i64 dtype, item, shape[4], stride[4];
+} Tensor;
+
+/* A kernel takes one struct of Tensor, i64 and double fields, in the order that Python passes them.
+   Every thread of the team calls it, and it ends in a barrier. */
+#define KERNEL(name, Arguments) __attribute__((visibility("default"))) void name(const Arguments *a)
+
+INLINE char *at(const Tensor *t, i64 i, i64 j, i64 k) {
+    return t->data + (i * t->stride[0] + j * t->stride[1] + k * t->stride[2]) * t->item;
+}
+
+INLINE i64 integer(const Tensor *t, i64 i, i64 j) {
+    const char *address = at(t, i, j, 0);
+    return t->dtype == INT32 ? *(const int32_t *)address : *(const i64 *)address;
+}
+
+INLINE float real(const Tensor *t, i64 i, i64 j) { return *(const float *)at(t, i, j, 0); }
+
+INLINE vec load_as(const i64 dtype, const char *source) {
+    if (dtype == FLOAT32) return VEC(source);
+    return dtype == BFLOAT16 ? from_bfloat16(*(const halves *)source) : from_float16(*(const halves *)source);
+}
+
+INLINE void widen_as(const i64 dtype, float *out, const char *source, i64 count) {
+    const i64 item = dtype == FLOAT32 ? 4 : 2;
+    i64 i = 0;
+    for (; i + LANES <= count; i += LANES) VEC(out + i) = load_as(dtype, source + i * item);
+    if (i == count) return;
+    char tail[sizeof(vec)] = {0};
+    memcpy(tail, source + i * item, (count - i) * item);
+    VEC(out + i) = load_as(dtype, tail);
+}
+
+/* Writes whole vectors: `out` is filled with zeros up to the next multiple of LANES. */
+INLINE void widen(float *out, const char *source, i64 dtype, i64 count) {
+    if (dtype == FLOAT32) widen_as(FLOAT32, out, source, count);
+    else if (dtype == BFLOAT16) widen_as(BFLOAT16, out, source, count);
+    else widen_as(FLOAT16, out, source, count);
+}
+
+/* Reads whole vectors, and writes exactly `count` values. */
+INLINE void narrow(char *out, const float *source, i64 dtype, i64 count) {
+    if (dtype == FLOAT32) {
+        memcpy(out, source, count * 4);
+        return;
+    }
+    for (i64 i = 0; i < count; i += LANES) {
+        halves h = dtype == BFLOAT16 ? to_bfloat16(VEC(source + i)) : to_float16(VEC(source + i));
+        if (i + LANES <= count) *(halves *)(out + i * 2) = h;
+        else memcpy(out + i * 2, &h, (count - i) * 2);
+    }
+}
+
+/* This thread's working memory, valid until its next call. */
+float *scratch(i64 floats);
+
+/* Block tables mark what is not allocated with -1. Block 0 is reserved, so reading it is harmless. */
+INLINE char *cached(const Tensor *cache, const Tensor *table, i64 sequence, i64 head, i64 position) {
+    uint32_t size = cache->shape[2], index = (uint32_t)position / size;
+    i64 block = integer(table, sequence, index);
+    return at(cache, MAX(block, 0), head, position - index * size);
+}

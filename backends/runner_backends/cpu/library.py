@@ -1,0 +1,82 @@
+"""Loading the compiled kernels, and calling them."""
+
+import ctypes
+import struct
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from importlib.util import find_spec
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from runner_graph.host import recording
+from runner_strategies import Refusal
+
+Instructions = Literal["auto", "avx2", "portable"]
+Launch = tuple[int, bytes]  # a kernel's address, and its argument struct
+
+# In the order of the enum in tensor.h.
+DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int8, torch.float8_e4m3fn, torch.int32, torch.int64)
+_CODES = {dtype: (code, dtype.itemsize) for code, dtype in enumerate(DTYPES)}
+_TENSOR = struct.Struct("Q10q")
+_ABSENT = bytes(_TENSOR.size)
+_INTEGER, _REAL = struct.Struct("q"), struct.Struct("d")
+
+
+def _describe(tensor: Tensor) -> bytes:
+    shape, stride = tensor.shape, tensor.stride()
+    if len(shape) > 1 and stride[-1] != 1 and shape[-1] > 1:
+        raise ValueError(f"a kernel needs dense rows, but a tensor of shape {tuple(shape)} has strides {stride}")
+    unused = (0,) * (4 - len(shape))
+    return _TENSOR.pack(tensor.data_ptr(), *_CODES[tensor.dtype], *shape, *unused, *stride, *unused)
+
+
+def _encode(argument: Any) -> bytes:
+    if argument is None:
+        return _ABSENT
+    if isinstance(argument, Tensor):
+        return _describe(argument)
+    return _REAL.pack(argument) if isinstance(argument, float) else _INTEGER.pack(argument)
+
+
+@cache
+def _open(instructions: str) -> ctypes.CDLL:
+    spec = find_spec(f"runner_backends.cpu._{instructions}")
+    if spec is None or spec.origin is None:
+        raise Refusal(f"the {instructions} CPU kernels were not built; install a C compiler with OpenMP and reinstall")
+    try:
+        library = ctypes.CDLL(spec.origin)
+    except OSError as error:
+        raise Refusal(f"the {instructions} CPU kernels do not load: {error}") from error
+    library.run.argtypes = ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64
+    return library
+
+
+class Library:
+    def __init__(self, instructions: Instructions, threads: int) -> None:
+        has_avx2 = bool(_open("portable").has_avx2())
+        if instructions == "avx2" and not has_avx2:
+            raise Refusal('this processor has no AVX2; set instructions = "auto" under [plugins.cpu]')
+        self.instructions = "avx2" if has_avx2 and instructions != "portable" else "portable"
+        self.threads = threads
+        self._library = _open(self.instructions)
+        self._addresses: dict[str, int] = {}
+
+    def launch(self, kernel: str, *arguments: Any) -> None:
+        """Runs a kernel now, or adds it to the graph that is being recorded."""
+        if kernel not in self._addresses:
+            self._addresses[kernel] = ctypes.cast(self._library[kernel], ctypes.c_void_p).value or 0
+        with torch._C.DisableTorchFunction():
+            launch = self._addresses[kernel], b"".join(map(_encode, arguments))
+            if (graph := recording()) is None:
+                self._library.run(ctypes.byref(_Launch(*launch)), 1, self.threads)
+            else:
+                graph.add_native(launch, [argument for argument in arguments if isinstance(argument, Tensor)])
+
+    def link(self, launches: Sequence[Launch]) -> Callable[[], None]:
+        return partial(self._library.run, (_Launch * len(launches))(*launches), len(launches), self.threads)
+
+
+class _Launch(ctypes.Structure):
+    _fields_ = (("kernel", ctypes.c_void_p), ("arguments", ctypes.c_char_p))

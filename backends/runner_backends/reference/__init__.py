@@ -1,0 +1,3 @@
+from runner_backends.reference.backend import ReferenceBackend
+
+__all__ = ["ReferenceBackend"]

@@ -1,0 +1,21 @@
+"""From a profile to vLLM's engine arguments."""
+
+from typing import Any
+
+from runner_core import WORKER
+from runner_core.profile.reading import ProfileSource, load_profile
+from runner_strategies import Refusal
+
+
+def engine_args(profile: ProfileSource = None, **overrides: Any) -> dict[str, Any]:
+    """Keyword arguments for `vllm.LLM`: the caller's own, and what the profile needs.
+
+    The parsed profile is embedded, so a worker on another machine needs no file.
+    """
+    extra = dict(overrides.get("additional_config") or {})
+    if profile is not None and "runner_profile" in extra:
+        raise Refusal("a profile is given twice: directly, and as runner_profile in additional_config")
+    if overrides.get("worker_cls", WORKER) != WORKER:
+        raise Refusal(f"worker_cls must be {WORKER} to use a profile, not {overrides['worker_cls']}")
+    parsed = load_profile(extra.get("runner_profile", profile))
+    return {**overrides, "worker_cls": WORKER, "additional_config": {**extra, "runner_profile": parsed.as_data()}}

@@ -1,0 +1,51 @@
+"""What vLLM's `Attention` layers hold from their construction until an attention plugin takes them over."""
+
+from typing import Any, ClassVar
+
+import torch
+from vllm.v1.attention.backend import AttentionBackend, AttentionImpl
+
+
+class PendingAttention(AttentionImpl[Any]):
+    def __init__(
+        self,
+        num_heads: int,
+        head_size: int,
+        scale: float,
+        num_kv_heads: int | None = None,
+        alibi_slopes: list[float] | None = None,
+        sliding_window: int | None = None,
+        kv_cache_dtype: str = "auto",
+        logits_soft_cap: float | None = None,
+        attn_type: str = "decoder",
+        kv_sharing_target_layer_name: str | None = None,
+        **extras: Any,
+    ) -> None:
+        asked = {
+            "scale": scale,
+            "logits_soft_cap": logits_soft_cap,
+            "alibi_slopes": alibi_slopes,
+            "kv_sharing": kv_sharing_target_layer_name,
+            **extras,
+        }
+        # All that the layer itself does not keep. A plugin must honour or refuse each entry.
+        self.asked = {name: value for name, value in asked.items() if value is not None}
+
+    def forward(self, *_: Any, **__: Any) -> torch.Tensor:
+        raise RuntimeError("no attention plugin took this layer")
+
+
+class PendingAttentionBackend(AttentionBackend):
+    supported_dtypes: ClassVar[list[torch.dtype]] = [torch.float32, torch.bfloat16, torch.float16]
+
+    @staticmethod
+    def get_name() -> str:
+        return "CUSTOM"
+
+    @staticmethod
+    def get_impl_cls() -> type[PendingAttention]:
+        return PendingAttention
+
+    @staticmethod
+    def get_builder_cls() -> None:
+        """Plugins build the metadata."""

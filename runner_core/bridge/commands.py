@@ -1,0 +1,71 @@
+"""What the command line needs of vLLM."""
+
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from dataclasses import fields
+from typing import Any, NoReturn
+
+from vllm import LLM, EngineArgs, SamplingParams
+from vllm.sampling_params import RequestOutputKind
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+from runner_core.bridge.arguments import engine_args
+from runner_core.bridge.traits import select
+from runner_core.selection import Selection
+from runner_strategies import Refusal
+
+
+class _Parser(FlexibleArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise Refusal(message)
+
+
+def _given(parsed: Namespace, defaults: Namespace) -> dict[str, Any]:
+    names = [field.name for field in fields(EngineArgs) if hasattr(defaults, field.name)]
+    return {name: getattr(parsed, name) for name in names if getattr(parsed, name) != getattr(defaults, name)}
+
+
+def engine_flags(model: str, profile: str | None, flags: Sequence[str]) -> dict[str, Any]:
+    """Engine arguments from vLLM's own flags and a profile."""
+    parser = EngineArgs.add_cli_args(_Parser())
+    given = _given(parser.parse_args(list(flags)), parser.parse_args([]))
+    return engine_args(profile, **{**given, "model": model})
+
+
+def dry_run(arguments: dict[str, Any]) -> Selection:
+    return select(EngineArgs(**arguments).create_engine_config())
+
+
+def serve(model: str, profile: str | None, flags: Sequence[str]) -> None:
+    from vllm.entrypoints.cli.serve import ServeSubcommand
+
+    command, parser = ServeSubcommand(), _Parser()
+    command.subparser_init(parser.add_subparsers(dest="subparser"))
+    parsed = parser.parse_args(["serve", model, *flags])
+    parsed.host = parsed.host or "127.0.0.1"
+    arguments = engine_args(profile, **{**_given(parsed, parser.parse_args(["serve", model])), "model": model})
+    dry_run(arguments)  # here a refusal is one line; in the engine's process it would be a traceback
+    vars(parsed).update(arguments)
+    command.validate(parsed)
+    command.cmd(parsed)
+
+
+def start(arguments: dict[str, Any]) -> LLM:
+    return LLM(**arguments)
+
+
+def stream(llm: LLM, prompts: Sequence[str], *, chat: bool, **sampling: Any) -> Iterator[tuple[int, str, int, bool]]:
+    """(prompt's index, new text, new tokens, finished) as they come. All prompts run together."""
+    tokenizer: Any = llm.get_tokenizer()
+    params = SamplingParams(output_kind=RequestOutputKind.DELTA, **sampling)
+    for index, prompt in enumerate(prompts):
+        if chat and tokenizer.chat_template:
+            turn = [{"role": "user", "content": prompt}]
+            ids = tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=True, return_dict=False)
+        else:
+            ids = tokenizer.encode(prompt)
+        llm.llm_engine.add_request(str(index), {"type": "token", "prompt_token_ids": ids}, params)
+    while llm.llm_engine.has_unfinished_requests():
+        output: Any
+        for output in llm.llm_engine.step():
+            yield int(output.request_id), output.outputs[0].text, len(output.outputs[0].token_ids), output.finished

@@ -1,0 +1,43 @@
+"""Models and engine flags that are refused at start-up."""
+
+from vllm.config import CompilationMode, VllmConfig
+
+from runner_strategies import Refusal
+
+
+def refuse_unsupported(config: VllmConfig) -> None:
+    model, parallel, cache = config.model_config, config.parallel_config, config.cache_config
+    offload, mode = config.offload_config, config.compilation_config.mode
+    unsupported = {
+        f"the encoder-decoder model {model.architecture}": model.is_encoder_decoder,
+        f"the multimodal model {model.architecture}": model.is_multimodal_model or model.uses_mrope,
+        f"pooling with {model.architecture}": model.runner_type == "pooling",
+        f"the Mamba-style model {model.architecture}": model.is_hybrid or model.is_attention_free,
+        f"the diffusion model {model.architecture}": model.is_diffusion,
+        f"{model.quantization} quantisation": model.quantization,
+        "LoRA (--enable-lora)": config.lora_config,
+        "prompt embeddings (--enable-prompt-embeds)": model.enable_prompt_embeds,
+        "custom logits processors (--logits-processors)": model.logits_processors,
+        f"a KV cache in {cache.cache_dtype} (--kv-cache-dtype)": cache.cache_dtype
+        not in ("auto", str(model.dtype).removeprefix("torch.")),
+        "sleep mode (--enable-sleep-mode)": model.enable_sleep_mode,
+        "watermarking (--watermark-config)": config.watermark_config,
+        "sampling masks (--return-sampling-mask)": model.return_sampling_mask,
+        "returning routed experts": config.aux_output_config.enable_return_routed_experts,
+        "weight offloading (--cpu-offload-gb)": offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size,
+        "weight transfer (--weight-transfer-config)": config.weight_transfer_config,
+        "torch.compile (--compilation-config)": mode not in (None, CompilationMode.NONE),
+        "choosing a kernel with --attention-backend": config.attention_config.backend,
+        "vLLM's profiler (--profiler-config)": config.profiler_config.profiler,
+        "KV connectors (--kv-transfer-config)": config.kv_transfer_config,
+        "encoder-cache connectors (--ec-transfer-config)": config.ec_transfer_config,
+        "--tensor-parallel-size above 1": parallel.tensor_parallel_size > 1,
+        "--pipeline-parallel-size above 1": parallel.pipeline_parallel_size > 1,
+        "--data-parallel-size above 1": parallel.data_parallel_size > 1,
+        "--prefill-context-parallel-size above 1": parallel.prefill_context_parallel_size > 1,
+        "--decode-context-parallel-size above 1": parallel.decode_context_parallel_size > 1,
+        "micro-batching (--enable-dbo)": parallel.use_ubatching,
+        "speculative decoding (--speculative-config)": config.speculative_config,
+    }
+    if found := [name for name, asked in unsupported.items() if asked]:
+        raise Refusal(f"runner-core does not support {'; '.join(found)}")

@@ -1,0 +1,113 @@
+"""Loading vLLM's model classes, and presenting them to the core."""
+
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from typing import Any
+
+import torch
+from attrs import define
+from torch import Tensor, nn
+from vllm.config import ModelConfig, VllmConfig
+from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
+from vllm.model_executor.model_loader import get_model
+from vllm.model_executor.models import ModelRegistry
+from vllm.model_executor.models.llama import LlamaForCausalLM
+
+from runner_core.bridge.checkpoint import marking_parameters, refuse_missing
+from runner_core.bridge.layers import LayerMover
+from runner_core.bridge.operands import VllmLoader
+from runner_core.selection import Selection
+from runner_strategies import CacheLayer, DraftModule, ModelInputs, ModelOutput, Plugin, Refusal
+
+# vLLM would run these through transformers' code, whose rope and residual adds are not layers that we can move.
+LLAMA_SHAPED = {"LlamaForCausalLM": {}, "Qwen2ForCausalLM": {"qkv_bias": True}}
+
+
+@define(eq=False)
+class VllmModel:
+    module: Any
+    config: VllmConfig
+    attention: str
+    weight_bytes: int
+    layers: Sequence[CacheLayer] = ()
+    hidden_input: Tensor | None = None
+    features: Callable[[Tensor, list[Tensor]], Tensor] | None = None
+
+    def forward(self, inputs: ModelInputs) -> ModelOutput:
+        with set_forward_context(None, self.config):
+            if inputs.hidden is None:
+                result = self.module(inputs.token_ids, inputs.positions)
+            else:
+                result = self.module(inputs.token_ids, inputs.positions, inputs.hidden)
+        hidden, second = result if isinstance(result, tuple) else (result, None)
+        if self.features is not None:
+            return ModelOutput(hidden, self.features(hidden, second or []))
+        return ModelOutput(hidden, hidden if second is None else second)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits: Tensor = self.module.compute_logits(hidden)
+        return logits.float()
+
+
+def _adapter(plugin: Plugin | None, function: str) -> Callable[..., Any] | None:
+    if plugin is None or plugin.vllm_adapter is None:
+        return None
+    return getattr(import_module(plugin.vllm_adapter), function, None)
+
+
+def _prefer_native_class(config: ModelConfig) -> None:
+    architecture = config.architectures[0]
+    if architecture in LLAMA_SHAPED and config.model_impl != "transformers":
+        config.hf_config.update(LLAMA_SHAPED[architecture])
+        ModelRegistry.register_model(architecture, LlamaForCausalLM)
+
+
+def _bytes_read_in_a_step(module: nn.Module) -> int:
+    return sum(
+        parameter.nbytes
+        for layer in module.modules()
+        if isinstance(layer, ParallelLMHead) or not isinstance(layer, VocabParallelEmbedding)
+        for parameter in layer.parameters(recurse=False)
+    )
+
+
+def load_models(config: VllmConfig, selection: Selection) -> tuple[VllmModel, VllmModel | None, int]:
+    """The target, the drafter if there is one, and the bytes that their weights take."""
+    for plugin in selection.plugins.values():
+        if register := _adapter(plugin, "register"):
+            register()
+    _prefer_native_class(config.model_config)
+    with marking_parameters():
+        module = get_model(vllm_config=config)
+    refuse_missing(module, config.model_config.model)
+    target = VllmModel(module, config, selection.attention, _bytes_read_in_a_step(module))
+    draft = _load_draft(config, selection, target)
+
+    loader = VllmLoader(selection.backend, selection.packing)
+    mover, models = LayerMover(loader), [target] if draft is None else [target, draft]
+    for model in models:
+        plugin = selection.plugins[model.attention]
+        if (attach := _adapter(plugin, "attach")) is None:
+            raise Refusal(f"the attention plugin '{model.attention}' has no vllm_adapter with an attach function")
+        model.layers = attach(plugin=plugin, model=model.module, loader=loader, config=config)
+        mover.move(model.module)
+    unmoved = {parameter.data_ptr(): parameter.nbytes for model in models for parameter in model.module.parameters()}
+    return target, draft, loader.prepared_bytes + sum(unmoved.values())
+
+
+def _load_draft(config: VllmConfig, selection: Selection, target: VllmModel) -> VllmModel | None:
+    load = _adapter(selection.proposer, "load_draft")
+    if load is None or selection.draft_attention is None or config.speculative_config is None:
+        return None
+    draft_config = config.speculative_config.draft_model_config
+    _prefer_native_class(draft_config)
+    with marking_parameters():
+        loaded: DraftModule = load(plugin=selection.proposer, target=target.module, config=config)
+    refuse_missing(loaded.module, draft_config.model)
+    draft = VllmModel(loaded.module, config, selection.draft_attention, _bytes_read_in_a_step(loaded.module))
+    if loaded.features is not None:
+        target.features = loaded.features
+        width, dtype = draft_config.get_hidden_size(), selection.engine.model.dtype
+        draft.hidden_input = torch.zeros(0, width, dtype=dtype, device=selection.backend.device)
+    return draft

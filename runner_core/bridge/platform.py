@@ -1,0 +1,78 @@
+"""A vLLM platform for machines on which the official package finds none."""
+
+import platform
+from typing import TYPE_CHECKING, Any
+
+import psutil
+import torch
+from vllm.platforms.interface import Platform, PlatformEnum
+
+from runner_core import WORKER
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+
+class HostPlatform(Platform):
+    """vLLM is still being imported when this class is made, so its methods import what they need."""
+
+    _enum = PlatformEnum.OOT
+    device_name = "cpu"
+    device_type = "cpu"
+    dispatch_key = "CPU"
+    dist_backend = "gloo"
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        """vLLM's are for CUDA."""
+
+    @classmethod
+    def get_device_name(cls, device_id: int = 0) -> str:
+        return platform.machine()
+
+    @classmethod
+    def get_device_total_memory(cls, device_id: int = 0) -> int:
+        return psutil.virtual_memory().total
+
+    @classmethod
+    def is_pin_memory_available(cls) -> bool:
+        return False
+
+    @classmethod
+    def set_device(cls, device: torch.device) -> None:
+        """There is only one."""
+
+    @classmethod
+    def manual_seed_all(cls, seed: int) -> None:
+        torch.manual_seed(seed)
+
+    @classmethod
+    def support_hybrid_kv_cache(cls) -> bool:
+        return True
+
+    @classmethod
+    def get_attn_backend_cls(cls, *_: Any, **__: Any) -> str:
+        return "runner_core.bridge.attention.PendingAttentionBackend"
+
+    @classmethod
+    def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
+        from vllm.config import CompilationMode, CUDAGraphMode
+
+        if vllm_config.compilation_config.mode is None:
+            vllm_config.compilation_config.mode = CompilationMode.NONE
+        vllm_config.compilation_config.cudagraph_mode = CUDAGraphMode.NONE
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        from runner_core.bridge.limits import refuse_unsupported
+
+        if vllm_config.parallel_config.worker_cls == "auto":
+            vllm_config.parallel_config.worker_cls = WORKER
+        if vllm_config.parallel_config.worker_cls == WORKER and vllm_config.model_config is not None:
+            refuse_unsupported(vllm_config)
+
+    @classmethod
+    def validate_request(cls, processed_inputs: Any, params: Any) -> None:
+        from runner_core.bridge.requests import refuse_unknown_fields
+
+        refuse_unknown_fields(params)

@@ -1,0 +1,71 @@
+"""vLLM's requests and scheduler output, in the core's terms."""
+
+from typing import Any
+
+from msgspec.structs import fields
+from vllm.exceptions import VLLMValidationError
+from vllm.sampling_params import SamplingParams
+from vllm.v1.core.sched.output import SchedulerOutput
+
+from runner_core.sampling.options import SamplingOptions
+from runner_core.schedule import NewRequest, Progress, Schedule
+
+# vLLM's field -> ours
+SAMPLED_HERE = {
+    **{
+        name: name
+        for name in (
+            *("temperature", "top_k", "top_p", "min_p", "seed", "logit_bias", "min_tokens"),
+            *("presence_penalty", "frequency_penalty", "repetition_penalty"),
+            *("logprobs", "prompt_logprobs", "prompt_logprob_start"),
+        )
+    },
+    "allowed_token_ids": "allowed_ids",
+    "_bad_words_token_ids": "bad_words",
+    "_all_stop_token_ids": "stop_ids",
+    "thinking_token_budget": "thinking_budget",
+    "trace_decode_token_ids": "forced_ids",
+    "logprob_token_ids": "logprob_ids",
+    "prompt_logprob_token_ids": "prompt_logprob_ids",
+}
+DONE_BY_THE_ENGINE = {
+    *("n", "max_tokens", "stop", "stop_token_ids", "ignore_eos", "bad_words", "repetition_detection"),
+    *("structured_outputs", "skip_reading_prefix_cache", "extra_args", "flat_logprobs", "detokenize"),
+    *("skip_special_tokens", "spaces_between_special_tokens", "include_stop_str_in_output", "output_kind"),
+    *("stream_interval", "skip_clone", "output_text_buffer_length"),
+}
+
+
+def refuse_unknown_fields(params: Any) -> None:
+    """Fails one request that sets a field which nobody would act on."""
+    for field in fields(params):
+        known = field.name in SAMPLED_HERE or field.name in DONE_BY_THE_ENGINE or field.name.startswith("_")
+        if not known and (value := getattr(params, field.name)) and value != field.default:
+            raise VLLMValidationError(f"runner-core does not support {field.name}", parameter=field.name)
+
+
+def _sampling(params: SamplingParams | None) -> SamplingOptions:
+    values = {ours: getattr(params, theirs) for theirs, ours in SAMPLED_HERE.items()}
+    return SamplingOptions(**{name: value for name, value in values.items() if value is not None})
+
+
+def schedule_of(output: SchedulerOutput) -> Schedule:
+    running = output.scheduled_cached_reqs
+    return Schedule(
+        tokens=output.num_scheduled_tokens,
+        draft_room={key: len(drafts) for key, drafts in output.scheduled_spec_decode_tokens.items()},
+        finished=output.finished_req_ids,
+        preempted=output.preempted_req_ids or (),
+        added=[
+            NewRequest(
+                new.req_id,
+                new.prefill_token_ids,
+                new.prompt_len,
+                new.num_computed_tokens,
+                new.block_ids,
+                _sampling(new.sampling_params),
+            )
+            for new in output.scheduled_new_reqs
+        ],
+        continuing=list(map(Progress, running.req_ids, running.num_computed_tokens, running.new_block_ids)),
+    )

@@ -1,0 +1,64 @@
+"""vLLM's configuration, reduced to what the core and the plugins may know."""
+
+from vllm.config import ModelConfig, VllmConfig
+
+from runner_core.bridge.limits import refuse_unsupported
+from runner_core.profile.reading import load_profile
+from runner_core.sampling.options import SamplerSettings, ThinkingMarkers
+from runner_core.selection import Selection
+from runner_strategies import EngineTraits, ModelTraits, Speculation
+
+
+def _model(config: ModelConfig) -> ModelTraits:
+    return ModelTraits(
+        name=config.model,
+        architecture=config.architectures[0],
+        dtype=config.dtype,  # type: ignore[arg-type]
+        vocab_size=config.get_vocab_size(),
+        hidden_size=config.get_hidden_size(),
+        config=config.hf_text_config.to_dict(),
+    )
+
+
+def _speculation(config: VllmConfig) -> Speculation | None:
+    if (spec := config.speculative_config) is None:
+        return None
+    has_model = spec.draft_model_config not in (None, spec.target_model_config)
+    return Speculation(
+        method=str(spec.custom_method or spec.method),
+        tokens=spec.num_speculative_tokens,
+        model=_model(spec.draft_model_config) if has_model else None,
+        settings=vars(spec),
+    )
+
+
+def select(config: VllmConfig) -> Selection:
+    """Chooses the plugins, or refuses, from the configuration alone."""
+    refuse_unsupported(config)
+    extra = config.additional_config
+    engine = EngineTraits(
+        model=_model(config.model_config),
+        max_requests=config.scheduler_config.max_num_seqs,
+        max_tokens=config.scheduler_config.max_num_batched_tokens,
+        max_model_len=config.model_config.max_model_len,
+        block_size=config.cache_config.block_size,
+        speculation=_speculation(config),
+        decode_context_ranks=config.parallel_config.decode_context_parallel_size,
+    )
+    profile = load_profile(extra.get("runner_profile") if isinstance(extra, dict) else None)
+    return Selection(profile, engine, enforce_eager=config.model_config.enforce_eager)
+
+
+def sampler_settings(config: VllmConfig) -> SamplerSettings:
+    model, reasoning, thinking = config.model_config, config.reasoning_config, None
+    if reasoning and reasoning.reasoning_start_token_ids and (end := reasoning.reasoning_end_token_ids):
+        thinking = ThinkingMarkers(
+            reasoning.reasoning_start_token_ids, reasoning.natural_reasoning_end_token_ids or end, end
+        )
+    return SamplerSettings(
+        seed=model.seed,
+        report_processed=model.logprobs_mode.startswith("processed"),
+        report_logits=model.logprobs_mode.endswith("logits"),
+        masked_ids=model.masked_token_ids or (),
+        thinking=thinking,
+    )

@@ -1,0 +1,151 @@
+"""The class that vLLM is given as `worker_cls`."""
+
+import time
+from typing import Any
+
+import torch
+from attrs import asdict
+from torch import nn
+from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
+from vllm.logger import init_logger
+from vllm.tasks import SupportedTask
+from vllm.utils.torch_utils import set_random_seed
+from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
+from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheLayerConfig
+from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, AsyncModelRunnerOutput, DraftTokenIds, ModelRunnerOutput
+from vllm.v1.worker.utils import copy_kv_cache_blocks_inplace
+from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
+
+from runner_core.bridge import cache
+from runner_core.bridge.models import load_models
+from runner_core.bridge.outputs import PendingOutput
+from runner_core.bridge.requests import schedule_of
+from runner_core.bridge.traits import sampler_settings, select
+from runner_core.memory import kv_bytes, measure_needs
+from runner_core.runner import Runner
+from runner_core.schedule import Grammar
+from runner_strategies import Refusal
+
+logger = init_logger("vllm.runner_core")
+
+
+class Worker(WorkerBase):
+    def __init__(self, vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> None:
+        self.selection = select(vllm_config)
+        super().__init__(vllm_config, *args, **kwargs)
+        self._memory: dict[str, int] = {}
+        self._warm_up_seconds = 0.0
+        for decision in self.selection.decisions:
+            logger.info("%s: %s (%s)", decision.role, decision.name, decision.reason)
+
+    def init_device(self) -> None:
+        self.device = self.selection.backend.device
+        if not self.current_platform.is_out_of_tree() or self.device.type != self.current_platform.device_type:
+            raise Refusal(
+                f"the {self.selection.backend_name} backend cannot run on vLLM's {self.current_platform.device_name} "
+                "platform; set RUNNER_PLATFORM=cpu"
+            )
+        group = self.parallel_config.world_size, self.rank, self.distributed_init_method, self.local_rank
+        init_distributed_environment(*group, self.current_platform.dist_backend)
+        ensure_model_parallel_initialized(1, 1)
+        set_random_seed(self.model_config.seed)
+
+    @torch.inference_mode()
+    def load_model(self, *, load_dummy_weights: bool = False) -> None:
+        with set_current_vllm_config(self.vllm_config):
+            self._target, self._draft, self._memory["weights"] = load_models(self.vllm_config, self.selection)
+        self.runner = Runner(
+            self.selection,
+            self._target,
+            self._draft,
+            sampling=sampler_settings(self.vllm_config),
+            overlapped=bool(self.scheduler_config.async_scheduling),
+        )
+
+    def get_model(self) -> nn.Module:
+        module: nn.Module = self._target.module
+        return module
+
+    def get_supported_tasks(self) -> tuple[SupportedTask, ...]:
+        return ("generate",)
+
+    def get_supported_kv_cache_layouts(self) -> list[str]:
+        return [cache.LAYOUT.name]
+
+    def get_kv_cache_layer_configs(self) -> dict[str, KVCacheLayerConfig]:
+        drafts = {layer.name for layer in self._draft.layers} if self._draft else set()
+        return cache.layer_configs(self.vllm_config, drafts | {layer.name for layer in self._target.layers}, drafts)
+
+    @torch.inference_mode()
+    def determine_available_memory(self) -> int:
+        started, backend, layers = time.perf_counter(), self.selection.backend, self.get_kv_cache_layer_configs()
+        self.runner.bind(cache.one_block(layers, backend))
+        needs = measure_needs(self.runner, self._memory["weights"])
+        # vLLM keeps a block for itself, and rounds groups of unequal size up to the largest.
+        reserved = sum(layer.spec.page_size_bytes for layer in layers.values())
+        one_request = 2 * reserved + sum(layer.max_memory_usage_bytes(self.vllm_config) for layer in layers.values())
+        size = kv_bytes(
+            needs,
+            backend.memory(),
+            one_request=one_request + one_request // 8,
+            all_requests=one_request * self.scheduler_config.max_num_seqs,
+            exact=self.cache_config.kv_cache_memory_bytes,
+            share=self.cache_config.gpu_memory_utilization,
+        )
+        self._memory = {**asdict(needs), "kv_cache": size}
+        logger.info("Memory in MiB: %s", ", ".join(f"{key} {value >> 20}" for key, value in self._memory.items()))
+        self._warm_up_seconds += time.perf_counter() - started
+        return size
+
+    def update_max_model_len(self, max_model_len: int) -> None:
+        self.model_config.max_model_len = max_model_len
+
+    @torch.inference_mode()
+    def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
+        groups = cache.allocate(kv_cache_config, self.selection.backend)
+        self.runner.bind(groups)
+        self._pages = [pages for group in groups for pages in group.pages.values()]
+        self._blocks = kv_cache_config.num_blocks
+        self._memory["kv_cache"] = max(tensor.size for tensor in kv_cache_config.kv_cache_tensors)
+
+    @torch.inference_mode()
+    def compile_or_warm_up_model(self) -> CompilationTimes:
+        started = time.perf_counter()
+        self.runner.warm_up()
+        self._warm_up_seconds += time.perf_counter() - started
+        return CompilationTimes(language_model=0.0, encoder=0.0)
+
+    @torch.inference_mode()
+    def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:
+        if copies := scheduler_output.kv_cache_block_copies:
+            copy_kv_cache_blocks_inplace(self._pages, self._blocks, copies)
+        self.runner.execute(schedule_of(scheduler_output))
+        return None if scheduler_output.num_scheduled_tokens else EMPTY_MODEL_RUNNER_OUTPUT
+
+    @torch.inference_mode()
+    def sample_tokens(self, grammar_output: GrammarOutput | None) -> ModelRunnerOutput | AsyncModelRunnerOutput:
+        grammar = None
+        if grammar_output is not None:
+            grammar = Grammar(grammar_output.structured_output_request_ids, grammar_output.grammar_bitmask)
+        output = PendingOutput(self.runner.sample(grammar))
+        return output if self.scheduler_config.async_scheduling else output.get_output()
+
+    @torch.inference_mode()
+    def take_draft_token_ids(self) -> DraftTokenIds:
+        drafts = self.runner.state.pending_drafts()
+        return DraftTokenIds(list(drafts), list(drafts.values()))
+
+    @torch.inference_mode()
+    def probe_forward(self) -> str | None:
+        try:
+            self.runner.target.idle()
+        except Exception as error:  # the executor expects every worker's answer as a value
+            return repr(error)
+        return None
+
+    def reset_encoder_cache(self) -> None:
+        """Models with an encoder are refused, so there is none."""
+
+    def runner_stats(self) -> dict[str, Any]:
+        return {**self.runner.stats(), "memory": self._memory, "warm_up_seconds": self._warm_up_seconds}

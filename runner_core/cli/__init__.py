@@ -1,0 +1,55 @@
+"""The `runner-core` command."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+from runner_core.cli.parser import make_parser
+
+USAGE_ERROR, INTERRUPTED = 2, 130
+
+
+def _set_up_vllm(command: str, verbose: bool) -> None:
+    """vLLM reads these when it is imported. What the user has set stays."""
+    settings = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+    if sys.platform == "linux":
+        settings["GLOO_SOCKET_IFNAME"] = "lo"
+    if command == "generate":  # one process starts sooner, and its errors reach us whole
+        settings["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    if not verbose:
+        settings |= {"VLLM_LOGGING_LEVEL": "CRITICAL", "TRANSFORMERS_VERBOSITY": "error", "HF_HUB_VERBOSITY": "error"}
+        settings |= {"TQDM_DISABLE": "1", "PYTHONWARNINGS": "ignore"}
+    for name, value in settings.items():
+        os.environ.setdefault(name, value)
+
+
+def _message(error: BaseException) -> str:
+    """vLLM checks its configuration with pydantic, which wraps the sentence that matters."""
+    if callable(details := getattr(error, "errors", None)):
+        return "; ".join(
+            str(item.get("ctx", {}).get("error") or f"{'.'.join(map(str, item['loc']))}: {item['msg']}")
+            for item in details()
+        )
+    return str(error) or type(error).__name__
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = make_parser()
+    options, vllm_flags = parser.parse_known_args(argv)
+    if vllm_flags and options.command == "plugins":
+        parser.error(f"unrecognized arguments: {' '.join(vllm_flags)}")
+    _set_up_vllm(options.command, options.verbose or options.command == "serve")
+    try:
+        from runner_core.cli import commands
+
+        getattr(commands, options.command)(options, vllm_flags)
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except BrokenPipeError:  # the reader left; without this, Python's last flush would fail again
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except Exception as error:
+        if options.verbose:
+            raise
+        print(f"runner-core: {_message(error)}", file=sys.stderr)
+        return USAGE_ERROR
+    return 0

@@ -1,0 +1,128 @@
+"""One function for each command. vLLM is imported only after the profile has been found valid."""
+
+import sys
+import time
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from statistics import median
+from typing import Any
+
+import attrs
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from runner_core import registry
+from runner_core.cli.parser import DEFAULT_MODEL
+from runner_core.profile.reading import builtin_profiles, load_profile
+from runner_strategies import Refusal
+
+
+@contextmanager
+def _progress(message: str) -> Iterator[None]:
+    console = Console(stderr=True)
+    if console.is_terminal:
+        with console.status(Text(message)):
+            yield
+    else:
+        print(f"{message} ...", file=sys.stderr, flush=True)
+        yield
+
+
+def _print_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    table = Table(*headings, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*map(Text, row))
+    Console(width=None if sys.stdout.isatty() else 200).print(table)
+
+
+def _model(options: Namespace) -> str:
+    return str(options.model or options.model_flag or DEFAULT_MODEL)
+
+
+def _start(model: str, options: Namespace, flags: list[str]) -> Any:
+    load_profile(options.profile)
+    with _progress("Importing vLLM"):
+        from runner_core.bridge import commands as vllm
+    with _progress(f"Loading {model}"):
+        return vllm.start(vllm.engine_flags(model, options.profile, flags))
+
+
+def _graph_use(stats: dict[str, Any]) -> str:
+    eager = ", ".join(f"{reason} {count}" for reason, count in stats["eager_steps"].items())
+    parts = [f"{stats['backend']} backend", f"{stats['graph_replays']} of {stats['steps']} steps replayed from a graph"]
+    parts += [f"eager: {eager}"] if eager else []
+    parts += [f"{stats['accepted']} of {stats['drafted']} drafts accepted"] if stats["drafted"] else []
+    return "; ".join(parts)
+
+
+def generate(options: Namespace, flags: list[str]) -> None:
+    llm = _start(options.model, options, flags)
+    from runner_core.bridge.commands import stream
+
+    sampling = {name: getattr(options, name) for name in ("max_tokens", "temperature", "top_p", "seed")}
+    waiting, done = [""] * len(options.prompts), set()
+    showing, tokens, started = 0, 0, time.perf_counter()
+    for index, text, count, finished in stream(llm, options.prompts, chat=not options.raw, **sampling):
+        tokens += count
+        waiting[index] += text
+        if finished:
+            done.add(index)
+        while showing < len(waiting):  # answers are computed together, and shown one after another
+            print(waiting[showing], end="\n\n" if showing in done else "", flush=True)
+            waiting[showing] = ""
+            if showing not in done:
+                break
+            showing += 1
+    elapsed = time.perf_counter() - started
+    stats = llm.collective_rpc("runner_stats")[0]
+    print(f"{tokens} tokens in {elapsed:.2f} s, {tokens / elapsed:.1f} tokens/s; {_graph_use(stats)}", file=sys.stderr)
+
+
+def serve(options: Namespace, flags: list[str]) -> None:
+    load_profile(options.profile)
+    from runner_core.bridge import commands as vllm
+
+    vllm.serve(options.model, options.profile, flags)
+
+
+def explain(options: Namespace, flags: list[str]) -> None:
+    load_profile(options.profile)
+    with _progress("Reading the model's configuration"):
+        from runner_core.bridge import commands as vllm
+
+        selection = vllm.dry_run(vllm.engine_flags(_model(options), options.profile, flags))
+    rows = [(decision.role, decision.name, decision.reason) for decision in selection.decisions]
+    unused = {"context_parallel": "one rank computes every token", "proposer": "no speculation was asked for"}
+    rows += [(role, "none", reason) for role, reason in unused.items() if role not in [row[0] for row in rows]]
+    _print_table(["hook", "taken by", "why"], rows)
+
+
+def plugins(options: Namespace, flags: list[str]) -> None:
+    load_profile(options.profile)
+    rows = []
+    for name in registry.installed():
+        try:
+            plugin = registry.load(name)
+        except Refusal as error:
+            rows.append(("broken", name, "", str(error)))
+        else:
+            summary = (plugin.__doc__ or "").strip().partition("\n")[0]
+            rows.append((plugin.role, name, ", ".join(attrs.fields_dict(plugin.Options)), summary))
+    _print_table(["role", "name", "options", ""], sorted(rows))
+    print("\nBuilt-in profiles:", ", ".join(builtin_profiles()))
+
+
+def bench(options: Namespace, flags: list[str]) -> None:
+    llm = _start(_model(options), options, flags)
+    from runner_core.bridge.throughput import measure
+
+    with _progress("Measuring"):
+        measure(llm, [1], options.prompt_tokens, options.new_tokens)  # the first pass touches fresh memory
+        rounds = [
+            measure(llm, options.requests, options.prompt_tokens, options.new_tokens) for _ in range(options.rounds)
+        ]
+    _print_table(["phase, requests", "tokens/s"], [(key, f"{median(r[key] for r in rounds):.1f}") for key in rounds[0]])
+    stats = llm.collective_rpc("runner_stats")[0]
+    print(f"{_graph_use(stats)}; warm-up and capture took {stats['warm_up_seconds']:.1f} s")

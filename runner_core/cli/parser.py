@@ -1,0 +1,60 @@
+"""The command line's grammar. Imports nothing heavy, so that --help answers at once."""
+
+from argparse import ArgumentParser, ArgumentTypeError
+from collections.abc import Callable
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PASSED_ON = "Any other flag goes to vLLM, and comes after the arguments above."
+
+
+def at_least(minimum: int) -> Callable[[str], int]:
+    def number(text: str) -> int:
+        if int(text) < minimum:
+            raise ArgumentTypeError(f"must be at least {minimum}")
+        return int(text)
+
+    return number
+
+
+def make_parser() -> ArgumentParser:
+    parser = ArgumentParser(
+        prog="runner-core", description="A small model runner for vLLM whose decisions are plugins."
+    )
+    subparsers = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, summary: str, epilog: str | None = PASSED_ON) -> ArgumentParser:
+        sub = subparsers.add_parser(name, help=summary, description=summary, epilog=epilog, allow_abbrev=False)
+        sub.add_argument("--profile", help="a TOML file or a built-in name (default: $RUNNER_PROFILE)")
+        sub.add_argument("--verbose", action="store_true", help="show vLLM's log, and tracebacks")
+        return sub
+
+    def model_argument(sub: ArgumentParser) -> None:
+        sub.add_argument("model", nargs="?", help=f"a folder or a Hugging Face name (default: {DEFAULT_MODEL})")
+        sub.add_argument("--model", dest="model_flag", metavar="MODEL", help="the same, as a flag")
+
+    generate = command("generate", "Answer prompts, streaming the text.")
+    generate.add_argument("prompts", nargs="+", metavar="PROMPT")
+    generate.add_argument(
+        "--model", default=DEFAULT_MODEL, help="a folder or a Hugging Face name (default: %(default)s)"
+    )
+    generate.add_argument("--max-tokens", type=at_least(1), default=256, help="for each answer (default: %(default)s)")
+    generate.add_argument("--temperature", type=float, default=0.0, help="(default: 0, the likeliest token)")
+    generate.add_argument("--top-p", type=float, default=1.0)
+    generate.add_argument("--seed", type=int)
+    generate.add_argument("--raw", action="store_true", help="continue the text, without the chat template")
+
+    serve = command("serve", "Run vLLM's OpenAI server on this runner, on 127.0.0.1 unless --host says otherwise.")
+    serve.add_argument("model", help="a folder or a Hugging Face name")
+
+    model_argument(command("explain", "Show which plugin takes each hook for a model, and why. Loads no weights."))
+    command("plugins", "List the installed plugins and the built-in profiles.", epilog=None)
+
+    bench = command("bench", "Measure decode and prefill speed through vllm.LLM.")
+    model_argument(bench)
+    bench.add_argument(
+        "--requests", type=at_least(1), nargs="+", default=[1, 8, 32], help="batch sizes (default: 1 8 32)"
+    )
+    bench.add_argument("--prompt-tokens", type=at_least(1), default=128, help="(default: %(default)s)")
+    bench.add_argument("--new-tokens", type=at_least(2), default=64, help="(default: %(default)s)")
+    bench.add_argument("--rounds", type=at_least(1), default=3, help="the median is reported (default: %(default)s)")
+    return parser

@@ -1,0 +1,84 @@
+"""The only module that calls pluggy."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import pluggy
+
+from runner_strategies import (
+    Batch,
+    CapturedGraph,
+    Drafts,
+    ModelInputs,
+    ModelTraits,
+    Phase,
+    Plugin,
+    Refusal,
+    Sequences,
+    Share,
+    Verified,
+)
+from runner_strategies import hooks as specs
+
+
+class Hooks:
+    def __init__(self, plugins: Mapping[str, Plugin]) -> None:
+        manager = pluggy.PluginManager(specs.PROJECT)
+        for group in (specs.Decisions, specs.StartUp, specs.Lifecycle):
+            manager.add_hookspecs(group)
+        try:
+            for name, plugin in reversed(list(plugins.items())):  # pluggy calls the latest first
+                manager.register(plugin, name)
+            manager.check_pending()
+        except pluggy.PluginValidationError as error:
+            raise Refusal(f"plugin '{manager.get_name(error.plugin)}' does not fit the hooks: {error}") from error
+
+        def alone(hook: str) -> dict[str, pluggy.HookCaller]:
+            return {
+                name: manager.subset_hook_caller(hook, [other for other in plugins.values() if other is not plugin])
+                for name, plugin in plugins.items()
+                if hasattr(plugin, hook)
+            }
+
+        self._hook = manager.hook
+        self._builders = alone("build_metadata")
+        self._splitters = list(alone("split").values())
+
+    def serves_attention(self, model: ModelTraits) -> str | None:
+        reason: str | None = self._hook.serves_attention(model=model)
+        return reason
+
+    def decoding(self, batch: Batch) -> np.ndarray[tuple[int], np.dtype[np.bool_]]:
+        phases = np.zeros(len(batch.rows), dtype=np.int64)
+        for opinion in self._hook.classify(batch=batch):
+            phases = np.where(phases == Phase.UNDECIDED.value, opinion, phases)
+        return np.equal(phases, Phase.DECODE.value)
+
+    def split(self, batch: Batch) -> list[Share]:
+        """Each share is a part of the one before it."""
+        shares: list[Share] = []
+        for splitter in self._splitters:
+            shares += splitter(batch=shares[-1].batch if shares else batch)
+        return shares
+
+    def build_metadata(self, plugin: str, batch: Batch, sequences: Sequences, captured: bool) -> object:
+        return self._builders[plugin](batch=batch, sequences=sequences, captured=captured)
+
+    def update_graph(self, graph: CapturedGraph, inputs: ModelInputs) -> None:
+        self._hook.update_graph(graph=graph, inputs=inputs)
+
+    def propose(self, verified: Verified, count: int) -> Drafts | None:
+        drafts: Drafts | None = self._hook.propose(verified=verified, count=count)
+        return drafts
+
+    def request_added(self, request_id: str, row: int) -> None:
+        self._hook.request_added(request_id=request_id, row=row)
+
+    def request_rewound(self, request_id: str, row: int, position: int) -> None:
+        self._hook.request_rewound(request_id=request_id, row=row, position=position)
+
+    def request_preempted(self, request_id: str, row: int) -> None:
+        self._hook.request_preempted(request_id=request_id, row=row)
+
+    def request_finished(self, request_id: str, row: int | None) -> None:
+        self._hook.request_finished(request_id=request_id, row=row)

@@ -1,0 +1,66 @@
+"""How much memory the KV cache gets."""
+
+from attrs import frozen
+
+from runner_core.runner import Runner
+from runner_strategies import DeviceMemory, Refusal
+
+FREE_SHARE = 0.9  # of the memory that is free, what may be taken
+
+
+@frozen(kw_only=True)
+class Needs:
+    """Bytes that are spoken for before the KV cache is sized."""
+
+    weights: int  # in memory already
+    graphs: int
+    activations: int
+    logits: int
+    plugin_scratch: int
+
+    @property
+    def to_come(self) -> int:
+        return self.graphs + self.activations + self.logits + self.plugin_scratch
+
+
+def measure_needs(runner: Runner, weights: int) -> Needs:
+    engine = runner.selection.engine
+    measured = [path.measure(engine.max_tokens) for path in runner.paths]
+    sampled = min(engine.max_requests * (engine.max_drafts + 1), engine.max_tokens)
+    return Needs(
+        weights=weights,
+        graphs=sum(graphs for graphs, _ in measured),
+        activations=sum(eager for _, eager in measured),
+        logits=2 * 4 * sampled * engine.model.vocab_size,  # float32, and a copy for logprobs
+        plugin_scratch=sum(plugin.scratch_bytes() for plugin in runner.selection.plugins.values()),
+    )
+
+
+def kv_bytes(
+    needs: Needs, memory: DeviceMemory, *, one_request: int, all_requests: int, exact: int | None, share: float | None
+) -> int:
+    """`exact` bytes, or what `share` of the device leaves; by default a modest amount that holds one request."""
+    room = int(memory.free * FREE_SHARE) - needs.to_come
+    if exact is not None:
+        if exact > memory.free - needs.to_come:
+            raise Refusal(f"--kv-cache-memory-bytes asks for {_mib(exact)}, but {_describe(needs, memory)}")
+        return exact
+    if share is not None:
+        room = min(room, int(memory.total * share) - needs.weights - needs.to_come)
+    elif memory.modest_kv is not None:
+        room = min(room, max(min(memory.modest_kv, all_requests), one_request))
+    if room <= 0:
+        limit = "" if share is None else f" within --gpu-memory-utilization {share}"
+        raise Refusal(f"no memory is left for the KV cache{limit}: {_describe(needs, memory)}")
+    return room
+
+
+def _mib(size: int) -> str:
+    return f"{size / (1 << 20):,.0f} MiB"
+
+
+def _describe(needs: Needs, memory: DeviceMemory) -> str:
+    return (
+        f"{_mib(memory.free)} of {_mib(memory.total)} are free after {_mib(needs.weights)} of weights, "
+        f"and graphs, activations and scratch need {_mib(needs.to_come)}"
+    )

@@ -1,0 +1,1 @@
+"""The TOML profile: its schema, and how it is read."""

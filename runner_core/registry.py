@@ -1,0 +1,57 @@
+"""Installed plugins, by name. Only those that are asked for are imported."""
+
+from importlib.metadata import EntryPoint, entry_points
+from typing import Any
+
+import attrs
+
+from runner_core.profile.schema import Profile
+from runner_core.profile.structure import canonical, structure, unknown
+from runner_strategies import Refusal
+from runner_strategies.plugin import Component
+
+GROUP = "runner_core.plugins"
+
+
+def installed() -> dict[str, list[EntryPoint]]:
+    found: dict[str, list[EntryPoint]] = {}
+    for entry in entry_points(group=GROUP):
+        found.setdefault(canonical(entry.name), []).append(entry)
+    return found
+
+
+def load(name: str, role: str | None = None) -> Any:
+    """The plugin's class."""
+    available = installed()
+    if name not in available:
+        raise unknown("plugin", name, available)
+    targets = sorted({entry.value for entry in available[name]})
+    if len(targets) > 1:
+        raise Refusal(f"two installed plugins are named '{name}': {' and '.join(targets)}; uninstall one")
+    try:
+        plugin = available[name][0].load()
+    except Exception as error:
+        raise Refusal(f"plugin '{name}' is installed but does not import: {error!r}") from error
+    if not (isinstance(plugin, type) and issubclass(plugin, Component) and hasattr(plugin, "role")):
+        raise Refusal(f"plugin '{name}' ({targets[0]}) is not a Plugin or Backend class with a role")
+    if role is not None and plugin.role != role:
+        raise Refusal(f"plugin '{name}' has the role {plugin.role}, and cannot serve as {role}")
+    return plugin
+
+
+def options_for(name: str, profile: Profile) -> Any:
+    tables: dict[Any, dict[str, Any]] = profile.plugins
+    return structure(load(name).Options, tables.get(name, {}), f"plugins.{name}")
+
+
+def check_plugins(profile: Profile) -> None:
+    """Every name in a profile must be an installed plugin in its own role, with valid options."""
+    backend = None if profile.backend == "auto" else profile.backend
+    for role, value in {"backend": backend, **attrs.asdict(profile.strategies)}.items():
+        names = [value] if isinstance(value, str) else list(value or ())
+        for name in names:
+            load(name, role)
+            if names.count(name) > 1:
+                raise Refusal(f"strategies.{role} lists '{name}' twice")
+    for name in profile.plugins:
+        options_for(name, profile)

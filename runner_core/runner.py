@@ -1,0 +1,113 @@
+"""One step, from the scheduler's decisions to tokens and the next drafts."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from attrs import evolve
+
+from runner_core.model_path import CacheGroup, Model, ModelPath
+from runner_core.sampling.options import SamplerSettings
+from runner_core.sampling.result import StepResult
+from runner_core.sampling.sampler import Sampler
+from runner_core.schedule import Grammar, Schedule
+from runner_core.selection import Selection
+from runner_core.speculation import Speculator
+from runner_core.state import RequestState
+from runner_strategies import Batch, ModelOutput
+
+
+class Runner:
+    """A step has two calls, so that the engine can compute grammar masks while the model runs."""
+
+    def __init__(
+        self,
+        selection: Selection,
+        model: Model,
+        draft: Model | None = None,
+        *,
+        sampling: SamplerSettings | None = None,
+        overlapped: bool = False,
+    ) -> None:
+        engine = selection.engine
+        self.selection = selection
+        self.hooks = selection.hooks
+        self.state = RequestState(engine, selection.backend, overlapped=overlapped)
+        self.target = ModelPath(model, selection.graph_plan(range(1, engine.max_drafts + 2)), self.state, selection)
+        self.sampler = Sampler(self.state, model.logits, engine.model.vocab_size, sampling or SamplerSettings())
+        self.speculator = Speculator(selection, self.state, model, draft)
+        self.paths = [self.target, *self.speculator.paths]
+        self.steps = 0
+        self.preemptions = 0
+        self._computed: tuple[Batch, ModelOutput] | None = None
+
+    def execute(self, schedule: Schedule) -> None:
+        self._apply(schedule)
+        if schedule.tokens:
+            batch = self._classify(self.state.batch(schedule))
+            self._computed = batch, self.target.run(batch)
+            self.steps += 1
+
+    def sample(self, grammar: Grammar | None = None) -> StepResult:
+        assert self._computed is not None, "sample must follow an execute that had tokens"
+        (batch, output), self._computed = self._computed, None
+        result = self.sampler.sample(batch, output.hidden, grammar)
+        self.state.advance(batch, result.rejected)
+        self.speculator.propose(batch, output.features, result)
+        return result
+
+    def _apply(self, schedule: Schedule) -> None:
+        for request_id in sorted(schedule.preempted):
+            self.preemptions += 1
+            if (row := self._remove(request_id)) is not None:
+                self.hooks.request_preempted(request_id, row)
+        for request_id in sorted(schedule.finished):
+            self.hooks.request_finished(request_id, self._remove(request_id))
+        for request in schedule.added:
+            if (row := self._remove(request.request_id)) is not None:  # streamed input arrives under the same id
+                self.hooks.request_finished(request.request_id, row)
+            row = self.state.add(request)
+            self.sampler.add(row, request)
+            self.hooks.request_added(request.request_id, row)
+        for progress in schedule.continuing:
+            if self.state.update(progress):
+                row = self.state.rows[progress.request_id]
+                self.sampler.rewind(row, progress.computed)
+                self.hooks.request_rewound(progress.request_id, row, progress.computed)
+
+    def _remove(self, request_id: str) -> int | None:
+        if (row := self.state.remove(request_id)) is not None:
+            self.sampler.remove(row)
+        return row
+
+    def _classify(self, batch: Batch) -> Batch:
+        decoding = self.hooks.decoding(batch)
+        decodes = int(decoding.sum())
+        if not decoding[:decodes].all():
+            batch = batch.take(np.argsort(~decoding, kind="stable"))
+        return evolve(batch, num_decodes=decodes)
+
+    def bind(self, groups: Sequence[CacheGroup]) -> None:
+        self.state.make_tables([group.block_size for group in groups])
+        for path in self.paths:
+            path.bind(groups)
+
+    def warm_up(self) -> None:
+        for path in self.paths:
+            path.idle()
+            path.capture()
+
+    def stats(self) -> dict[str, Any]:
+        graphs = [graph for path in self.paths for graph in path.graphs.values()]
+        return {
+            "backend": self.selection.backend_name,
+            "plugins": list(self.selection.plugins),
+            "steps": self.steps,
+            "graphs": len(graphs),
+            "graph_callbacks": max((graph.callbacks for graph in graphs), default=0),
+            "graph_replays": self.target.replays,
+            "eager_steps": dict(self.target.eager_steps),
+            "preemptions": self.preemptions,
+            "running_requests": len(self.state.rows),
+            **self.speculator.stats(),
+        }

@@ -1,0 +1,96 @@
+"""Logprobs of sampled tokens and of prompts."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from attrs import frozen
+from torch import Tensor
+
+from runner_core.schedule import NewRequest
+
+ROWS_AT_ONCE = 128  # of a prompt's logits, which would otherwise be the largest tensor by far
+
+
+@frozen(eq=False)
+class Scores:
+    """The chosen token comes first in each row."""
+
+    ids: Tensor  # [N, 1 + reported] int32
+    values: Tensor  # [N, 1 + reported] float32
+    ranks: Tensor  # [N] int32, of the chosen token, from 1
+
+    @staticmethod
+    def join(parts: Sequence["Scores"]) -> "Scores":
+        """Narrow parts are padded with minus infinity."""
+        width = max(part.ids.shape[1] for part in parts)
+
+        def padded(tensor: Tensor, fill: float) -> Tensor:
+            return torch.nn.functional.pad(tensor, (0, width - tensor.shape[1]), value=fill)
+
+        return Scores(
+            torch.cat([padded(part.ids, 0) for part in parts]),
+            torch.cat([padded(part.values, -torch.inf) for part in parts]),
+            torch.cat([part.ranks for part in parts]),
+        )
+
+
+def score(logits: Tensor, chosen: Tensor, others: int | Sequence[int], *, normalize: bool) -> Scores:
+    """Reports `others` too: that many of the likeliest tokens (-1 for all), or those ids."""
+    if isinstance(others, int):
+        ids = logits.topk(min(others, logits.shape[1]) if others >= 0 else logits.shape[1]).indices
+    else:
+        ids = torch.tensor(others, device=logits.device).expand(len(logits), -1)
+    ids = torch.cat([chosen[:, None], ids], dim=1)
+    values = logits.gather(1, ids)
+    ranks = (logits >= values[:, :1]).sum(1, dtype=torch.int32)
+    return Scores(ids.int(), values - logits.logsumexp(1, keepdim=True) if normalize else values, ranks)
+
+
+class PromptScorer:
+    """Collects one prompt's scores over its chunks. Position p scores the token at p + 1."""
+
+    def __init__(self, request: NewRequest, logits: Callable[[Tensor], Tensor], *, normalize: bool) -> None:
+        self._options = request.sampling
+        self._prompt = request.tokens
+        self._logits = logits
+        self._normalize = normalize
+        self._top: list[tuple[int, Scores]] = []  # by first position
+        self._chosen: list[tuple[int, Tensor]] = []
+
+    @staticmethod
+    def wanted_by(request: NewRequest) -> bool:
+        asked = request.sampling.prompt_logprobs is not None or request.sampling.prompt_logprob_ids is not None
+        return asked and len(request.tokens) == request.prompt_len  # a resumed request has had them
+
+    def _pieces(self, hidden: Tensor, position: int) -> Iterator[tuple[int, Tensor]]:
+        end = min(position + len(hidden), len(self._prompt) - 1)
+        for first in range(max(position, self._options.prompt_logprob_start), end, ROWS_AT_ONCE):
+            yield first, self._logits(hidden[first - position : min(first + ROWS_AT_ONCE, end) - position])
+
+    def add(self, hidden: Tensor, position: int) -> None:
+        options = self._options
+        for first, logits in self._pieces(hidden, position):
+            if options.prompt_logprobs is not None:
+                following = torch.tensor(self._prompt[first + 1 : first + 1 + len(logits)], device=logits.device)
+                self._top.append((first, score(logits, following, options.prompt_logprobs, normalize=self._normalize)))
+            if options.prompt_logprob_ids is not None:
+                rows = options.prompt_logprob_ids[first - options.prompt_logprob_start :][: len(logits)]
+                ids = torch.tensor(rows, dtype=torch.int64, device=logits.device)
+                values = (logits.log_softmax(1) if self._normalize else logits).gather(1, ids.clamp(min=0))
+                self._chosen.append((first, values.masked_fill(ids < 0, -torch.inf)))
+
+    def rewind(self, position: int) -> None:
+        self._top = [
+            (first, Scores(*(tensor[: position - first] for tensor in (part.ids, part.values, part.ranks))))
+            for first, part in self._top
+            if first < position
+        ]
+        self._chosen = [(first, part[: position - first]) for first, part in self._chosen if first < position]
+
+    def top(self) -> Scores | None:
+        return Scores.join([part for _, part in self._top]) if self._top else None
+
+    def chosen(self) -> Tensor | None:
+        """None if a prefix-cache hit skipped some of the positions that were asked for."""
+        whole = self._chosen and self._chosen[0][0] == self._options.prompt_logprob_start
+        return torch.cat([part for _, part in self._chosen]) if whole else None

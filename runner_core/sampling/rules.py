@@ -1,0 +1,157 @@
+"""Options that change one request's logits. Each sees all of the request's positions, drafts included."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from attrs import frozen
+from torch import Tensor
+
+from runner_core.sampling.options import SamplingOptions, ThinkingMarkers
+from runner_core.schedule import NewRequest
+
+FORBIDDEN = -torch.inf
+
+
+@frozen(eq=False)
+class Site:
+    """The N consecutive positions of a request that are being sampled."""
+
+    logits: Tensor  # [N, vocabulary], changed in place
+    positions: Tensor  # [N] of the token that each row will give
+    tokens: Tensor  # the request's tokens and drafts, at least up to the last position
+
+    def before(self, count: int, floor: int) -> Tensor:
+        """[N, count] the tokens that lead up to each position; -1 below `floor`."""
+        index = self.positions[:, None] + torch.arange(-count, 0, device=self.positions.device)
+        return self.tokens[index.clamp(min=0)].masked_fill(index < floor, -1)
+
+
+Rule = Callable[[Site], None]
+
+
+def _ids(values: Sequence[int] | Sequence[Sequence[int]], device: torch.device) -> Tensor:
+    return torch.tensor(values, dtype=torch.int64, device=device)
+
+
+def allow_only(ids: Tensor) -> Rule:
+    def rule(site: Site) -> None:
+        kept = site.logits[:, ids]
+        site.logits.fill_(FORBIDDEN)[:, ids] = kept
+
+    return rule
+
+
+def add_bias(ids: Tensor, bias: Tensor) -> Rule:
+    def rule(site: Site) -> None:
+        site.logits[:, ids] += bias
+
+    return rule
+
+
+def no_stop_before(position: int, stop_ids: Tensor) -> Rule:
+    def rule(site: Site) -> None:
+        stops = site.logits[:, stop_ids]
+        site.logits[:, stop_ids] = FORBIDDEN
+        # A finished grammar allows nothing but a stop, and then it must be let through.
+        may_stop = (site.positions >= position) | (site.logits.amax(1) == FORBIDDEN)
+        site.logits[:, stop_ids] = stops.masked_fill(~may_stop[:, None], FORBIDDEN)
+
+    return rule
+
+
+def ban_words(words: Sequence[Sequence[int]], prompt_len: int, device: torch.device) -> Rule:
+    longest = max(map(len, words))
+    table = _ids([[-1] * (longest - len(word)) + list(word) for word in words], device)
+    openings, endings = table[:, :-1], table[:, -1]
+
+    def rule(site: Site) -> None:
+        begun = ((site.before(longest - 1, prompt_len)[:, None] == openings) | (openings < 0)).all(-1)
+        site.logits.index_add_(1, endings, torch.where(begun, FORBIDDEN, 0.0))
+
+    return rule
+
+
+def force(site: Site, where: Tensor, tokens: Tensor) -> None:
+    only = torch.full_like(site.logits, FORBIDDEN).scatter_(1, tokens[:, None], 0.0)
+    site.logits.copy_(torch.where(where[:, None], only, site.logits))
+
+
+def limit_thinking(budget: int, markers: ThinkingMarkers, device: torch.device) -> Rule:
+    start, natural_end, forced_end = (
+        _ids(ids, device) for ids in (markers.start, markers.natural_end, markers.forced_end)
+    )
+
+    def last_end_of(marker: Tensor, site: Site) -> Tensor:
+        """[N] the position after the marker's last appearance before each row, or 0."""
+        padded = torch.nn.functional.pad(site.tokens, (len(marker), 0), value=-1)
+        ends_here = (padded.unfold(0, len(marker), 1) == marker).all(1)
+        return (ends_here * torch.arange(len(ends_here), device=device)).cummax(0).values[site.positions]
+
+    def rule(site: Site) -> None:
+        opened = last_end_of(start, site)
+        closed = torch.maximum(last_end_of(natural_end, site), last_end_of(forced_end, site))
+        written = torch.zeros_like(opened)  # tokens of the forced ending that are out already
+        for count in range(1, len(forced_end)):
+            written[(site.before(count, 0) == forced_end[:count]).all(1)] = count
+        force(site, (opened > closed) & (site.positions - opened >= min(budget, 1 << 62)), forced_end[written])
+
+    return rule
+
+
+class Penalties:
+    """Keeps running counts, so that a step costs the same however long the output is."""
+
+    def __init__(self, request: NewRequest, vocab_size: int, device: torch.device) -> None:
+        self._options = request.sampling
+        self._vocab_size = vocab_size
+        self._in_prompt = torch.zeros(vocab_size, dtype=torch.bool, device=device)
+        self._in_prompt[_ids(request.tokens[: request.prompt_len], device)] = True
+        self.recount(_ids(request.tokens[request.prompt_len :], device))
+
+    def recount(self, output: Tensor) -> None:
+        self._counts = output.bincount(minlength=self._vocab_size).float()
+
+    def __call__(self, site: Site) -> None:
+        counts, options = self._counts[None], self._options
+        if len(site.positions) > 1:
+            drafts = torch.zeros_like(site.logits)
+            drafts[1:].scatter_(1, site.before(1, 0)[1:].long(), 1.0)
+            counts = counts + drafts.cumsum(0)
+        if options.repetition_penalty != 1:
+            factor = torch.where(self._in_prompt | (counts > 0), options.repetition_penalty, 1.0)
+            site.logits.mul_(torch.where(site.logits > 0, 1 / factor, factor))
+        site.logits.sub_(counts * options.frequency_penalty + (counts > 0) * options.presence_penalty)
+
+    def count(self, tokens: Tensor, kept: Tensor) -> None:
+        self._counts.index_add_(0, tokens, kept.float())
+
+
+def has_penalties(options: SamplingOptions) -> bool:
+    return bool(options.presence_penalty or options.frequency_penalty or options.repetition_penalty != 1)
+
+
+def rules_for(
+    request: NewRequest, penalties: Penalties | None, thinking: ThinkingMarkers | None, device: torch.device
+) -> list[Rule]:
+    """In the order in which vLLM applies them."""
+    options, rules = request.sampling, []
+    if options.allowed_ids:
+        rules.append(allow_only(_ids(options.allowed_ids, device)))
+    if options.logit_bias:
+        bias = torch.tensor(list(options.logit_bias.values()), dtype=torch.float32, device=device)
+        rules.append(add_bias(_ids(list(options.logit_bias), device), bias))
+    if options.min_tokens and options.stop_ids:
+        rules.append(no_stop_before(request.prompt_len + options.min_tokens, _ids(list(options.stop_ids), device)))
+    if penalties is not None:
+        rules.append(penalties)
+    if options.bad_words:
+        rules.append(ban_words(options.bad_words, request.prompt_len, device))
+    if options.thinking_budget is not None and thinking is not None:
+        rules.append(limit_thinking(options.thinking_budget, thinking, device))
+    return rules
+
+
+def forbidden_by(bitmask: np.ndarray, vocab_size: int) -> np.ndarray:
+    """A grammar's packed bits as [rows, vocabulary] booleans."""
+    return np.unpackbits(bitmask.view(np.uint8), axis=1, count=vocab_size, bitorder="little") == 0

@@ -1,0 +1,204 @@
+"""Sampling and draft verification.
+
+The noise at a position depends only on the seed, the position and the token. So a draft is simply
+accepted when it equals the token sampled in its place, and drafts never change the output.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from attrs import frozen
+from torch import Tensor
+
+from runner_core.sampling.logprobs import PromptScorer, Scores, score
+from runner_core.sampling.options import SamplerSettings
+from runner_core.sampling.result import Download, StepResult
+from runner_core.sampling.rules import FORBIDDEN, Penalties, Rule, Site, forbidden_by, has_penalties, rules_for
+from runner_core.schedule import Grammar, NewRequest
+from runner_core.state import RequestState
+from runner_strategies import Batch, Choice, starts_of
+
+
+@frozen(eq=False)
+class Extras:
+    """What only some requests ask for."""
+
+    request: NewRequest
+    rules: list[Rule]
+    penalties: Penalties | None
+    prompt: PromptScorer | None
+
+
+class Places:
+    """The L positions that a step samples: for each request that samples, one more than it has drafts."""
+
+    def __init__(self, batch: Batch, state: RequestState) -> None:
+        upload = state.backend.upload
+        self.counts = batch.samples * (batch.draft_lens + 1)  # [R]
+        self.starts = starts_of(self.counts)  # [R + 1]
+        self.size = int(self.starts[-1])
+        from_end = np.arange(self.size) - self.starts[1:].repeat(self.counts)  # -1 for a request's last
+        self.host_rows = batch.rows.repeat(self.counts)
+        self.rows = upload(self.host_rows)
+        self.positions = batch.anchors[self.rows] + upload(batch.query_lens.repeat(self.counts) + from_end + 1)
+        self.token_indices = batch.query_lens.cumsum().repeat(self.counts) + from_end
+
+    def of(self, index: int) -> slice:
+        return slice(self.starts[index], self.starts[index + 1])
+
+
+class Sampler:
+    def __init__(
+        self, state: RequestState, logits: Callable[[Tensor], Tensor], vocab_size: int, settings: SamplerSettings
+    ) -> None:
+        self._state = state
+        self._backend = state.backend
+        self._logits = logits
+        self._vocab_size = vocab_size
+        self._settings = settings
+        self._masked = torch.tensor(settings.masked_ids, dtype=torch.int64, device=state.backend.device)
+        self._random = np.random.default_rng(settings.seed)
+        self._reals = np.zeros((3, len(state.tokens)), dtype=np.float32)  # temperature, top-p, min-p
+        self._integers = np.zeros((2, len(state.tokens)), dtype=np.int64)  # top-k, seed
+        self._extras: dict[int, Extras] = {}  # by row
+
+    def add(self, row: int, request: NewRequest) -> None:
+        options, device = request.sampling, self._backend.device
+        seed = int(self._random.integers(1 << 63)) if options.seed is None else options.seed
+        top_k = min(options.top_k, self._vocab_size) if options.top_k > 0 else self._vocab_size
+        self._reals[:, row] = options.temperature, options.top_p, options.min_p
+        self._integers[:, row] = top_k, (seed + (1 << 63)) % (1 << 64) - (1 << 63)
+        penalties = Penalties(request, self._vocab_size, device) if has_penalties(options) else None
+        rules = rules_for(request, penalties, self._settings.thinking, device)
+        prompt = None
+        if PromptScorer.wanted_by(request):
+            prompt = PromptScorer(request, self._logits, normalize=not self._settings.report_logits)
+        if rules or prompt or options.forced_ids or options.logprobs is not None or options.logprob_ids:
+            self._extras[row] = Extras(request, rules, penalties, prompt)
+
+    def remove(self, row: int) -> None:
+        self._extras.pop(row, None)
+
+    def rewind(self, row: int, position: int) -> None:
+        if (extras := self._extras.get(row)) is None:
+            return
+        if extras.prompt:
+            extras.prompt.rewind(position)
+        if extras.penalties:
+            known = max(position + 1, len(extras.request.tokens))
+            extras.penalties.recount(self._state.tokens[row, extras.request.prompt_len : known])
+
+    def sample(self, batch: Batch, hidden: Tensor, grammar: Grammar | None) -> StepResult:
+        places = Places(batch, self._state)
+        extras = {i: self._extras[row] for i, row in enumerate(batch.rows.tolist()) if row in self._extras}
+        prompts = self._score_prompts(batch, hidden, extras)
+        extras = {index: value for index, value in extras.items() if places.counts[index]}
+        if places.size < len(hidden):
+            hidden = hidden[self._backend.upload(places.token_indices)]
+
+        logits = self._logits(hidden) if places.size else hidden.new_empty((0, self._vocab_size), dtype=torch.float32)
+        self._mask(logits, batch, places, grammar)
+        reported = self._to_report(logits, places, extras)
+        for index, extra in extras.items():
+            self._apply_rules(logits, batch, places, index, extra)
+        tokens = self._pick(logits, places, extras)
+        rejected = self._verify(tokens, batch, places) if batch.draft_lens.any() else None
+        self._commit(tokens, rejected, places, extras)
+
+        logprobs, logprob_starts = self._score(reported, tokens, places, extras)
+        return StepResult(
+            batch=batch,
+            sampling=places.counts.nonzero()[0],
+            rejected=rejected,
+            sampled=Download((tokens, rejected), self._backend),
+            logprobs=logprobs,
+            logprob_starts=logprob_starts,
+            prompts=prompts,
+        )
+
+    def _mask(self, logits: Tensor, batch: Batch, places: Places, grammar: Grammar | None) -> None:
+        if len(self._masked):
+            logits.index_fill_(1, self._masked, FORBIDDEN)
+        if grammar is None or not grammar.request_ids:
+            return
+        indices = {request_id: index for index, request_id in enumerate(batch.request_ids)}
+        masks = np.split(grammar.bitmask, len(grammar.request_ids))
+        for request_id, mask in zip(grammar.request_ids, masks, strict=True):
+            rows = logits[places.of(indices[request_id])]
+            rows.masked_fill_(self._backend.upload(forbidden_by(mask[: len(rows)], rows.shape[1])), FORBIDDEN)
+
+    def _to_report(self, logits: Tensor, places: Places, extras: dict[int, Extras]) -> dict[int, Tensor]:
+        """Views, which follow what is done to the logits, or copies, which do not."""
+        views = {
+            index: logits[places.of(index)]
+            for index, extra in extras.items()
+            if extra.request.sampling.logprobs is not None or extra.request.sampling.logprob_ids
+        }
+        return views if self._settings.report_processed else {index: view.clone() for index, view in views.items()}
+
+    def _apply_rules(self, logits: Tensor, batch: Batch, places: Places, index: int, extra: Extras) -> None:
+        known = self._state.tokens[batch.rows[index], : batch.positions_bound[index] + batch.query_lens[index]]
+        site = Site(logits[places.of(index)], places.positions[places.of(index)], known)
+        for rule in extra.rules:
+            rule(site)
+
+    def _pick(self, logits: Tensor, places: Places, extras: dict[int, Extras]) -> Tensor:
+        choice = None
+        if self._reals[0, places.host_rows].any():
+            temperature, top_p, min_p = self._backend.upload(self._reals[:, places.host_rows])
+            top_k, seeds = self._backend.upload(self._integers[:, places.host_rows])
+            choice = Choice(temperature, top_k, top_p, min_p, seeds, places.positions)
+            self._backend.truncate(logits, choice)
+        tokens = self._backend.pick(logits, choice)
+        for index, extra in extras.items():
+            if script := extra.request.sampling.forced_ids:
+                step = (places.positions[places.of(index)] - extra.request.prompt_len).clamp(max=len(script) - 1)
+                tokens[places.of(index)] = self._backend.upload(np.array(script))[step]
+        return tokens
+
+    def _verify(self, tokens: Tensor, batch: Batch, places: Places) -> Tensor:
+        """[R] how many of each request's drafts follow the first one that differs from the sampled token."""
+        agrees = self._state.tokens[places.rows, places.positions] == tokens
+        columns = np.arange(batch.draft_lens.max())
+        is_draft = columns < batch.draft_lens[:, None]
+        where = self._backend.upload(np.where(is_draft, places.starts[:-1, None] + columns, 0))
+        accepted = (agrees[where] & self._backend.upload(is_draft)).cumprod(1).sum(1)
+        return self._backend.upload(batch.draft_lens) - accepted
+
+    def _commit(self, tokens: Tensor, rejected: Tensor | None, places: Places, extras: dict[int, Extras]) -> None:
+        self._state.tokens[places.rows, places.positions] = tokens.int()
+        for index, extra in extras.items():
+            if extra.penalties:
+                own = tokens[places.of(index)]
+                kept = len(own) if rejected is None else len(own) - rejected[index]
+                extra.penalties.count(own, torch.arange(len(own), device=own.device) < kept)
+
+    def _score(
+        self, reported: dict[int, Tensor], tokens: Tensor, places: Places, extras: dict[int, Extras]
+    ) -> tuple[Download[Scores] | None, list[int]]:
+        if not reported:
+            return None, []
+        parts, counts = [], np.zeros_like(places.counts)
+        for index, logits in reported.items():
+            options = extras[index].request.sampling
+            others = options.logprob_ids or options.logprobs or 0
+            parts.append(score(logits, tokens[places.of(index)], others, normalize=not self._settings.report_logits))
+            counts[index] = len(logits)
+        return Download(Scores.join(parts), self._backend), starts_of(counts).tolist()
+
+    def _score_prompts(
+        self, batch: Batch, hidden: Tensor, extras: dict[int, Extras]
+    ) -> dict[str, Download[tuple[Scores | None, Tensor | None]]]:
+        finished = {}
+        for index, extra in extras.items():
+            position = int(batch.positions_bound[index])
+            if extra.prompt is None or position >= extra.request.prompt_len:
+                continue
+            first = int(batch.query_lens[:index].sum())
+            extra.prompt.add(hidden[first : first + batch.query_lens[index]], position)
+            if batch.samples[index]:
+                finished[batch.request_ids[index]] = Download(
+                    (extra.prompt.top(), extra.prompt.chosen()), self._backend
+                )
+        return finished

@@ -1,0 +1,133 @@
+"""From a profile and an engine's traits to the plugins that will run, each with the reason for it."""
+
+import logging
+from collections.abc import Sequence
+
+from attrs import frozen
+
+from runner_core import registry
+from runner_core.hooks import Hooks
+from runner_core.profile.reading import load_profile
+from runner_core.profile.schema import Profile
+from runner_graph.shapes import DEFAULT_SIZES, DEFAULT_TOKEN_SIZES, GraphPlan
+from runner_strategies import Backend, EngineTraits, GraphMode, ModelTraits, Packing, Plugin, Proposer, Refusal
+
+logger = logging.getLogger("vllm.runner_core")
+
+
+@frozen
+class Decision:
+    role: str
+    name: str
+    reason: str
+
+
+class Selection:
+    def __init__(self, profile: Profile, engine: EngineTraits, *, enforce_eager: bool = False) -> None:
+        self.profile = profile
+        self.engine = engine
+        self.decisions: list[Decision] = []
+        self.plugins: dict[str, Plugin] = {}
+        self._defaults = load_profile("default").strategies
+        self.backend_name, self.backend = self._choose_backend()
+        self.packing: Packing = profile.weights.packing or self.backend.default_packing
+        self.graph_mode = self._choose_graph_mode(enforce_eager)
+
+        named = profile.strategies
+        self._add_all("classify", named.classify, self._defaults.classify)
+        self.attention = self._choose_attention(engine.model)
+        draft = engine.speculation.model if engine.speculation else None
+        self.draft_attention = self._choose_attention(draft) if draft else None
+        self._add_all("context_parallel", named.context_parallel, ())
+        self.graph_update = self._choose_graph_update()
+        self.proposer = self._choose_proposer()
+        self.hooks = Hooks(self.plugins)
+
+    def graph_plan(self, widths: Sequence[int], extra_tokens: int = 0) -> GraphPlan:
+        return GraphPlan.make(
+            self.graph_mode,
+            sizes=self.profile.graph.sizes or DEFAULT_SIZES,
+            token_sizes=self.profile.graph.token_sizes or DEFAULT_TOKEN_SIZES,
+            widths=widths,
+            max_requests=self.engine.max_requests,
+            max_tokens=self.engine.max_tokens + extra_tokens * self.engine.max_requests,
+        )
+
+    def _make(self, name: str, role: str) -> Plugin:
+        if name in self.plugins:
+            return self.plugins[name]
+        plugin: Plugin = registry.load(name, role)(registry.options_for(name, self.profile), self.engine, self.backend)
+        return plugin
+
+    def _add(self, role: str, name: str, reason: str, plugin: Plugin | None = None) -> None:
+        self.plugins[name] = plugin or self._make(name, role)
+        self.decisions.append(Decision(role, name, reason))
+
+    def _add_all(self, role: str, named: Sequence[str] | None, default: Sequence[str] | None) -> None:
+        for name in (default or ()) if named is None else named:
+            self._add(role, name, "the default" if named is None else "named in the profile")
+
+    def _choose_backend(self) -> tuple[str, Backend]:
+        def make(name: str, reason: str) -> tuple[str, Backend]:
+            backend = registry.load(name, "backend")(registry.options_for(name, self.profile))
+            self.decisions.append(Decision("backend", name, reason))
+            return name, backend
+
+        if self.profile.backend not in (None, "auto"):
+            return make(str(self.profile.backend), "named in the profile")
+        try:
+            return make("cpu", "the fastest for this machine")
+        except Refusal as error:
+            logger.warning("Running on the slow reference backend: %s", error)
+            return make("reference", str(error))
+
+    def _choose_graph_mode(self, enforce_eager: bool) -> GraphMode:
+        named = self.profile.graph.mode
+        if enforce_eager and named not in (None, "none"):
+            raise Refusal(f'--enforce-eager and graph.mode = "{named}" in the profile disagree; drop one of them')
+        mode: GraphMode = "none" if enforce_eager else named or "full_decode_only"
+        reason = "named in the profile" if named else "--enforce-eager" if enforce_eager else "the default"
+        self.decisions.append(Decision("graph", mode, reason))
+        return mode
+
+    def _choose_attention(self, model: ModelTraits) -> str:
+        named = self.profile.strategies.attention
+        candidates = (self._defaults.attention or ()) if named is None else named
+        for name in candidates:
+            plugin = self._make(name, "attention")
+            if reason := Hooks({name: plugin}).serves_attention(model):
+                self._add("attention", name, reason, plugin)
+                return name
+        raise Refusal(f"none of strategies.attention = {list(candidates)} serves {model.architecture} ({model.name})")
+
+    def _choose_graph_update(self) -> Plugin:
+        named = self.profile.strategies.graph_update
+        name = named or self.backend.default_graph_update
+        self._add("graph_update", name, "named in the profile" if named else f"the default of {self.backend_name}")
+        return self.plugins[name]
+
+    def _choose_proposer(self) -> Proposer | None:
+        named, speculation = self.profile.strategies.proposer, self.engine.speculation
+        if speculation is None:
+            if named:
+                raise Refusal(
+                    f"the proposer '{named}' needs --speculative-config, so that the scheduler makes room for "
+                    "drafts; runner_core.engine_args and the runner-core commands set it from the profile"
+                )
+            return None
+        if named and named != speculation.method:
+            raise Refusal(
+                f"the profile's proposer '{named}' and --speculative-config's method '{speculation.method}' "
+                "disagree; change one of them"
+            )
+        self._add("proposer", speculation.method, "named in the profile" if named else "--speculative-config")
+        proposer = self.plugins[speculation.method]
+        if not isinstance(proposer, Proposer):
+            raise Refusal(f"plugin '{speculation.method}' must subclass runner_strategies.Proposer")
+        for key, value in proposer.vllm_settings(proposer.options).items():
+            if (given := speculation.settings.get(key)) != value:
+                raise Refusal(
+                    f"[plugins.{speculation.method}] sets {key} to {value!r} but --speculative-config has "
+                    f"{given!r}; change one of them"
+                )
+        return proposer

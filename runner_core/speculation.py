@@ -1,0 +1,87 @@
+"""Asking the proposer for drafts after each step."""
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+from attrs import evolve
+from torch import Tensor
+
+from runner_core.draft_budget import DraftBudget
+from runner_core.model_path import Model, ModelPath
+from runner_core.sampling.result import StepResult
+from runner_core.selection import Selection
+from runner_core.state import RequestState
+from runner_strategies import Batch, Drafts, Refusal, Verified
+
+
+class Speculator:
+    """Does nothing without a proposer."""
+
+    def __init__(self, selection: Selection, state: RequestState, target: Model, draft: Model | None) -> None:
+        self._state = state
+        self._hooks = selection.hooks
+        self._proposer = proposer = selection.proposer
+        self._vocab_size = selection.engine.model.vocab_size
+        self._unobserved: StepResult | None = None
+        most, draft_cost = selection.engine.max_drafts, 0.0
+        self.paths: list[ModelPath] = []
+        if proposer and draft:
+            plan = selection.graph_plan(range(1, most + proposer.extra_tokens + 2), proposer.extra_tokens)
+            proposer.drafter = path = ModelPath(draft, plan, state, selection)
+            draft_cost = draft.weight_bytes / target.weight_bytes
+            self.paths.append(path)
+        adaptive = bool(proposer and proposer.options.adaptive)
+        self.budget = DraftBudget(most, selection.backend.free_tokens, draft_cost, adaptive=adaptive)
+
+    def propose(self, batch: Batch, features: Tensor, result: StepResult) -> None:
+        if self._proposer is None:
+            return
+        self._observe()  # the step before this one: its counts are here without stalling the device
+        self._unobserved = result
+        verified = self._verified(batch, features, result)
+        rows = verified.following.rows
+        count = self.budget.choose(len(rows)) if len(rows) else 0
+        if (drafts := self._hooks.propose(verified, count)) is not None:
+            self._state.store_drafts(rows, self._checked(drafts, len(rows), count))
+
+    def _verified(self, batch: Batch, features: Tensor, result: StepResult) -> Verified:
+        sampled = batch.take(result.sampling)
+        following = evolve(
+            sampled,
+            query_lens=np.ones_like(sampled.rows),
+            draft_lens=np.zeros_like(sampled.rows),
+            anchors=self._state.computed,
+            positions_bound=sampled.positions_bound + sampled.query_lens,
+            exact=sampled.exact and result.rejected is None,
+            num_decodes=len(sampled.rows),
+        )
+        last = self._state.backend.upload(batch.query_lens.cumsum() - 1)
+        if result.rejected is not None:
+            last = last - result.rejected
+        last = last[self._state.backend.upload(result.sampling)]
+        return Verified(batch=batch, features=features, following=following, last_kept=last, tokens=self._state.tokens)
+
+    def _checked(self, drafts: Drafts, requests: int, count: int) -> Drafts:
+        shape = tuple(drafts.tokens.shape)
+        if len(shape) != 2 or shape[0] != requests or shape[1] > count:
+            raise Refusal(f"the proposer was asked for [{requests}, at most {count}] drafts, and gave {list(shape)}")
+        lengths = None if drafts.lengths is None else np.clip(drafts.lengths, 0, shape[1])
+        return Drafts(drafts.tokens.clamp(0, self._vocab_size - 1), lengths)  # a wild id must not reach the model
+
+    def _observe(self) -> None:
+        if (result := self._unobserved) is not None and result.rejected is not None:
+            drafted = result.batch.draft_lens
+            self.budget.observe(drafted, drafted - result.rejected_on_host())
+        self._unobserved = None
+
+    def stats(self) -> dict[str, Any]:
+        self._observe()
+        return {
+            "drafted": int(self.budget.drafted.sum()),
+            "accepted": int(self.budget.accepted.sum()),
+            "drafted_by_position": self.budget.drafted.tolist(),
+            "accepted_by_position": self.budget.accepted.tolist(),
+            "draft_graph_replays": sum(path.replays for path in self.paths),
+            "draft_eager_steps": dict(sum((path.eager_steps for path in self.paths), Counter[str]())),
+        }

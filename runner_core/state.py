@@ -1,0 +1,134 @@
+"""What lasts between steps. A request keeps its row until it finishes or is preempted."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from attrs import define
+from torch import Tensor
+
+from runner_core.schedule import BlockIds, NewRequest, Progress, Schedule
+from runner_strategies import Backend, Batch, Drafts, EngineTraits, Ints
+
+
+@define(eq=False)
+class BlockTable:
+    block_size: int
+    blocks: Tensor  # [rows, blocks] int32; -1 where nothing is allocated
+    counts: Ints  # [rows]
+
+
+class RequestState:
+    """Tokens, drafts and positions stay on the device, so a step never waits for the one before it."""
+
+    def __init__(self, engine: EngineTraits, backend: Backend, *, overlapped: bool) -> None:
+        self.backend = backend
+        self.max_model_len = engine.max_model_len
+        self.padding_row = engine.max_requests  # has one token, at position 0, and no block
+        self.rows: dict[str, int] = {}
+        self.tables: list[BlockTable] = []
+        self._free = list(reversed(range(engine.max_requests)))
+        self._max_drafts = engine.max_drafts
+        self._exact = not (overlapped and engine.max_drafts)
+
+        size, self._width = engine.max_requests + 1, engine.max_model_len + 2 * engine.max_drafts + 2
+        self.tokens = backend.allocate(4 * size * self._width).view(torch.int32).view(size, self._width)
+        self.computed = torch.zeros(size, dtype=torch.int64, device=backend.device)
+        self._at_most = np.zeros(size, dtype=np.int64)  # the host's bounds on `computed`
+        self._at_least = np.zeros(size, dtype=np.int64)
+        self._prefill_lens = np.zeros(size, dtype=np.int64)
+        self._draft_lens = np.zeros(size, dtype=np.int64)
+
+    def make_tables(self, block_sizes: Sequence[int]) -> None:
+        rows = len(self.tokens)
+        self.tables = [
+            BlockTable(
+                size,
+                torch.full((rows, self._width // size + 1), -1, dtype=torch.int32, device=self.backend.device),
+                np.zeros(rows, dtype=np.int64),
+            )
+            for size in block_sizes
+        ]
+
+    def add(self, request: NewRequest) -> int:
+        row = self.rows[request.request_id] = self._free.pop()
+        self.tokens[row, : len(request.tokens)] = self.backend.upload(np.array(request.tokens, dtype=np.int32))
+        self.computed[row] = self._at_most[row] = self._at_least[row] = request.computed
+        self._prefill_lens[row] = len(request.tokens)
+        self._draft_lens[row] = 0
+        for table in self.tables:
+            table.blocks[row, : table.counts[row]] = -1
+            table.counts[row] = 0
+        self._append_blocks(row, request.blocks)
+        return row
+
+    def remove(self, request_id: str) -> int | None:
+        if (row := self.rows.pop(request_id, None)) is not None:
+            self._free.append(row)
+        return row
+
+    def update(self, progress: Progress) -> bool:
+        """Returns whether the scheduler went back behind what the request had surely computed."""
+        row = self.rows[progress.request_id]
+        self._at_most[row] = progress.computed
+        if progress.new_blocks is not None:
+            self._append_blocks(row, progress.new_blocks)
+        rewound = bool(progress.computed < self._at_least[row])
+        if rewound:
+            self.computed[row] = self._at_least[row] = progress.computed
+            self._draft_lens[row] = 0
+        return rewound
+
+    def _append_blocks(self, row: int, groups: BlockIds) -> None:
+        for table, blocks in zip(self.tables, groups, strict=True):
+            if blocks:
+                start = table.counts[row]
+                table.blocks[row, start : start + len(blocks)] = self.backend.upload(np.array(blocks, dtype=np.int32))
+                table.counts[row] += len(blocks)
+
+    def batch(self, schedule: Schedule) -> Batch:
+        """Room for drafts that the proposer did not fill is left unused."""
+        ids = list(schedule.tokens)
+        rows = np.array([self.rows[request_id] for request_id in ids], dtype=np.int64)
+        query_lens = np.array(list(schedule.tokens.values()), dtype=np.int64)
+        draft_lens = np.zeros_like(rows)
+        if schedule.draft_room:
+            room = np.array([schedule.draft_room.get(request_id, 0) for request_id in ids], dtype=np.int64)
+            draft_lens = np.minimum(room, self._draft_lens[rows])
+            query_lens += draft_lens - room
+        return Batch(
+            request_ids=ids,
+            rows=rows,
+            query_lens=query_lens,
+            draft_lens=draft_lens,
+            prefill_lens=self._prefill_lens[rows],
+            anchors=self.computed,
+            offsets=np.zeros_like(rows),
+            positions_bound=self._at_most[rows],
+            exact=self._exact,
+        )
+
+    def advance(self, batch: Batch, rejected: Tensor | None) -> None:
+        """Makes a new `computed`, since the batch's anchors must keep their meaning."""
+        steps = self.backend.upload(batch.query_lens)
+        rows = self.backend.upload(batch.rows)
+        self.computed = self.computed.index_add(0, rows, steps if rejected is None else steps - rejected)
+        self._at_least[batch.rows] += batch.query_lens - batch.draft_lens
+        self._draft_lens[batch.rows] = 0
+
+    def store_drafts(self, rows: Ints, drafts: Drafts) -> None:
+        width = drafts.tokens.shape[1]
+        self.tokens[self._draft_places(rows, width)] = drafts.tokens.to(torch.int32)
+        self._draft_lens[rows] = width if drafts.lengths is None else drafts.lengths
+
+    def pending_drafts(self) -> dict[str, list[int]]:
+        """The drafts that each request would verify next. Waits for the device."""
+        rows = np.array(list(self.rows.values()), dtype=np.int64)
+        drafts = self.tokens[self._draft_places(rows, self._max_drafts)].tolist()
+        return {
+            key: tokens[: self._draft_lens[row]] for (key, row), tokens in zip(self.rows.items(), drafts, strict=True)
+        }
+
+    def _draft_places(self, rows: Ints, width: int) -> tuple[Tensor, Tensor]:
+        index = self.backend.upload(rows[:, None])
+        return index, self.computed[index] + self.backend.upload(np.arange(1, width + 1))

@@ -30,7 +30,8 @@ def waits(seed: int, position: int, vocab_size: int) -> Tensor:
     """An exponentially distributed number for each token."""
     low, high, where = np.array([[seed], [seed >> 32], [position]]).astype(np.uint32)
     inner = _mix(_mix(_mix(where) ^ low) ^ high)
-    bits = _mix(_mix(np.arange(vocab_size, dtype=np.uint32) ^ inner) ^ _mix(inner ^ low))
+    outer = _mix(_mix(inner) + low + np.uint32(0x9E3779B9))
+    bits = _mix(_mix(np.arange(vocab_size, dtype=np.uint32) ^ inner) ^ outer)
     return torch.from_numpy(-np.log1p(-(bits + 0.5) / 2**32))
 
 

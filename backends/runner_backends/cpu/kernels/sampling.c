@@ -58,7 +58,7 @@ static i64 race(const float *logits, i64 size, uint64_t seed, uint32_t position)
     float *values = scratch(2 * padded), *weights = values + padded;
     weigh(values, weights, logits, size, 1);
     const uint32_t inner = mix(mix(mix(position) ^ (uint32_t)seed) ^ (uint32_t)(seed >> 32));
-    const uint32_t outer = mix(inner ^ (uint32_t)seed);
+    const uint32_t outer = mix(mix(inner) + (uint32_t)seed + 0x9e3779b9);
     i64 winner = 0;
     double best = 0;
     for (i64 token = 0; token < size; token++) {

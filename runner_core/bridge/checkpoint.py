@@ -1,16 +1,16 @@
-"""Noticing tensors that a checkpoint lacks.
+"""Loading a checkpoint, and noticing the tensors that it lacks.
 
 vLLM's own check passes over linear layers and experts, and over one missing part of a fused weight.
-So every row is marked as its parameter is made, and a mark that outlives loading is a missing tensor.
+So every row is marked before loading, and a mark that outlives it is a missing tensor.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
+from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.model_loader import get_model_loader
 
 from runner_strategies import Refusal
 
@@ -18,38 +18,34 @@ MARKED_COLUMNS = 16
 LISTED = 5
 
 
-def _marks(parameter: Tensor) -> Tensor | None:
-    if (
-        parameter.is_meta
-        or not parameter.numel()
-        or not (parameter.is_floating_point() or parameter.dtype == torch.int8)
-    ):
-        return None
-    return parameter.data[..., :MARKED_COLUMNS] if parameter.dim() > 1 else parameter.data.view(-1, 1)
+def _marks(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    optional = {scale for layer in model.modules() if isinstance(layer, Attention) for scale in layer.parameters()}
+    for name, parameter in model.named_parameters():
+        if parameter not in optional and (parameter.is_floating_point() or parameter.dtype == torch.int8):
+            yield name, parameter.data[..., :MARKED_COLUMNS] if parameter.dim() > 1 else parameter.data.view(-1, 1)
 
 
-@contextmanager
-def marking_parameters() -> Iterator[None]:
-    def mark(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
-        if isinstance(module, Attention) or hasattr(parameter, "marked") or name in module._parameters:
-            return
-        if (marks := _marks(parameter)) is not None:
-            marks.fill_(torch.nan if marks.is_floating_point() else -128)
-            parameter.marked = True  # type: ignore[attr-defined]
+def load_marked(config: VllmConfig, model_config: ModelConfig, prefix: str = "") -> nn.Module:
+    loader = get_model_loader(config.load_config)
 
-    with register_module_parameter_registration_hook(mark):
-        yield
+    class Marking(type(loader)):  # type: ignore[misc]
+        def load_weights(self, model: nn.Module, model_config: ModelConfig) -> None:
+            for _, marks in _marks(model):
+                marks.fill_(torch.nan if marks.is_floating_point() else -128)
+            super().load_weights(model, model_config)
+
+    if config.load_config.load_format != "dummy":
+        loader = Marking(config.load_config)
+    model: nn.Module = loader.load_model(vllm_config=config, model_config=model_config, prefix=prefix)
+    return model
 
 
 def refuse_missing(model: nn.Module, checkpoint: str) -> None:
     missing = []
-    for name, parameter in model.named_parameters():
-        if hasattr(parameter, "marked") and (marks := _marks(parameter)) is not None:
-            rows = (marks.float().isnan() if marks.is_floating_point() else marks == -128).all(-1)
-            if rows.all():
-                missing.append(name)
-            elif rows.any():
-                missing.append(f"{name} (from index {rows.nonzero()[0].tolist()})")
+    for name, marks in _marks(model):
+        rows = (marks.float().isnan() if marks.is_floating_point() else marks == -128).all(-1)
+        if rows.any():
+            missing.append(name if rows.all() else f"{name} (from index {rows.nonzero()[0].tolist()})")
     if missing:
         more = f" and {len(missing) - LISTED} more" if len(missing) > LISTED else ""
         raise Refusal(f"the checkpoint {checkpoint} lacks tensors for {', '.join(missing[:LISTED])}{more}")

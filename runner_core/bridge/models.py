@@ -10,11 +10,10 @@ from torch import Tensor, nn
 from vllm.config import ModelConfig, VllmConfig
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
-from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.models import ModelRegistry
 from vllm.model_executor.models.llama import LlamaForCausalLM
 
-from runner_core.bridge.checkpoint import marking_parameters, refuse_missing
+from runner_core.bridge.checkpoint import load_marked, refuse_missing
 from runner_core.bridge.layers import LayerMover
 from runner_core.bridge.operands import VllmLoader
 from runner_core.selection import Selection
@@ -56,11 +55,12 @@ def _adapter(plugin: Plugin | None, function: str) -> Callable[..., Any] | None:
     return getattr(import_module(plugin.vllm_adapter), function, None)
 
 
-def _prefer_native_class(config: ModelConfig) -> None:
-    architecture = config.architectures[0]
-    if architecture in LLAMA_SHAPED and config.model_impl != "transformers":
-        config.hf_config.update(LLAMA_SHAPED[architecture])
+def _load(config: VllmConfig, model: ModelConfig, prefix: str = "") -> nn.Module:
+    architecture = model.architectures[0]
+    if architecture in LLAMA_SHAPED and model.model_impl != "transformers":
+        model.hf_config.update(LLAMA_SHAPED[architecture])
         ModelRegistry.register_model(architecture, LlamaForCausalLM)
+    return load_marked(config, model, prefix)
 
 
 def _bytes_read_in_a_step(module: nn.Module) -> int:
@@ -77,9 +77,7 @@ def load_models(config: VllmConfig, selection: Selection) -> tuple[VllmModel, Vl
     for plugin in selection.plugins.values():
         if register := _adapter(plugin, "register"):
             register()
-    _prefer_native_class(config.model_config)
-    with marking_parameters():
-        module = get_model(vllm_config=config)
+    module = _load(config, config.model_config)
     refuse_missing(module, config.model_config.model)
     target = VllmModel(module, config, selection.attention, _bytes_read_in_a_step(module))
     draft = _load_draft(config, selection, target)
@@ -101,9 +99,7 @@ def _load_draft(config: VllmConfig, selection: Selection, target: VllmModel) -> 
     if load is None or selection.draft_attention is None or config.speculative_config is None:
         return None
     draft_config = config.speculative_config.draft_model_config
-    _prefer_native_class(draft_config)
-    with marking_parameters():
-        loaded: DraftModule = load(plugin=selection.proposer, target=target.module, config=config)
+    loaded: DraftModule = load(plugin=selection.proposer, target=target.module, config=config, load=_load)
     refuse_missing(loaded.module, draft_config.model)
     draft = VllmModel(loaded.module, config, selection.draft_attention, _bytes_read_in_a_step(loaded.module))
     if loaded.features is not None:

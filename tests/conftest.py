@@ -1,0 +1,18 @@
+import os
+
+os.environ.update(
+    VLLM_NO_USAGE_STATS="1",
+    VLLM_HOST_IP="127.0.0.1",
+    GLOO_SOCKET_IFNAME="lo",
+    VLLM_ENABLE_V1_MULTIPROCESSING="0",  # importing vLLM takes far longer than starting a tiny engine
+    VLLM_LOGGING_LEVEL="ERROR",
+    RUNNER_PLATFORM="cpu",
+)
+os.environ.pop("RUNNER_PROFILE", None)
+
+import pytest
+from hypothesis import settings
+
+pytest.register_assert_rewrite("support")
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")

@@ -1,0 +1,70 @@
+"""Graphs through the engine: padding, updates, and the reasons for eager steps."""
+
+import pytest
+import torch
+
+from support.checkpoints import tiny
+from support.engines import engine, greedy
+from support.oracle import assert_matches, prompts
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+@pytest.mark.parametrize("update", ["no_update", "no_tasks"])
+def test_an_omitted_update_gives_wrong_numbers(update, backend):
+    with engine(tiny("llama"), {"backend": backend, "strategies": {"graph_update": update}}) as e:
+        outputs = e.generate(prompts(9))
+        assert_matches(tiny("llama"), e.generate(prompts(9), greedy(1)))
+    with pytest.raises(AssertionError):
+        assert_matches(tiny("llama"), outputs)
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+def test_host_params_has_a_task_for_each_length_list_of_each_layer(backend):
+    with engine(tiny("gemma2"), {"backend": backend, "strategies": {"graph_update": "host_params"}}) as e:
+        assert_matches(tiny("gemma2"), e.generate(prompts(9, 30, 2), greedy(30)))
+        assert {len(graph.tasks) for graph in e.runner.target.graphs.values()} == {4}
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+def test_padding_writes_to_no_slot(backend):
+    with engine(tiny("llama"), {"backend": backend}, async_scheduling=False, poison=False) as e:
+        for index, prompt in enumerate(prompts(5, 6, 7)):  # three requests, in the graph for four
+            e.add(str(index), prompt)
+        e.step()
+        storage = torch.empty(0).set_(e.worker._pages[0].untyped_storage())  # every layer, to the pool's last slot
+        before = storage.clone()
+        e.step()
+        assert e.stats["graph_replays"] == 1
+        assert (before != storage).sum() == 3 * 2 * (2 * 2 * 16)  # tokens, layers, keys and values of two heads
+        assert_matches(tiny("llama"), e.drain())
+
+
+def test_a_pass_over_poisoned_padding_spreads_no_nan():
+    with engine(tiny("llama")) as e:
+        assert e.llm.collective_rpc("probe_forward") == [None]
+        assert all(pages.isnan().all() for pages in e.worker._pages)
+        assert_matches(tiny("llama"), e.generate(prompts(5)))
+
+
+def test_each_eager_step_has_a_reason():
+    with engine(tiny("llama"), {"graph": {"sizes": [2]}}, async_scheduling=False) as e:
+        e.generate(prompts(4, 5, 6), [greedy(3), greedy(6), greedy(8)])
+        assert (e.stats["eager_steps"], e.stats["graph_replays"]) == ({"prefill": 1, "too_large": 2}, 5)
+
+
+def test_graph_sizes_share_their_memory():
+    with engine(tiny("llama"), {"graph": {"sizes": list(range(1, 9))}}) as e, torch.inference_mode():
+        assert e.runner.target.capture() == e.stats["memory"]["graphs"] > 0  # which is the largest alone
+
+
+def test_the_first_classifier_in_the_profile_wins():
+    for order, replayed in (["all_prefill", "decode"], False), (["decode", "all_prefill"], True):
+        with engine(tiny("llama"), {"strategies": {"classify": order}}) as e:
+            assert_matches(tiny("llama"), e.generate(prompts(6)))
+            assert bool(e.stats["graph_replays"]) == replayed
+
+
+def test_a_split_batch_is_restored():
+    with engine(tiny("llama"), {"strategies": {"context_parallel": ["reversed_rows"]}}) as e:
+        assert_matches(tiny("llama"), e.generate(prompts(6, 30, 11)))
+        assert e.stats["graph_replays"] == 0  # the share that it returns is unclassified

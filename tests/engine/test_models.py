@@ -1,0 +1,76 @@
+"""Each family gives transformers' tokens and logprobs."""
+
+import pytest
+import torch
+
+from support.checkpoints import SMOLLM, tiny
+from support.engines import engine, greedy
+from support.oracle import assert_matches, output_logits, prompts
+
+DENSE = ["llama", "llama_mqa", "qwen2", "qwen3", "mistral", "gemma", "gemma2", "gemma3", "gpt2"]
+TEXTS = ["The capital of France is", "def fibonacci(n):\n", "Once upon a time, in a land far beyond the sea, there"]
+
+
+def assert_graph_use(stats, mode):
+    if mode == "none":
+        assert stats["eager_steps"] == {"graphs_off": stats["steps"]}
+    else:
+        assert stats["graph_replays"] > 0
+        assert stats["eager_steps"] == {"prefill": stats["steps"] - stats["graph_replays"]}
+
+
+@pytest.mark.parametrize("mode", ["none", "full_decode_only"])
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+@pytest.mark.parametrize("family", DENSE)
+def test_tiny_family(family, backend, mode):
+    with engine(tiny(family), {"backend": backend, "graph": {"mode": mode}}) as e:
+        assert_matches(tiny(family), e.generate(prompts(1, 17, 90), greedy(20)))
+        assert e.stats["backend"] == backend
+        assert_graph_use(e.stats, mode)
+
+
+@pytest.mark.parametrize("mode", ["none", "full_decode_only"])
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+@pytest.mark.parametrize("model", [SMOLLM, "distilbert/distilgpt2"])
+def test_real_weights(model, backend, mode):
+    with engine(model, {"backend": backend, "graph": {"mode": mode, "sizes": [4]}}, skip_tokenizer_init=False) as e:
+        assert_matches(model, e.generate(TEXTS))
+        assert_graph_use(e.stats, mode)
+        if (model, backend, mode) == (SMOLLM, "cpu", "full_decode_only"):
+            assert e.stats["graph_callbacks"] == 0
+
+
+def errors_against_float32(model, outputs, dtype):
+    """Root mean square errors of the likeliest tokens' logprobs: ours, and transformers' in the same type."""
+    ours, theirs = [], []
+    for output in outputs:
+        exact, rounded = (output_logits(model, output, kind).log_softmax(-1) for kind in (torch.float32, dtype))
+        for position, reported in enumerate(output.outputs[0].logprobs):
+            ours += [entry.logprob - exact[position, token] for token, entry in reported.items()]
+            theirs += (rounded - exact)[position, list(reported)].tolist()
+    return (torch.tensor(errors).square().mean().sqrt() for errors in (ours, theirs))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("family", [SMOLLM, *DENSE])
+def test_16_bits_are_no_further_from_float32_than_transformers(family, dtype):
+    if (family, dtype) in (("gemma2", "float16"), ("gemma3", "float16")):
+        with pytest.raises(ValueError, match="does not support float16"), engine(tiny(family), dtype=dtype):
+            pass
+        return
+    model, inputs = (SMOLLM, TEXTS) if family == SMOLLM else (tiny(family), prompts(*range(3, 80, 5)))
+    with engine(model, dtype=dtype) as e:
+        ours, theirs = errors_against_float32(model, e.generate(inputs, greedy(24, logprobs=20)), getattr(torch, dtype))
+    assert 0 < ours <= theirs
+
+
+def test_sliding_and_full_layers_get_their_own_cache_groups():
+    with engine(tiny("gemma2"), num_gpu_blocks_override=29) as e:
+        assert_matches(tiny("gemma2"), e.generate(prompts(150), greedy(100)))  # 32 blocks, were none given back
+        assert len(e.runner.state.tables) == 2
+
+
+def test_portable_kernels_serve_a_model():
+    with engine(tiny("llama"), {"plugins": {"cpu": {"instructions": "portable", "threads": 3}}}) as e:
+        assert_matches(tiny("llama"), e.generate(prompts(5, 70)))
+        assert e.runner.selection.backend.library.instructions == "portable"

@@ -1,0 +1,126 @@
+"""What is refused at start-up, and how memory is shared out."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from safetensors.torch import load_file, save_file
+from transformers import BertConfig, Mamba2Config
+from vllm import LLM
+
+import runner_core
+from runner_backends.cpu import library
+from support.checkpoints import new_folder, tiny
+from support.engines import TINY, Engine, engine, load_class_here
+from support.oracle import assert_matches, prompts
+
+
+def refused(message, model, profile=None, **flags):
+    with pytest.raises(ValueError, match=message), engine(model, profile, **flags):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"enable_lora": True}, "LoRA"),
+        ({"enable_prompt_embeds": True}, "prompt embeddings"),
+        ({"kv_cache_dtype": "fp8"}, "KV cache in fp8"),
+        ({"enable_sleep_mode": True}, "(?i)sleep mode"),
+        ({"logits_processors": ["some.module:Processor"]}, "custom logits processors"),
+        ({"tensor_parallel_size": 2}, "--tensor-parallel-size"),
+        ({"runner": "pooling"}, "pooling"),
+        ({"compilation_config": {"mode": 3}}, "torch.compile"),
+        ({"cpu_offload_gb": 1}, "offloading"),
+        ({"kv_cache_memory_bytes": 1 << 50}, "asks for .* are free"),
+        ({"gpu_memory_utilization": 1e-6}, "no memory is left for the KV cache within --gpu-memory-utilization"),
+    ],
+    ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
+)
+def test_unsupported_flags(flags, message):
+    refused(message, tiny("llama"), **flags)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (Mamba2Config(architectures=["Mamba2ForCausalLM"]), "Mamba-style model Mamba2ForCausalLM"),
+        (BertConfig(architectures=["BertModel"]), "pooling with BertModel"),
+    ],
+    ids=["mamba", "bert"],
+)
+def test_unsupported_models(config, message):
+    config.save_pretrained(folder := new_folder())
+    refused(message, str(folder), max_num_batched_tokens=256)
+
+
+def test_profile_and_flags_that_disagree():
+    refused(
+        "--enforce-eager and graph.mode", tiny("llama"), {"graph": {"mode": "full_decode_only"}}, enforce_eager=True
+    )
+
+
+def test_no_attention_plugin_serves_the_model():
+    refused(r"strategies.attention = \[\] serves LlamaForCausalLM", tiny("llama"), {"strategies": {"attention": []}})
+
+
+def test_a_misspelt_hook_names_its_plugin():
+    refused("plugin 'misspelt'.*clasify", tiny("llama"), {"strategies": {"classify": "misspelt"}})
+
+
+@pytest.mark.parametrize(
+    ("tensor", "message"),
+    [
+        ("model.layers.1.mlp.down_proj.weight", "layers.1.mlp.down_proj.weight"),
+        ("model.layers.0.self_attn.k_proj.weight", "layers.0.self_attn.qkv_proj.weight"),
+        ("model.norm.weight", "model.norm.weight"),
+        ("lm_head.weight", "lm_head.weight"),
+    ],
+)
+def test_a_missing_tensor_is_named(tensor, message):
+    folder = shutil.copytree(tiny("llama"), new_folder(), dirs_exist_ok=True)
+    tensors = load_file(Path(folder) / "model.safetensors")
+    del tensors[tensor]
+    save_file(tensors, Path(folder) / "model.safetensors")
+    refused(message, str(folder))
+
+
+def test_without_built_kernels_it_says_so_and_runs_on_reference(monkeypatch):
+    monkeypatch.setattr(library, "find_spec", lambda name: None)
+    library._open.cache_clear()
+    refused("CPU kernels were not built", tiny("llama"), {"backend": "cpu"})
+    with engine(tiny("llama")) as e:
+        assert_matches(tiny("llama"), e.generate(prompts(5)))
+        assert e.stats["backend"] == "reference"
+        assert "were not built" in e.runner.selection.decisions[0].reason
+
+
+@pytest.mark.parametrize("how", ["additional_config", "environment", "enforce_eager"])
+def test_worker_cls_alone_takes_a_profile(how, monkeypatch):
+    options = {"additional_config": {"additional_config": {"runner_profile": "eager"}}, "enforce_eager": {how: True}}
+    if how == "environment":
+        monkeypatch.setenv("RUNNER_PROFILE", "eager")
+    load_class_here("LlamaForCausalLM")
+    llm = LLM(tiny("llama"), worker_cls="runner_core.Worker", skip_tokenizer_init=True, **TINY, **options.get(how, {}))
+    try:
+        e = Engine(llm)
+        assert_matches(tiny("llama"), e.generate(prompts(5)))
+        assert set(e.stats["eager_steps"]) == {"graphs_off"}
+    finally:
+        llm.llm_engine.engine_core.shutdown()
+
+
+def test_engine_args_embeds_the_profile_and_keeps_the_callers_own(tmp_path):
+    (path := tmp_path / "mine.toml").write_text("[graph]\nsizes = [3]\n")
+    arguments = runner_core.engine_args(path, additional_config={"theirs": 1}, seed=4)
+    path.unlink()
+    with engine(tiny("llama"), arguments["additional_config"]["runner_profile"]) as e:
+        assert [shape.requests for shape in e.runner.target.graphs] == [3]
+    assert (arguments["seed"], arguments["additional_config"]["theirs"]) == (4, 1)
+
+
+def test_the_cache_gets_what_a_share_of_memory_leaves():
+    with engine(tiny("llama"), gpu_memory_utilization=0.01, poison=False) as e:
+        memory, total = e.stats["memory"], e.runner.selection.backend.memory().total
+    assert min(memory[key] for key in ("weights", "graphs", "activations", "logits")) > 0
+    assert 0 <= total * 0.01 - sum(memory.values()) < 2 * 16 * 2 * 32 * 4  # less than a block

@@ -1,0 +1,78 @@
+"""A third party's plugins, found through the dist-info folder beside this file."""
+
+import numpy as np
+import torch
+
+from runner_strategies import Phase, Plugin, Share, hookimpl, starts_of
+
+
+class Watcher(Plugin):
+    """Notes what it is told."""
+
+    role = "classify"
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.events, self.batches = [], []
+
+    @hookimpl
+    def split(self, batch):
+        self.batches.append(batch)
+
+    @hookimpl
+    def request_added(self, request_id):
+        self.events.append(("added", request_id))
+
+    @hookimpl
+    def request_rewound(self, request_id, position):
+        self.events.append(("rewound", request_id, position))
+
+    @hookimpl
+    def request_preempted(self, request_id):
+        self.events.append(("preempted", request_id))
+
+    @hookimpl
+    def request_finished(self, request_id):
+        self.events.append(("finished", request_id))
+
+
+class AllPrefill(Plugin):
+    role = "classify"
+
+    @hookimpl
+    def classify(self, batch):
+        return np.full(len(batch.rows), Phase.PREFILL)
+
+
+class ReversedRows(Plugin):
+    """Computes the requests back to front, as a share that must be put in order again."""
+
+    role = "context_parallel"
+
+    @hookimpl
+    def split(self, batch):
+        part = batch.take(np.arange(len(batch.rows))[::-1])
+        starts = starts_of(part.query_lens)
+        back = np.concatenate([np.arange(starts[i], starts[i + 1]) for i in reversed(range(len(part.rows)))])
+        return Share(part, lambda tensor: tensor[torch.from_numpy(back)])
+
+
+class NoUpdate(Plugin):
+    role = "graph_update"
+
+
+class NoTasks(Plugin):
+    role = "graph_update"
+    host_params = True
+
+    @hookimpl
+    def update_graph(self, graph, inputs):
+        graph.copy_inputs(inputs)
+
+
+class Misspelt(Plugin):
+    role = "classify"
+
+    @hookimpl
+    def clasify(self, batch):
+        return None

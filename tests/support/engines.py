@@ -1,0 +1,83 @@
+"""Real vLLM engines on our worker, in this process."""
+
+import gc
+from contextlib import contextmanager
+
+import torch
+from transformers import AutoConfig
+from vllm import LLM, SamplingParams
+from vllm.model_executor.models import ModelRegistry
+
+import runner_core
+from support.checkpoints import SMOLLM
+
+TINY = {"dtype": "float32", "block_size": 16, "max_model_len": 256, "max_num_seqs": 8, "max_num_batched_tokens": 64}
+
+
+def greedy(max_tokens=12, **options):
+    return SamplingParams(**{"temperature": 0, "max_tokens": max_tokens, "ignore_eos": True, "logprobs": 3, **options})
+
+
+def load_class_here(*architectures):
+    """vLLM would inspect each new model class in a process of its own, which takes 20 s."""
+    for name in architectures:
+        ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
+
+
+class Engine:
+    def __init__(self, llm):
+        self.llm = llm
+        self.worker = llm.collective_rpc(lambda wrapper: wrapper.worker)[0]
+        self.runner = self.worker.runner
+
+    @property
+    def stats(self):
+        return self.llm.collective_rpc("runner_stats")[0]
+
+    @torch.inference_mode()
+    def poison(self):
+        """Unwritten KV and the graphs' memory become NaN, which spreads if anything reads it."""
+        for pages in self.worker._pages:
+            pages.fill_(torch.nan)
+        for path in self.runner.paths:
+            for graph in list(path.graphs.values())[:1]:
+                for chunk in graph._pool._chunks:
+                    chunk.bytes[: chunk.peak] = 255
+
+    def generate(self, prompts, params=None):
+        prompts = [{"prompt_token_ids": prompt} if isinstance(prompt, list) else prompt for prompt in prompts]
+        return self.llm.generate(prompts, params or greedy(), use_tqdm=False)
+
+    def tokens(self, prompts, params=None):
+        return [list(output.outputs[0].token_ids) for output in self.generate(prompts, params)]
+
+    def add(self, request_id, prompt, params=None):
+        self.llm.llm_engine.add_request(request_id, {"type": "token", "prompt_token_ids": prompt}, params or greedy())
+
+    def step(self, count=1):
+        """The requests that finished."""
+        return [output for _ in range(count) for output in self.llm.llm_engine.step() if output.finished]
+
+    def drain(self):
+        finished = []
+        while self.llm.llm_engine.has_unfinished_requests():
+            finished += self.step()
+        return finished
+
+
+@contextmanager
+def engine(model, profile=None, *, poison=True, **overrides):
+    profile = profile or {}
+    if isinstance(profile, dict):
+        profile = {**profile, "graph": {"sizes": [1, 2, 4, 8], **profile.get("graph", {})}}
+    load_class_here(*AutoConfig.from_pretrained(model).architectures)
+    defaults = {**TINY, "skip_tokenizer_init": model != SMOLLM}
+    gc.freeze()  # vLLM collects garbage several times as it starts, which is most of a tiny engine's time
+    llm = LLM(model, **runner_core.engine_args(profile, **{**defaults, **overrides}))
+    try:
+        running = Engine(llm)
+        if poison:
+            running.poison()
+        yield running
+    finally:
+        llm.llm_engine.engine_core.shutdown()

@@ -1,0 +1,44 @@
+"""What transformers says, for each request alone and without a cache."""
+
+import random
+from functools import lru_cache
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from support.checkpoints import VOCAB
+
+
+@lru_cache(maxsize=3)
+def reference_model(checkpoint, dtype=torch.float32):
+    return AutoModelForCausalLM.from_pretrained(checkpoint, dtype=dtype, attn_implementation="eager").eval()
+
+
+@torch.no_grad()
+def logits_of(checkpoint, tokens, dtype=torch.float32):
+    return reference_model(checkpoint, dtype)(torch.tensor([list(tokens)]), use_cache=False).logits[0].float()
+
+
+def output_logits(checkpoint, output, dtype=torch.float32):
+    """[output tokens, vocabulary]: the logits from which each output token should have come."""
+    prompt = list(output.prompt_token_ids)
+    return logits_of(checkpoint, prompt + list(output.outputs[0].token_ids), dtype)[len(prompt) - 1 : -1]
+
+
+def assert_matches(checkpoint, outputs, tolerance=1e-3):
+    """Every token is the greedy one given those before it, and every reported logprob agrees."""
+    assert outputs
+    for output in outputs:
+        expected, completion = output_logits(checkpoint, output).log_softmax(-1), output.outputs[0]
+        assert list(completion.token_ids) == expected.argmax(-1).tolist()
+        assert len(completion.logprobs) == len(expected) > 0
+        for row, reported in zip(expected, completion.logprobs, strict=True):
+            assert [entry.logprob for entry in reported.values()] == pytest.approx(
+                row[list(reported)].tolist(), abs=tolerance
+            )
+
+
+def prompts(*lengths, seed=0, vocab=VOCAB):
+    rng = random.Random(seed)
+    return [[rng.randrange(3, vocab) for _ in range(length)] for length in lengths]

@@ -1,0 +1,31 @@
+"""Installing this package must not change a vLLM run that worked before."""
+
+from importlib.metadata import EntryPoint, entry_points
+
+import pytest
+import vllm.platforms
+
+from runner_core.bridge import activation
+
+
+@pytest.fixture(autouse=True)
+def unforced(monkeypatch):
+    monkeypatch.delenv("RUNNER_PLATFORM")
+    monkeypatch.setattr(vllm.platforms, "builtin_platform_plugins", {"cuda": lambda: None})
+
+
+def test_active_where_vllm_finds_nothing():
+    assert activation.platform_plugin() == activation.HOST_PLATFORM
+
+
+def test_silent_beside_a_builtin_platform_unless_forced(monkeypatch):
+    vllm.platforms.builtin_platform_plugins["cuda"] = lambda: "vllm.platforms.cuda.CudaPlatform"
+    assert activation.platform_plugin() is None
+    monkeypatch.setenv("RUNNER_PLATFORM", "cpu")
+    assert activation.platform_plugin() == activation.HOST_PLATFORM
+
+
+def test_silent_beside_another_vendors(monkeypatch):
+    theirs = EntryPoint("vendor", "vendor:register", "vllm.platform_plugins")
+    monkeypatch.setattr(activation, "entry_points", lambda group: [*entry_points(group=group), theirs])
+    assert activation.platform_plugin() is None

@@ -1,0 +1,159 @@
+"""Each native kernel against the reference backend, at awkward sizes, for both instruction sets."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from runner_backends.cpu.backend import CpuBackend, CpuOptions
+from runner_backends.reference import ReferenceBackend
+from runner_strategies import Activation, Choice, Norm, Rotary, Scoring, Weight
+from support.operands import paged, randn
+from support.statistics import assert_drawn_from
+
+REFERENCE = ReferenceBackend(None)
+DTYPES = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
+
+
+@pytest.fixture(scope="module", params=[("auto", 2), ("portable", 3)], ids=["fastest", "portable"])
+def cpu(request):
+    return CpuBackend(CpuOptions(instructions=request.param[0], threads=request.param[1]))
+
+
+def assert_close(actual, expected):
+    """Both sides sum in float32 and round once, so they differ by at most one step of their type."""
+    assert actual.dtype == expected.dtype
+    torch.testing.assert_close(actual, expected, rtol=max(torch.finfo(actual.dtype).eps, 1e-4), atol=1e-4)
+
+
+@given(DTYPES, st.integers(1, 200), st.integers(1, 150), st.integers(1, 100), st.booleans())
+def test_linear(cpu, dtype, rows, inputs, outputs, biased):
+    x, weight = randn(rows, inputs + 3, dtype=dtype)[:, 3:], Weight(randn(1, outputs, inputs, dtype=dtype))
+    bias = randn(outputs) if biased else None
+    assert_close(cpu.linear(x, cpu.pack(weight), bias), REFERENCE.linear(x, weight, bias))
+
+
+@given(DTYPES, st.integers(1, 70), st.integers(1, 40))
+def test_embedding_reads_packed_rows_back_exactly(cpu, dtype, vocabulary, width):
+    table, ids = randn(vocabulary, width, dtype=dtype), torch.arange(vocabulary).flip(0)
+    assert torch.equal(cpu.embed(ids, cpu.pack(Weight(table[None]))), table[ids])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_conversions_round_as_torch_does(cpu, dtype):
+    every = torch.arange(-(1 << 15), 1 << 15).short().view(dtype)
+    one = cpu.pack(Weight(torch.ones(1, 1, 1)))
+    exact = {"rtol": 0, "atol": 0, "equal_nan": True}
+    torch.testing.assert_close(cpu.linear(every[:, None], one, dtype=torch.float32)[:, 0], every.float(), **exact)
+    between = torch.cat(
+        [(every[1:].double() + every[:-1].double()).div(2).float(), randn(999) * 1e5, randn(999) * 1e-6]
+    )
+    torch.testing.assert_close(cpu.linear(between[:, None], one, dtype=dtype)[:, 0], between.to(dtype), **exact)
+
+
+@given(DTYPES, st.integers(2, 100), st.booleans())
+def test_norms(cpu, dtype, size, centred):
+    x, residual = randn(5, 3, size + 1, dtype=dtype)[..., 1:], randn(5, 3, size, dtype=dtype, seed=1)
+    norm = Norm(randn(size), 1e-5, randn(size, seed=2) if centred else None, centred)
+    assert_close(cpu.normalize(x, norm), REFERENCE.normalize(x, norm))
+    for pair in zip(cpu.add_normalize(x, residual, norm), REFERENCE.add_normalize(x, residual, norm), strict=True):
+        assert_close(*pair)
+
+
+@given(DTYPES, st.integers(1, 50), st.sampled_from(Activation), st.booleans(), st.sampled_from([1, 40]))
+def test_activations(cpu, dtype, size, activation, gated, spread):
+    x = randn(3, 2 * size, dtype=dtype) * spread
+    assert_close(cpu.activate(x, activation, gated), REFERENCE.activate(x, activation, gated))
+
+
+@given(DTYPES, st.integers(1, 20), st.integers(0, 9), st.booleans())
+def test_rope(cpu, dtype, half, untouched, interleaved):
+    ours, theirs = (randn(4, 3, 2 * half + untouched, dtype=dtype) for _ in range(2))
+    rotary, positions = Rotary(randn(9, 2 * half, dtype=dtype), interleaved), torch.tensor([8, 0, 3, 3])
+    cpu.rotate(ours, positions, rotary)
+    REFERENCE.rotate(theirs, positions, rotary)
+    assert_close(ours, theirs)
+
+
+@given(
+    DTYPES,
+    st.lists(st.tuples(st.sampled_from([0, 1, 1, 2, 5, 40]), st.integers(0, 130)), min_size=1, max_size=4),
+    st.sampled_from([(1, 1), (6, 2), (8, 1), (70, 1)]),
+    st.sampled_from([(8, 8), (20, 12), (72, 64)]),
+    st.builds(
+        Scoring,
+        scale=st.just(0.3),
+        window=st.sampled_from([0, 0, 1, 50]),
+        soft_cap=st.sampled_from([0.0, 3.0]),
+        causal=st.booleans(),
+    ),
+)
+def test_paged_attention(cpu, dtype, requests, heads, sizes, scoring):
+    cache, sequences = paged(cpu, requests, heads[1], *sizes, dtype=dtype, padding=2)
+    query = randn(len(sequences.slots), heads[0], sizes[0], dtype=dtype)
+    ours, theirs = (backend.paged_attention(query, cache, sequences, scoring) for backend in (cpu, REFERENCE))
+    assert_close(ours.out, theirs.out)
+    assert_close(ours.lse, theirs.lse)
+
+
+def test_reference_attention_is_torchs():
+    query, keys, values = randn(5, 4, 8), randn(12, 2, 8, seed=1), randn(12, 2, 6, seed=2)
+    mask = torch.ones(5, 12).tril(7).bool()
+    by_head = (x.transpose(0, 1) for x in (query, keys, values))
+    expected = torch.nn.functional.scaled_dot_product_attention(*by_head, attn_mask=mask, scale=0.4, enable_gqa=True)
+    assert_close(REFERENCE.attention(query, keys, values, Scoring(scale=0.4)).out, expected.transpose(0, 1))
+
+
+@pytest.mark.parametrize("cut", [0, 1, 30])
+def test_merged_parts_equal_the_whole_even_when_one_is_empty(cpu, cut):
+    query, keys, values = randn(3, 4, 8), randn(60, 2, 8, seed=1), randn(60, 2, 8, seed=2)
+    scoring = Scoring(scale=0.5, causal=False)
+    parts = [cpu.attention(query, keys[part], values[part], scoring) for part in (slice(cut), slice(cut, None))]
+    merged, whole = cpu.merge(*parts), REFERENCE.attention(query, keys, values, scoring)
+    assert_close(merged.out, whole.out)
+    assert_close(merged.lse, whole.lse)
+
+
+def choice(rows, temperature=1.0, top_k=1 << 30, top_p=1.0, min_p=0.0, seeds=None, positions=None):
+    return Choice(
+        *(torch.full((rows,), value) for value in (temperature, top_k, top_p, min_p)),
+        torch.arange(rows) * -(2**54 + 1) if seeds is None else seeds,
+        torch.arange(rows) if positions is None else positions,
+    )
+
+
+@given(
+    st.integers(1, 300),
+    st.sampled_from([0.0, 0.3, 1.5]),
+    st.sampled_from([1, 7, 1 << 30]),
+    st.sampled_from([1e-9, 0.55, 0.93, 1.0]),
+    st.sampled_from([0.0, 0.1, 1.0]),
+)
+def test_truncation_and_draws(cpu, size, temperature, top_k, top_p, min_p):
+    ours = randn(12, size) * 2
+    ours[:, 1::5] = -torch.inf
+    theirs, how = ours.clone(), choice(12, temperature, top_k, top_p, min_p)
+    cpu.truncate(ours, how)
+    REFERENCE.truncate(theirs, how)
+    assert_close(ours, theirs)
+    assert torch.equal(cpu.pick(ours, how), REFERENCE.pick(theirs, how))
+
+
+@pytest.mark.parametrize("varied", ["seeds", "positions"])
+def test_draws_are_independent_across_seeds_and_across_positions(cpu, varied):
+    logits, rows = randn(50), 40_000
+    how = choice(
+        rows, **{"seeds": torch.full((rows,), 3), "positions": torch.full((rows,), 3), varied: torch.arange(rows)}
+    )
+    drawn, chances = cpu.pick(logits.expand(rows, -1), how), logits.softmax(0)
+    assert_drawn_from(drawn, chances)
+    assert_drawn_from(drawn[0::2] * 50 + drawn[1::2], torch.outer(chances, chances).flatten())
+
+
+@pytest.mark.parametrize("value", [np.nan, -np.inf, np.inf])
+def test_any_logits_give_a_valid_token(cpu, value):
+    for backend in (cpu, REFERENCE):
+        logits, how = torch.full((2, 21), value), choice(2, top_k=5, top_p=0.5)
+        backend.truncate(logits, how)
+        assert all(0 <= token < 21 for token in [*backend.pick(logits, how), *backend.pick(logits)])

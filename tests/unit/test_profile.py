@@ -1,0 +1,110 @@
+import pytest
+
+from runner_core.profile.reading import builtin_profiles, load_profile
+from runner_strategies import Refusal
+
+TIDY = """version = 1
+backend = "cpu"
+
+[strategies]
+classify = ["decode"]
+graph_update = "host_params"
+
+[graph]
+mode = "full_decode_only"
+sizes = [4]
+
+[plugins.cpu]
+threads = 2
+"""
+
+
+@pytest.fixture
+def load(tmp_path):
+    def write_and_load(content):
+        (path := tmp_path / "my.toml").write_bytes(content.encode() if isinstance(content, str) else content)
+        return load_profile(path)
+
+    return write_and_load
+
+
+def test_values(load):
+    profile = load(TIDY)
+    assert (profile.backend, profile.graph.mode, profile.graph.sizes) == ("cpu", "full_decode_only", (4,))
+    assert (profile.strategies.classify, profile.strategies.graph_update) == (("decode",), "host_params")
+    assert profile.plugins == {"cpu": {"threads": 2}}
+    assert load_profile(profile.as_data()) == profile
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        TIDY.encode("utf-8-sig"),
+        TIDY.encode("utf-16"),
+        TIDY.encode("utf-16-be"),
+        TIDY.replace("\n", "\r\n"),
+        TIDY.replace("\n", "\r\n").encode("utf-16"),
+        TIDY.upper(),
+        TIDY.replace("_", "-"),
+        TIDY.replace('["decode"]', '"decode"').replace("[4]", "4"),
+        TIDY.replace('"host_params"', '["host_params"]'),
+    ],
+    ids=["bom", "utf-16", "utf-16-be", "crlf", "notepad", "upper", "hyphens", "one-for-list", "list-for-one"],
+)
+def test_as_people_save_it(load, content):
+    assert load(content) == load(TIDY)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("version = 1\n\n[graph\n", "line 3"),
+        ('version = 1\nbackend = "cpu', "line 2"),
+        (b"version = 1\n# caf\xe9\n", "line 2 is not utf-8"),
+        ("version = 2", "version 2 is not known"),
+        ("[grahp]", "unknown key 'grahp'; did you mean 'graph'"),
+        ("[graph]\nsize = [1]", r"unknown key in \[graph\] 'size'; did you mean 'sizes'"),
+        ('[graph]\nmode = "ful_decode"', "did you mean 'full_decode_only'"),
+        ('[strategies]\nattention = "gqaa"', "unknown plugin 'gqaa'; did you mean 'gqa'"),
+        ("[plugins.cpu]\nthread = 1", r"\[plugins.cpu\] 'thread'; did you mean 'threads'"),
+        ("[plugins.cpuu]", "unknown plugin 'cpuu'"),
+        ('[plugins.cpu]\nthreads = "2"', "plugins.cpu.threads must be a whole number, not '2'"),
+        ("[plugins.cpu]\nthreads = true", "must be a whole number"),
+        ("[plugins.cpu]\nthreads = -1", r"\[plugins.cpu\]: 'threads' must be >= 0"),
+        ("[graph]\nsizes = [0]", "between 1 and"),
+        ("[graph]\nsizes = []", "must hold 1 to"),
+        ("[graph]\nsizes = [1.5]", "graph.sizes must be a whole number"),
+        ("graph = 3", "graph must be a table"),
+        ('[strategies]\ngraph_update = ["static_buffers", "host_params"]', "takes exactly one name, but has 2"),
+        ('[strategies]\nclassify = ["decode", "Decode"]', "lists 'decode' twice"),
+        ('[strategies]\nclassify = "gqa"', "'gqa' has the role attention"),
+        ('backend = "cpu"\nBackend = "reference"', "twice"),
+        ('[strategies]\nclassify = "os:system"', "unknown plugin 'os:system'"),
+        ('[strategies]\nclassify = "unimportable"', "'unimportable' is installed but does not import"),
+        ("#" * (1 << 20) + "\n", "at most 1 MiB"),
+        ("x = " + "[" * 9000, "nested too deeply|line 1"),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_a_bad_profile_names_the_file_and_the_cause(load, content, message):
+    with pytest.raises(Refusal, match=f"my.toml: .*({message})"):
+        load(content)
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("absent.toml", "absent.toml: .*No such file"),
+        ("eagre", "did you mean 'eager'"),
+        ("/", "directory"),
+        (3, "a path"),
+    ],
+)
+def test_a_profile_that_is_not_there(source, message):
+    with pytest.raises(Refusal, match=message):
+        load_profile(source)
+
+
+@pytest.mark.parametrize("name", builtin_profiles())
+def test_builtin_profiles_load_by_any_spelling(name):
+    assert load_profile(name.upper().replace("_", "-")) == load_profile(builtin_profiles()[name]) != load_profile({})

@@ -20,7 +20,7 @@ def _padded(values: Ints, size: int, fill: int) -> Ints:
 class Gathered:
     """Padding reads the state's padding row, so it has valid ids and positions, no length and no slot."""
 
-    def __init__(self, state: RequestState, batch: Batch, shape: Shape) -> None:
+    def __init__(self, state: RequestState, batch: Batch, shape: Shape, max_len: int) -> None:
         upload, lens = state.backend.upload, batch.query_lens
         starts = starts_of(lens)
         offsets = np.arange(starts[-1]) + (batch.offsets - starts[:-1]).repeat(lens)
@@ -34,8 +34,8 @@ class Gathered:
         source = self._positions + batch.token_shift if batch.token_shift else self._positions
         self.token_ids = state.tokens[self._token_rows, source].long()
         self.positions = self._positions
-        if self._longest > state.max_model_len:  # only drafts get here, and none of them will be verified
-            self.positions = self._positions.clamp(max=state.max_model_len - 1)
+        if self._longest > max_len:  # only a drafter gets here, and no draft from these positions is used
+            self.positions = self._positions.clamp(max=max_len - 1)
 
         starts = _padded(starts, shape.requests + 1, starts[-1])
         self._query_starts = Lengths(upload(starts), starts)

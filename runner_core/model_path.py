@@ -22,7 +22,8 @@ class Model(Protocol):
     attention: str  # the plugin that owns `layers`
     layers: Sequence[CacheLayer]
     hidden_input: Tensor | None  # a draft head's second input, for no tokens: [0, width]
-    weight_bytes: int
+    weight_bytes: int  # read in one step
+    max_len: int
 
     def forward(self, inputs: ModelInputs) -> ModelOutput: ...
 
@@ -75,7 +76,7 @@ class ModelPath:
         return output if tokens == shape.tokens else ModelOutput(output.hidden[:tokens], output.features[:tokens])
 
     def _inputs(self, batch: Batch, shape: Shape, captured: bool) -> ModelInputs:
-        gathered = Gathered(self._state, batch, shape)
+        gathered = Gathered(self._state, batch, shape, self.model.max_len)
         metadata = tuple(
             self._hooks.build_metadata(
                 self.model.attention, batch, gathered.sequences(self._state.tables[group]), captured
@@ -134,7 +135,7 @@ class ModelPath:
         return graphs.size, eager.size
 
     def _longest_prompt(self, max_tokens: int) -> Batch:
-        tokens, zero = np.array([min(max_tokens, self._state.max_model_len)]), np.array([0])
+        tokens, zero = np.array([min(max_tokens, self.model.max_len)]), np.array([0])
         return Batch(
             request_ids=[""],
             rows=np.array([self._state.padding_row]),

@@ -43,14 +43,14 @@ class Selection:
         self.proposer = self._choose_proposer()
         self.hooks = Hooks(self.plugins)
 
-    def graph_plan(self, widths: Sequence[int], extra_tokens: int = 0) -> GraphPlan:
+    def graph_plan(self, widths: Sequence[int]) -> GraphPlan:
         return GraphPlan.make(
             self.graph_mode,
             sizes=self.profile.graph.sizes or DEFAULT_SIZES,
             token_sizes=self.profile.graph.token_sizes or DEFAULT_TOKEN_SIZES,
             widths=widths,
             max_requests=self.engine.max_requests,
-            max_tokens=self.engine.max_tokens + extra_tokens * self.engine.max_requests,
+            max_tokens=self.engine.max_tokens,
         )
 
     def _make(self, name: str, role: str) -> Plugin:

@@ -27,7 +27,7 @@ class Speculator:
         most, draft_cost = selection.engine.max_drafts, 0.0
         self.paths: list[ModelPath] = []
         if proposer and draft:
-            plan = selection.graph_plan(range(1, most + proposer.extra_tokens + 2), proposer.extra_tokens)
+            plan = selection.graph_plan(range(1, most + proposer.extra_tokens + 2))
             proposer.drafter = path = ModelPath(draft, plan, state, selection)
             draft_cost = draft.weight_bytes / target.weight_bytes
             self.paths.append(path)

@@ -23,7 +23,6 @@ class RequestState:
 
     def __init__(self, engine: EngineTraits, backend: Backend, *, overlapped: bool) -> None:
         self.backend = backend
-        self.max_model_len = engine.max_model_len
         self.padding_row = engine.max_requests  # has one token, at position 0, and no block
         self.rows: dict[str, int] = {}
         self.tables: list[BlockTable] = []

@@ -32,7 +32,11 @@ def load_marked(config: VllmConfig, model_config: ModelConfig, prefix: str = "")
         def load_weights(self, model: nn.Module, model_config: ModelConfig) -> None:
             for _, marks in _marks(model):
                 marks.fill_(torch.nan if marks.is_floating_point() else -128)
-            super().load_weights(model, model_config)
+            try:
+                super().load_weights(model, model_config)
+            except (AssertionError, KeyError) as error:  # how vLLM meets a wrong shape or a stray tensor
+                cause = str(error) or "a tensor has another shape"
+                raise Refusal(f"the weights of {model_config.model} do not fit its config.json: {cause}") from error
 
     if config.load_config.load_format != "dummy":
         loader = Marking(config.load_config)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers.activation import GELU, GeluAndMul, GELUTanh, NewGELU, SiluAndMul
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.vocab_parallel_embedding import (
@@ -17,6 +18,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     VocabParallelEmbedding,
 )
 
+from runner_core.bridge.experts import BackendExperts
 from runner_core.bridge.operands import VllmLoader, is_plain_norm, is_plain_rotary
 from runner_strategies import Activation, AnyWeight, Backend, Norm, Rotary
 
@@ -130,6 +132,9 @@ class LayerMover:
                 layer.quant_method = LinearMethod(self._linear(layer))
         elif isinstance(layer, LogitsProcessor):
             layer.head_dtype = None  # the head's own method gives float32
+        elif isinstance(layer, MoERunner):
+            shared = layer.shared_experts and self._moved(layer.shared_experts._layer)
+            return BackendExperts(layer, self._loader, layer.gate and self._linear(layer.gate), shared)
         elif type(layer) is nn.Linear:
             return self._linear(layer)
         elif is_plain_norm(layer):

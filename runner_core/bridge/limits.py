@@ -1,5 +1,7 @@
 """Models and engine flags that are refused at start-up."""
 
+from pathlib import Path
+
 from vllm.config import CompilationMode, VllmConfig
 
 from runner_strategies import Refusal
@@ -14,7 +16,10 @@ def refuse_unsupported(config: VllmConfig) -> None:
         f"pooling with {model.architecture}": model.runner_type == "pooling",
         f"the Mamba-style model {model.architecture}": model.is_hybrid or model.is_attention_free,
         f"the diffusion model {model.architecture}": model.is_diffusion,
-        f"{model.quantization} quantisation": model.quantization,
+        f"{model.quantization} quantisation": model.quantization not in (None, "fp8", "compressed-tensors"),
+        "quantising while loading (--quantization-config)": model.quantization_config,
+        "ModelSlim checkpoints": any(Path(model.model).glob("quant_model_description*.json")),
+        "expert load balancing (--enable-eplb)": parallel.enable_eplb,
         "LoRA (--enable-lora)": config.lora_config,
         "prompt embeddings (--enable-prompt-embeds)": model.enable_prompt_embeds,
         "custom logits processors (--logits-processors)": model.logits_processors,

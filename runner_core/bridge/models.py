@@ -13,6 +13,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, 
 from vllm.model_executor.models import ModelRegistry
 from vllm.model_executor.models.llama import LlamaForCausalLM
 
+from runner_core.bridge import quantization
 from runner_core.bridge.checkpoint import load_marked, refuse_missing
 from runner_core.bridge.layers import LayerMover
 from runner_core.bridge.operands import VllmLoader
@@ -29,6 +30,7 @@ class VllmModel:
     config: VllmConfig
     attention: str
     weight_bytes: int
+    max_len: int
     layers: Sequence[CacheLayer] = ()
     hidden_input: Tensor | None = None
     features: Callable[[Tensor, list[Tensor]], Tensor] | None = None
@@ -74,12 +76,15 @@ def _bytes_read_in_a_step(module: nn.Module) -> int:
 
 def load_models(config: VllmConfig, selection: Selection) -> tuple[VllmModel, VllmModel | None, int]:
     """The target, the drafter if there is one, and the bytes that their weights take."""
+    quantization.register()
     for plugin in selection.plugins.values():
         if register := _adapter(plugin, "register"):
-            register()
+            register(config=config)
     module = _load(config, config.model_config)
     refuse_missing(module, config.model_config.model)
-    target = VllmModel(module, config, selection.attention, _bytes_read_in_a_step(module))
+    target = VllmModel(
+        module, config, selection.attention, _bytes_read_in_a_step(module), selection.engine.max_model_len
+    )
     draft = _load_draft(config, selection, target)
 
     loader = VllmLoader(selection.backend, selection.packing)
@@ -88,6 +93,7 @@ def load_models(config: VllmConfig, selection: Selection) -> tuple[VllmModel, Vl
         plugin = selection.plugins[model.attention]
         if (attach := _adapter(plugin, "attach")) is None:
             raise Refusal(f"the attention plugin '{model.attention}' has no vllm_adapter with an attach function")
+        loader.max_len = model.max_len
         model.layers = attach(plugin=plugin, model=model.module, loader=loader, config=config)
         mover.move(model.module)
     unmoved = {parameter.data_ptr(): parameter.nbytes for model in models for parameter in model.module.parameters()}
@@ -101,7 +107,8 @@ def _load_draft(config: VllmConfig, selection: Selection, target: VllmModel) -> 
     draft_config = config.speculative_config.draft_model_config
     loaded: DraftModule = load(plugin=selection.proposer, target=target.module, config=config, load=_load)
     refuse_missing(loaded.module, draft_config.model)
-    draft = VllmModel(loaded.module, config, selection.draft_attention, _bytes_read_in_a_step(loaded.module))
+    size, max_len = _bytes_read_in_a_step(loaded.module), min(draft_config.max_model_len, target.max_len)
+    draft = VllmModel(loaded.module, config, selection.draft_attention, size, max_len)
     if loaded.features is not None:
         target.features = loaded.features
         width, dtype = draft_config.get_hidden_size(), selection.engine.model.dtype

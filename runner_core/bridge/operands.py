@@ -1,6 +1,6 @@
 """Reading weights, norms and rope tables out of vLLM's layers."""
 
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import nn
@@ -8,6 +8,7 @@ from vllm.model_executor.layers.layernorm import GemmaRMSNorm, LayerNorm, RMSNor
 from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbedding, RotaryEmbeddingBase
 from vllm.model_executor.layers.rotary_embedding.deepseek_scaling_rope import DeepseekScalingRotaryEmbedding
 
+from runner_core.bridge.quantization import EightBitMethod
 from runner_strategies import AnyWeight, Backend, Norm, Packing, Refusal, Rotary, Weight
 
 PLAIN_ROTATIONS = (RotaryEmbedding.forward_native, DeepseekScalingRotaryEmbedding.forward_native)
@@ -29,8 +30,10 @@ def is_plain_rotary(layer: nn.Module) -> bool:
 class VllmLoader:
     def __init__(self, backend: Backend, packing: Packing) -> None:
         self.backend = backend
+        self.max_len = 0  # of the model that is being read
         self._packing = packing
         self._prepared: WeakSet[AnyWeight] = WeakSet()
+        self._packed: WeakKeyDictionary[Weight, AnyWeight] = WeakKeyDictionary()
 
     @property
     def prepared_bytes(self) -> int:
@@ -38,13 +41,23 @@ class VllmLoader:
         return sum(tensor.nbytes for tensor in tensors.values())
 
     def take_weight(self, layer: nn.Module, name: str = "weight") -> Weight:
-        parameter = getattr(layer, name)
-        values, parameter.data = parameter.data, parameter.new_empty(0)
-        return Weight(values if values.dim() == 3 else values[None])
+        def take(name: str) -> torch.Tensor:
+            parameter = getattr(layer, name)
+            data: torch.Tensor = parameter.data
+            parameter.data = parameter.new_empty(0)
+            return data
+
+        values, method = take(name), getattr(layer, "quant_method", None)
+        values = values if values.dim() == 3 else values[None]
+        if isinstance(method, EightBitMethod):
+            return method.format.weight(values, take(name + method.format.scale_suffix), method.parts[name])
+        return Weight(values)
 
     def prepare(self, weight: Weight, *, always_pack: bool = False) -> AnyWeight:
         wanted = self._packing == "always" or (self._packing == "quantized" and weight.scales is not None)
-        prepared = self.backend.pack(weight) if wanted or always_pack else weight
+        prepared = (self._packed.get(weight) or self.backend.pack(weight)) if wanted or always_pack else weight
+        if prepared is not weight:  # two paths that want it packed share one copy
+            self._packed[weight] = prepared
         self._prepared.add(prepared)
         return prepared
 
@@ -60,4 +73,6 @@ class VllmLoader:
     def rotary(self, layer: nn.Module) -> Rotary:
         if not (isinstance(layer, RotaryEmbeddingBase) and is_plain_rotary(layer)):
             raise Refusal(f"the position embedding {type(layer).__name__} is not supported here")
+        if (positions := len(layer.cos_sin_cache)) < self.max_len:
+            raise Refusal(f"the model's rope table has {positions} positions; lower --max-model-len to that")
         return Rotary(layer.cos_sin_cache, interleaved=not layer.is_neox_style)

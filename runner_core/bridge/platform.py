@@ -55,6 +55,13 @@ class HostPlatform(Platform):
         return "runner_core.bridge.attention.PendingAttentionBackend"
 
     @classmethod
+    def pre_register_and_update(cls, parser: Any = None) -> None:
+        """vLLM checks a checkpoint's format against its own kernels before any worker exists."""
+        from runner_core.bridge import quantization
+
+        quantization.register()
+
+    @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
         from vllm.config import CompilationMode, CUDAGraphMode
 

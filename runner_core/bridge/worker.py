@@ -7,7 +7,7 @@ import torch
 from attrs import asdict
 from torch import nn
 from vllm.config import VllmConfig, set_current_vllm_config
-from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
+from vllm.distributed import destroy_model_parallel, ensure_model_parallel_initialized, init_distributed_environment
 from vllm.logger import init_logger
 from vllm.tasks import SupportedTask
 from vllm.utils.torch_utils import set_random_seed
@@ -53,8 +53,12 @@ class Worker(WorkerBase):
 
     @torch.inference_mode()
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
-        with set_current_vllm_config(self.vllm_config):
-            self._target, self._draft, self._memory["weights"] = load_models(self.vllm_config, self.selection)
+        try:
+            with set_current_vllm_config(self.vllm_config):
+                self._target, self._draft, self._memory["weights"] = load_models(self.vllm_config, self.selection)
+        except Exception:
+            self.shutdown()  # vLLM does not, and the next engine in this process would inherit the groups
+            raise
         self.runner = Runner(
             self.selection,
             self._target,
@@ -143,6 +147,9 @@ class Worker(WorkerBase):
         except Exception as error:  # the executor expects every worker's answer as a value
             return repr(error)
         return None
+
+    def shutdown(self) -> None:
+        destroy_model_parallel()
 
     def reset_encoder_cache(self) -> None:
         """Models with an encoder are refused, so there is none."""

@@ -5,9 +5,12 @@ import torch
 
 from support.checkpoints import SMOLLM, tiny
 from support.engines import engine, greedy
-from support.oracle import assert_matches, output_logits, prompts
+from support.oracle import assert_matches, errors_against_float32, prompts
 
 DENSE = ["llama", "llama_mqa", "qwen2", "qwen3", "mistral", "gemma", "gemma2", "gemma3", "gpt2"]
+WITH_EXPERTS = [
+    *("deepseek_v2", "deepseek_v2_lite", "deepseek_v3", "deepseek_v3_yarn", "deepseek_v32", "glm_dsa", "qwen3_moe"),
+]
 TEXTS = ["The capital of France is", "def fibonacci(n):\n", "Once upon a time, in a land far beyond the sea, there"]
 
 
@@ -21,11 +24,13 @@ def assert_graph_use(stats, mode):
 
 @pytest.mark.parametrize("mode", ["none", "full_decode_only"])
 @pytest.mark.parametrize("backend", ["reference", "cpu"])
-@pytest.mark.parametrize("family", DENSE)
+@pytest.mark.parametrize("family", DENSE + WITH_EXPERTS)
 def test_tiny_family(family, backend, mode):
     with engine(tiny(family), {"backend": backend, "graph": {"mode": mode}}) as e:
         assert_matches(tiny(family), e.generate(prompts(1, 17, 90), greedy(20)))
         assert e.stats["backend"] == backend
+        if backend == "cpu" and family in WITH_EXPERTS:
+            assert e.stats["graph_callbacks"] == 0
         assert_graph_use(e.stats, mode)
 
 
@@ -40,17 +45,6 @@ def test_real_weights(model, backend, mode):
             assert e.stats["graph_callbacks"] == 0
 
 
-def errors_against_float32(model, outputs, dtype):
-    """Root mean square errors of the likeliest tokens' logprobs: ours, and transformers' in the same type."""
-    ours, theirs = [], []
-    for output in outputs:
-        exact, rounded = (output_logits(model, output, kind).log_softmax(-1) for kind in (torch.float32, dtype))
-        for position, reported in enumerate(output.outputs[0].logprobs):
-            ours += [entry.logprob - exact[position, token] for token, entry in reported.items()]
-            theirs += (rounded - exact)[position, list(reported)].tolist()
-    return (torch.tensor(errors).square().mean().sqrt() for errors in (ours, theirs))
-
-
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("family", [SMOLLM, *DENSE])
 def test_16_bits_are_no_further_from_float32_than_transformers(family, dtype):
@@ -61,7 +55,7 @@ def test_16_bits_are_no_further_from_float32_than_transformers(family, dtype):
     model, inputs = (SMOLLM, TEXTS) if family == SMOLLM else (tiny(family), prompts(*range(3, 80, 5)))
     with engine(model, dtype=dtype) as e:
         ours, theirs = errors_against_float32(model, e.generate(inputs, greedy(24, logprobs=20)), getattr(torch, dtype))
-    assert 0 < ours <= theirs
+    assert 0 < ours.norm() <= theirs.norm()
 
 
 def test_sliding_and_full_layers_get_their_own_cache_groups():

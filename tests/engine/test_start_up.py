@@ -1,23 +1,15 @@
 """What is refused at start-up, and how memory is shared out."""
 
-import shutil
-from pathlib import Path
-
 import pytest
-from safetensors.torch import load_file, save_file
 from transformers import BertConfig, Mamba2Config
 from vllm import LLM
 
 import runner_core
 from runner_backends.cpu import library
 from support.checkpoints import new_folder, tiny
-from support.engines import TINY, Engine, engine, load_class_here
+from support.engines import TINY, Engine, engine, load_class_here, refused
 from support.oracle import assert_matches, prompts
-
-
-def refused(message, model, profile=None, **flags):
-    with pytest.raises(ValueError, match=message), engine(model, profile, **flags):
-        pass
+from support.quantized import rewritten
 
 
 @pytest.mark.parametrize(
@@ -78,11 +70,7 @@ def test_a_misspelt_hook_names_its_plugin():
     ],
 )
 def test_a_missing_tensor_is_named(tensor, message):
-    folder = shutil.copytree(tiny("llama"), new_folder(), dirs_exist_ok=True)
-    tensors = load_file(Path(folder) / "model.safetensors")
-    del tensors[tensor]
-    save_file(tensors, Path(folder) / "model.safetensors")
-    refused(message, str(folder))
+    refused(message, rewritten(tiny("llama"), lambda tensors: tensors.pop(tensor)))
 
 
 def test_without_built_kernels_it_says_so_and_runs_on_reference(monkeypatch):

@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+from copy import deepcopy
 from functools import cache
 from pathlib import Path
 
@@ -15,7 +16,7 @@ FOLDER = tempfile.TemporaryDirectory(prefix="checkpoints")
 BASE = {
     "vocab_size": VOCAB,
     "hidden_size": 64,
-    "intermediate_size": 88,
+    "intermediate_size": 80,
     "num_hidden_layers": 2,
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
@@ -32,7 +33,57 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 32,
 }
+DEEPSEEK = {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 32,
+    "kv_lora_rank": 24,
+    "qk_nope_head_dim": 12,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 10,
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 32,
+    "n_routed_experts": 12,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 3,
+    "n_group": 4,
+    "topk_group": 2,
+    "routed_scaling_factor": 2.5,
+}
+V3 = {**DEEPSEEK, "topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+TOP_K = 16
+# With few heads, many index scores are exactly 0, and which of those are selected is anyone's choice.
+SPARSE = {**V3, "index_topk": TOP_K, "index_n_heads": 24, "index_head_dim": 16}
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 1000.0,
+    "factor": 8.0,
+    "mscale": 1.0,
+    "mscale_all_dim": 0.7,
+    "original_max_position_embeddings": 64,
+}
 FAMILIES = {
+    "deepseek_v2": ("deepseek_v2", {**DEEPSEEK, "topk_method": "group_limited_greedy", "n_shared_experts": 2}),
+    "deepseek_v2_lite": (
+        "deepseek_v2",
+        {**DEEPSEEK, "q_lora_rank": None, "n_group": 1, "topk_group": 1, "rope_parameters": YARN},
+    ),
+    "deepseek_v3": ("deepseek_v3", V3),
+    "deepseek_v3_yarn": ("deepseek_v3", {**V3, "rope_parameters": YARN}),
+    "deepseek_v32": ("deepseek_v32", SPARSE),
+    "glm_dsa": (
+        "glm_moe_dsa",
+        {**SPARSE, "num_hidden_layers": 4, "indexer_types": ["full", "shared"] * 2, "indexer_rope_interleave": True},
+    ),
+    "qwen3_moe": (
+        "qwen3_moe",
+        {
+            "head_dim": 16,
+            "num_experts": 6,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 32,
+            "norm_topk_prob": True,
+        },
+    ),
     "llama": ("llama", {}),
     "llama_mqa": ("llama", {"num_key_value_heads": 1, "tie_word_embeddings": True, "rope_parameters": LLAMA3_ROPE}),
     "qwen2": (
@@ -57,7 +108,7 @@ FAMILIES = {
 def random_model(family, seed=0, **changes):
     """Weights are large enough for attention to be sharp; no norm is 1 and no bias is 0."""
     model_type, settings = FAMILIES[family]
-    config = AutoConfig.for_model(model_type, **{**BASE, **settings, **changes})
+    config = AutoConfig.for_model(model_type, **deepcopy({**BASE, **settings, **changes}))
     model = AutoModelForCausalLM.from_config(config, attn_implementation="eager", dtype=torch.float32)
     generator = torch.Generator().manual_seed(seed)
     for name, tensor in model.state_dict().items():

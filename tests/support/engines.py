@@ -3,6 +3,7 @@
 import gc
 from contextlib import contextmanager
 
+import pytest
 import torch
 from transformers import AutoConfig
 from vllm import LLM, SamplingParams
@@ -81,3 +82,8 @@ def engine(model, profile=None, *, poison=True, **overrides):
         yield running
     finally:
         llm.llm_engine.engine_core.shutdown()
+
+
+def refused(message, model, profile=None, **flags):
+    with pytest.raises(ValueError, match=message), engine(model, profile, **flags):
+        pass

@@ -39,6 +39,17 @@ def assert_matches(checkpoint, outputs, tolerance=1e-3):
             )
 
 
+def errors_against_float32(model, outputs, dtype):
+    """Errors of the likeliest tokens' logprobs: ours, and transformers' in the same type."""
+    ours, theirs = [], []
+    for output in outputs:
+        exact, rounded = (output_logits(model, output, kind).log_softmax(-1) for kind in (torch.float32, dtype))
+        for position, reported in enumerate(output.outputs[0].logprobs):
+            ours += [entry.logprob - exact[position, token] for token, entry in reported.items()]
+            theirs += (rounded - exact)[position, list(reported)].tolist()
+    return torch.tensor(ours), torch.tensor(theirs)
+
+
 def prompts(*lengths, seed=0, vocab=VOCAB):
     rng = random.Random(seed)
     return [[rng.randrange(3, vocab) for _ in range(length)] for length in lengths]

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from runner_backends.cpu.backend import CpuBackend, CpuOptions
 from runner_backends.reference import ReferenceBackend
-from runner_strategies import Activation, Choice, Norm, Rotary, Scoring, Weight
+from runner_strategies import Activation, Choice, LatentProlog, Norm, Rotary, Routing, Scoring, Weight
 from support.operands import paged, randn
 from support.statistics import assert_drawn_from
 
@@ -113,6 +113,78 @@ def test_merged_parts_equal_the_whole_even_when_one_is_empty(cpu, cut):
     merged, whole = cpu.merge(*parts), REFERENCE.attention(query, keys, values, scoring)
     assert_close(merged.out, whole.out)
     assert_close(merged.lse, whole.lse)
+
+
+@given(
+    st.sampled_from([torch.int8, torch.float8_e4m3fn]),
+    st.integers(1, 20),
+    st.integers(1, 150),
+    st.integers(1, 100),
+    st.sampled_from([(1, 1000), (8, 32), (128, 128)]),
+)
+def test_8_bit_linear_for_each_head(cpu, dtype, rows, inputs, outputs, block):
+    values = (randn(3, outputs, inputs) ** 3 * 9).clamp(-127, 127).to(dtype)  # from subnormal to large
+    scales = randn(3, -(-outputs // block[0]), -(-inputs // block[1])) / 50
+    x, weight, out = randn(rows, 3, inputs), Weight(values, scales, block), torch.empty(3, rows, outputs)
+    cpu.linear_per_head(x, cpu.pack(weight), out.transpose(0, 1))
+    assert_close(out, torch.stack([x[:, head] @ weight.dequantized(head).T for head in range(3)]))
+
+
+@given(st.booleans(), st.booleans(), st.sampled_from([(1, 1), (4, 2), (3, 1)]), st.booleans(), st.integers(1, 4))
+def test_routing(cpu, sigmoid, biased, groups, renormalize, top_k):
+    bias = randn(12) / 9 if biased else None
+    how = {"groups": groups[0], "top_groups": groups[1], "renormalize": renormalize, "scale": 2.5}
+    routing, logits = Routing(top_k=top_k, sigmoid=sigmoid, bias=bias, **how), randn(30, 12)
+    for pair in zip(cpu.route(logits, routing), REFERENCE.route(logits, routing), strict=True):
+        torch.testing.assert_close(*pair)
+    assert set(cpu.route(logits * torch.nan, routing)[1].flatten().tolist()) <= set(range(12))  # padding
+
+
+@given(st.sampled_from([1, 3, 250]), st.integers(1, 40), st.integers(1, 40), st.booleans())
+def test_experts(cpu, tokens, hidden, inner, with_shared):
+    gate_up, down = Weight(randn(5, 2 * inner, hidden) / 4), Weight(randn(5, hidden, inner) / 4)
+    x, shared = randn(tokens, hidden), randn(tokens, hidden, seed=1) if with_shared else None
+    routed = REFERENCE.route(randn(tokens, 5), Routing(top_k=2))
+    assert_close(
+        cpu.experts(x, *routed, cpu.pack(gate_up), cpu.pack(down), shared),
+        REFERENCE.experts(x, *routed, gate_up, down, shared),
+    )
+
+
+@given(
+    st.lists(st.tuples(st.sampled_from([0, 1, 3, 20]), st.integers(0, 130)), min_size=1, max_size=3),
+    st.sampled_from([1, 5, 70]),
+    st.sampled_from([1, 16, 60]),
+)
+def test_selection_and_attention_over_it(cpu, requests, heads, count):
+    cache, sequences = paged(cpu, requests, 1, 20, 12, padding=1, latent=True)
+    query, gains = randn(len(sequences.slots), heads, 20), randn(len(sequences.slots), heads)
+    ours, theirs = (torch.empty(len(query), count, dtype=torch.int32) for _ in range(2))
+    cpu.select_tokens(query, gains, cache, sequences, ours)
+    REFERENCE.select_tokens(query, gains, cache, sequences, theirs)
+    assert torch.equal(ours, theirs)
+    results = (b.paged_attention(query, cache, sequences, Scoring(scale=0.2), selected=ours) for b in (cpu, REFERENCE))
+    assert_close(*(result.out for result in results))
+
+
+@pytest.mark.parametrize("low_rank", [0, 11])
+def test_latent_prolog(cpu, low_rank):
+    results = []
+    for backend in (cpu, REFERENCE):
+        cache, sequences = paged(backend, [(3, 20), (1, 0)], 1, 26, 20, padding=1, latent=True)
+        prolog = LatentProlog(
+            down=backend.pack(Weight(randn(1, low_rank + 26, 9))),
+            query_norm=Norm(randn(low_rank), 1e-6) if low_rank else None,
+            query_up=backend.pack(Weight(randn(1, 4 * (7 + 6), low_rank or 9))),
+            absorb=backend.pack(Weight(randn(4, 20, 7))),
+            latent_norm=Norm(randn(20), 1e-6),
+            rotary=Rotary(randn(30, 6), interleaved=True),
+            heads=4,
+        )
+        outputs = backend.latent_prolog(randn(5, 9), torch.tensor([20, 21, 22, 0, 0]), prolog, cache, sequences.slots)
+        results.append((*outputs, cache.keys.nan_to_num(7)))
+    for pair in zip(*results, strict=True):
+        assert_close(*pair)
 
 
 def choice(rows, temperature=1.0, top_k=1 << 30, top_p=1.0, min_p=0.0, seeds=None, positions=None):

@@ -16,7 +16,7 @@ KERNEL(finish_prolog, FinishProlog) {
     float *angles = scratch(2 * round_up(rank + rope, LANES)), *row = angles + round_up(rope, LANES);
 #pragma omp for
     for (i64 token = 0; token < a->latent.shape[0]; token++) {
-        widen(angles, at(&a->table, integer(&a->positions, token, 0), 0, 0), a->table.dtype, rope);
+        widen(angles, at(&a->table, within(integer(&a->positions, token, 0), a->table.shape[0]), 0, 0), a->table.dtype, rope);
         for (i64 head = 0; head < a->query.shape[1]; head++) {
             widen(row, at(&a->query, token, head, 0), dtype, rope);
             rotate_row(row, angles, rope, a->interleaved);

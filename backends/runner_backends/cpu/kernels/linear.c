@@ -125,7 +125,7 @@ KERNEL(packed_embedding, Embedding) {
     const i64 item = a->weight.item;
 #pragma omp for
     for (i64 token = 0; token < a->out.shape[0]; token++) {
-        i64 id = integer(&a->ids, token, 0), column = id % PANEL;
+        i64 id = within(integer(&a->ids, token, 0), a->weight.shape[1] * PANEL), column = id % PANEL;
         if (a->weight.dtype == BFLOAT16) column = column % LANES * 2 + column / LANES;
         const char *source = at(&a->weight, 0, id / PANEL, 0) + column * item;
         char *out = at(&a->out, token, 0, 0);

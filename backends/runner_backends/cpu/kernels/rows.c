@@ -63,7 +63,7 @@ KERNEL(rotate, Rotate) {
     float *row = scratch(2 * padded), *angles = row + padded;
 #pragma omp for
     for (i64 token = 0; token < a->x.shape[0]; token++) {
-        widen(angles, at(&a->table, integer(&a->positions, token, 0), 0, 0), a->table.dtype, size);
+        widen(angles, at(&a->table, within(integer(&a->positions, token, 0), a->table.shape[0]), 0, 0), a->table.dtype, size);
         for (i64 head = 0; head < a->x.shape[1]; head++) {
             widen(row, at(&a->x, token, head, 0), a->x.dtype, size);
             rotate_row(row, angles, size, a->interleaved);

@@ -33,6 +33,9 @@ INLINE i64 integer(const Tensor *t, i64 i, i64 j) {
     return t->dtype == INT32 ? *(const int32_t *)address : *(const i64 *)address;
 }
 
+/* An index that a plugin got wrong gives a wrong row, and never reads outside the table. */
+INLINE i64 within(i64 index, i64 size) { return MAX(0, MIN(index, size - 1)); }
+
 INLINE float real(const Tensor *t, i64 i, i64 j) { return *(const float *)at(t, i, j, 0); }
 
 INLINE vec load_as(const i64 dtype, const char *source) {

@@ -1,0 +1,70 @@
+import os
+
+from attrs import field, frozen, validators
+
+from runner_plugins.mla.metadata import MLAMetadata, decode_part, prefill_part
+from runner_strategies import Backend, Batch, EngineTraits, ModelTraits, Plugin, Refusal, Sequences, hookimpl
+
+WORKSPACE_VARIABLE = "VLLM_MLA_CHUNKED_PREFILL_WORKSPACE_SIZE"
+LARGEST_AUTOMATIC_WORKSPACE = 64 * 1024
+
+
+@frozen
+class MLAOptions:
+    # Cached tokens that prefill expands at a time; 0 is automatic.
+    workspace_tokens: int | None = field(default=None, validator=validators.optional(validators.ge(0)))
+    fused_prolog: bool = True
+
+
+def _workspace_from_environment() -> int:
+    text = os.environ.get(WORKSPACE_VARIABLE, "").strip() or "0"
+    if not text.isdecimal():
+        raise Refusal(f"{WORKSPACE_VARIABLE} must be a whole number of tokens, 0 or more, not {text!r}")
+    return int(text)
+
+
+def workspace_tokens(asked: int | None, engine: EngineTraits) -> int:
+    unit = engine.block_size * engine.decode_context_ranks
+    if tokens := _workspace_from_environment() if asked is None else asked:
+        return -(-max(tokens, engine.max_requests * engine.block_size) // unit) * unit
+    return min(-(-engine.max_model_len // unit), LARGEST_AUTOMATIC_WORKSPACE // unit) * unit
+
+
+class MLA(Plugin):
+    """DeepSeek's latent attention: absorbed decode, and expanded prefill in a bounded workspace."""
+
+    role = "attention"
+    Options = MLAOptions
+    vllm_adapter = "runner_plugins.mla.vllm_adapter"
+
+    def __init__(self, options: MLAOptions, engine: EngineTraits, backend: Backend) -> None:
+        super().__init__(options, engine, backend)
+        self.served: list[ModelTraits] = []
+        self.workspace = 0
+
+    @hookimpl
+    def serves_attention(self, model: ModelTraits) -> str | None:
+        if not model.config.get("kv_lora_rank") or model.config.get("index_topk"):
+            return None
+        self.served.append(model)
+        self.workspace = workspace_tokens(self.options.workspace_tokens, self.engine)
+        return f"{model.architecture} caches a latent of rank {model.config['kv_lora_rank']}"
+
+    def scratch_bytes(self) -> int:
+        return max(map(self._prefill_scratch, self.served))
+
+    def _prefill_scratch(self, model: ModelTraits) -> int:
+        """One chunk of context, gathered and expanded, and the float32 partial results that it is merged with."""
+        heads, rank, plain, rope, value = (
+            int(model.config[key])
+            for key in ("num_attention_heads", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
+        )
+        per_token = (rank + rope + heads * (2 * plain + rope + value)) * model.dtype.itemsize
+        merging = 4 * 4 * self.engine.max_tokens * heads * value
+        return min(self.workspace, self.engine.max_model_len) * per_token + merging
+
+    @hookimpl
+    def build_metadata(self, batch: Batch, sequences: Sequences, captured: bool) -> MLAMetadata:
+        if captured:  # expanding loops over lengths on the host, so a graph takes prefill the absorbed way too
+            return MLAMetadata(sequences, None)
+        return MLAMetadata(decode_part(batch, sequences), prefill_part(batch, sequences, self.workspace))

@@ -1,0 +1,86 @@
+"""Latent attention, from hidden states to each head's value."""
+
+import torch
+from attrs import evolve
+from torch import Tensor
+
+from runner_plugins.mla.metadata import MLAMetadata, PrefillPart, Span
+from runner_plugins.mla.weights import Prepared
+from runner_strategies import AnyWeight, Backend, CacheLayer, Partial, Scoring, Sequences
+
+
+class MLALayer(CacheLayer):
+    def __init__(self, name: str, backend: Backend, weights: Prepared, scale: float, *, fused: bool) -> None:
+        super().__init__(name)
+        self.backend = backend
+        self.weights = weights
+        self.sizes = weights.sizes
+        self._scoring = Scoring(scale=scale)
+        self._fused = fused
+
+    def bind(self, pages: Tensor) -> None:
+        self._cache = self.backend.kv_cache(pages, self.sizes.rank + self.sizes.rope, self.sizes.rank)
+
+    def attend(self, hidden: Tensor, positions: Tensor, out: Tensor) -> None:
+        """Fills `out`, [T, heads, value size]."""
+        metadata: MLAMetadata = self.slot.value
+        if (decode := metadata.decode) is not None:
+            tokens = slice(len(decode.slots))
+            self._absorbed(hidden[tokens], positions[tokens], decode, out[tokens])
+        if (prefill := metadata.prefill) is not None:
+            self._expanded(hidden[prefill.tokens], positions[prefill.tokens], prefill, out[prefill.tokens])
+
+    def select(self, hidden: Tensor, query_source: Tensor, positions: Tensor) -> Tensor | None:
+        """The cached positions that each token attends to, or None for all."""
+        return None
+
+    def _absorbed(self, hidden: Tensor, positions: Tensor, sequences: Sequences, out: Tensor) -> None:
+        """Queries move into the latent space, so all heads read the one cached entry of each token."""
+        backend, prolog, sizes = self.backend, self.weights.prolog, self.sizes
+        if self._fused:
+            query, source = backend.latent_prolog(hidden, positions, prolog, self._cache, sequences.slots)
+        else:
+            heads, source = self._project(hidden, positions, prolog.down, prolog.query_up, sequences.slots)
+            query = hidden.new_empty(len(hidden), sizes.heads, sizes.rank + sizes.rope)
+            backend.linear_per_head(heads[..., : sizes.plain], prolog.absorb, query[..., : sizes.rank])
+            query[..., sizes.rank :] = heads[..., sizes.plain :]
+        selected = self.select(hidden, source, positions)
+        latents = backend.paged_attention(query, self._cache, sequences, self._scoring, selected=selected).out
+        backend.linear_per_head(latents, self.weights.value_up, out)
+
+    def _project(
+        self, hidden: Tensor, positions: Tensor, down: AnyWeight, query_up: AnyWeight, slots: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Caches each token's latent. Returns the rotated query, and what `query_up` was applied to."""
+        backend, prolog, sizes = self.backend, self.weights.prolog, self.sizes
+        low = backend.linear(hidden, down)
+        low_query, latent, rope = low.tensor_split([-sizes.rank - sizes.rope, -sizes.rope], dim=1)
+        source = hidden if prolog.query_norm is None else backend.normalize(low_query, prolog.query_norm)
+        query = backend.linear(source, query_up).unflatten(1, (sizes.heads, -1))
+        backend.rotate(query[..., sizes.plain :], positions, prolog.rotary)
+        backend.rotate(rope[:, None], positions, prolog.rotary)
+        entry = torch.cat([backend.normalize(latent, prolog.latent_norm), rope], dim=1)
+        backend.write_kv(self._cache, entry[:, None], None, slots)
+        return query, source
+
+    def _expanded(self, hidden: Tensor, positions: Tensor, part: PrefillPart, out: Tensor) -> None:
+        """Latents become ordinary keys and values, which costs less when many queries share them."""
+        expansion = self.weights.expansion
+        assert expansion is not None, "a layer without prefill weights must get no prefill part"
+        queries, _ = self._project(hidden, positions, expansion.down, expansion.query_up, part.slots)
+        everything = evolve(self._scoring, causal=False)
+        for request in part.requests:
+            query = queries[request.tokens]
+            result = self._over(query, request.blocks, request.new, expansion.latent_up, self._scoring)
+            for chunk in request.context:
+                result = self.backend.merge(
+                    result, self._over(query, request.blocks, chunk, expansion.latent_up, everything)
+                )
+            out[request.tokens] = result.out
+
+    def _over(self, query: Tensor, blocks: Tensor, span: Span, latent_up: AnyWeight, scoring: Scoring) -> Partial:
+        sizes = self.sizes
+        latent, rope = self.backend.read_keys(self._cache, blocks, *span).split([sizes.rank, sizes.rope], dim=2)
+        expanded = self.backend.linear(latent, latent_up).view(len(latent), sizes.heads, -1)
+        keys = torch.cat([expanded[..., : sizes.plain], rope.expand(-1, sizes.heads, -1)], dim=2)
+        return self.backend.attention(query, keys, expanded[..., sizes.plain :], scoring)

@@ -5,7 +5,7 @@ import numpy as np
 from runner_strategies import Ints
 
 MEMORY = 0.95  # of the counts, from one step to the next
-HOPE = 0.6  # the chance of acceptance assumed without evidence, which makes an idle drafter try again
+HOPE = 0.9  # the chance of acceptance assumed without evidence, which makes an idle drafter try again
 MARGIN = 1.05  # drafting must promise this gain
 
 

@@ -40,6 +40,7 @@ class CacheGroup:
 class ModelPath:
     def __init__(self, model: Model, plan: GraphPlan, state: RequestState, selection: Selection) -> None:
         self.model = model
+        self.max_len = model.max_len
         self.plan = plan
         self.graphs: dict[Shape, Graph] = {}
         self.replays = 0

@@ -35,7 +35,7 @@ class Runner:
         self.state = RequestState(engine, selection.backend, overlapped=overlapped)
         self.target = ModelPath(model, selection.graph_plan(range(1, engine.max_drafts + 2)), self.state, selection)
         self.sampler = Sampler(self.state, model.logits, engine.model.vocab_size, sampling or SamplerSettings())
-        self.speculator = Speculator(selection, self.state, model, draft)
+        self.speculator = Speculator(selection, self.state, self.sampler, model, draft)
         self.paths = [self.target, *self.speculator.paths]
         self.steps = 0
         self.preemptions = 0

@@ -1,6 +1,7 @@
 """Asking the proposer for drafts after each step."""
 
 from collections import Counter
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch import Tensor
 from runner_core.draft_budget import DraftBudget
 from runner_core.model_path import Model, ModelPath
 from runner_core.sampling.result import StepResult
+from runner_core.sampling.sampler import Sampler
 from runner_core.selection import Selection
 from runner_core.state import RequestState
 from runner_strategies import Batch, Drafts, Refusal, Verified
@@ -18,8 +20,11 @@ from runner_strategies import Batch, Drafts, Refusal, Verified
 class Speculator:
     """Does nothing without a proposer."""
 
-    def __init__(self, selection: Selection, state: RequestState, target: Model, draft: Model | None) -> None:
+    def __init__(
+        self, selection: Selection, state: RequestState, sampler: Sampler, target: Model, draft: Model | None
+    ) -> None:
         self._state = state
+        self._sampler = sampler
         self._hooks = selection.hooks
         self._proposer = proposer = selection.proposer
         self._vocab_size = selection.engine.model.vocab_size
@@ -60,7 +65,15 @@ class Speculator:
         if result.rejected is not None:
             last = last - result.rejected
         last = last[self._state.backend.upload(result.sampling)]
-        return Verified(batch=batch, features=features, following=following, last_kept=last, tokens=self._state.tokens)
+        return Verified(
+            batch=batch,
+            features=features,
+            following=following,
+            last_kept=last,
+            rows=self._state.backend.upload(following.rows),
+            tokens=self._state.tokens,
+            choose=partial(self._sampler.choose, following.rows),
+        )
 
     def _checked(self, drafts: Drafts, requests: int, count: int) -> Drafts:
         shape = tuple(drafts.tokens.shape)

@@ -2,9 +2,20 @@
 
 from typing import Any
 
-from runner_core import WORKER
+from runner_core import WORKER, registry
 from runner_core.profile.reading import ProfileSource, load_profile
+from runner_core.profile.schema import Profile
 from runner_strategies import Refusal
+
+
+def _speculative_config(profile: Profile, given: dict[str, Any]) -> dict[str, Any]:
+    """The caller's settings stay as they are; where they contradict the profile, start-up says so."""
+    name = given.get("method") or profile.strategies.proposer
+    if name not in registry.installed():
+        return given
+    proposer = registry.load(name, "proposer")
+    settings = {"method": name, **proposer.vllm_settings(registry.options_for(name, profile)), **given}
+    return dict(proposer.with_defaults(settings))
 
 
 def engine_args(profile: ProfileSource = None, **overrides: Any) -> dict[str, Any]:
@@ -18,4 +29,6 @@ def engine_args(profile: ProfileSource = None, **overrides: Any) -> dict[str, An
     if overrides.get("worker_cls", WORKER) != WORKER:
         raise Refusal(f"worker_cls must be {WORKER} to use a profile, not {overrides['worker_cls']}")
     parsed = load_profile(extra.get("runner_profile", profile))
+    if speculation := _speculative_config(parsed, overrides.get("speculative_config") or {}):
+        overrides["speculative_config"] = speculation
     return {**overrides, "worker_cls": WORKER, "additional_config": {**extra, "runner_profile": parsed.as_data()}}

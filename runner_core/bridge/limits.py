@@ -4,6 +4,7 @@ from pathlib import Path
 
 from vllm.config import CompilationMode, VllmConfig
 
+from runner_core.bridge.speculation import unsupported_speculation
 from runner_strategies import Refusal
 
 
@@ -42,7 +43,7 @@ def refuse_unsupported(config: VllmConfig) -> None:
         "--prefill-context-parallel-size above 1": parallel.prefill_context_parallel_size > 1,
         "--decode-context-parallel-size above 1": parallel.decode_context_parallel_size > 1,
         "micro-batching (--enable-dbo)": parallel.use_ubatching,
-        "speculative decoding (--speculative-config)": config.speculative_config,
+        **unsupported_speculation(config.speculative_config),
     }
     if found := [name for name, asked in unsupported.items() if asked]:
         raise Refusal(f"runner-core does not support {'; '.join(found)}")

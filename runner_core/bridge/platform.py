@@ -65,6 +65,10 @@ class HostPlatform(Platform):
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
         from vllm.config import CompilationMode, CUDAGraphMode
 
+        from runner_core.bridge.speculation import restore_target_length
+
+        if vllm_config.parallel_config.worker_cls in ("auto", WORKER):
+            restore_target_length(vllm_config)
         if vllm_config.compilation_config.mode is None:
             vllm_config.compilation_config.mode = CompilationMode.NONE
         vllm_config.compilation_config.cudagraph_mode = CUDAGraphMode.NONE

@@ -10,7 +10,12 @@ import torch
 from attrs import frozen
 from torch import Tensor, nn
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExperts
-from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase, UnquantizedLinearMethod
+from vllm.model_executor.layers.linear import (
+    LinearBase,
+    LinearMethodBase,
+    UnquantizedLinearMethod,
+    register_weight_loader_v2_supported_method,
+)
 from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config
@@ -69,6 +74,7 @@ class EightBitMethod:
         raise RuntimeError("an 8-bit layer was not moved to the backend")
 
 
+@register_weight_loader_v2_supported_method
 class EightBitLinear(EightBitMethod, LinearMethodBase):
     def __init__(self, format: Format) -> None:
         self.format = format

@@ -17,7 +17,7 @@ from runner_core.sampling.result import Download, StepResult
 from runner_core.sampling.rules import FORBIDDEN, Penalties, Rule, Site, forbidden_by, has_penalties, rules_for
 from runner_core.schedule import Grammar, NewRequest
 from runner_core.state import RequestState
-from runner_strategies import Batch, Choice, starts_of
+from runner_strategies import Batch, Choice, Ints, starts_of
 
 
 @frozen(eq=False)
@@ -143,14 +143,18 @@ class Sampler:
         for rule in extra.rules:
             rule(site)
 
+    def choose(self, rows: Ints, logits: Tensor, positions: Tensor) -> Tensor:
+        """Truncates the logits in place as each row's request asks, and draws."""
+        if not self._reals[0, rows].any():
+            return self._backend.pick(logits)
+        temperature, top_p, min_p = self._backend.upload(self._reals[:, rows])
+        top_k, seeds = self._backend.upload(self._integers[:, rows])
+        choice = Choice(temperature, top_k, top_p, min_p, seeds, positions)
+        self._backend.truncate(logits, choice)
+        return self._backend.pick(logits, choice)
+
     def _pick(self, logits: Tensor, places: Places, extras: dict[int, Extras]) -> Tensor:
-        choice = None
-        if self._reals[0, places.host_rows].any():
-            temperature, top_p, min_p = self._backend.upload(self._reals[:, places.host_rows])
-            top_k, seeds = self._backend.upload(self._integers[:, places.host_rows])
-            choice = Choice(temperature, top_k, top_p, min_p, seeds, places.positions)
-            self._backend.truncate(logits, choice)
-        tokens = self._backend.pick(logits, choice)
+        tokens = self.choose(places.host_rows, logits, places.positions)
         for index, extra in extras.items():
             if script := extra.request.sampling.forced_ids:
                 step = (places.positions[places.of(index)] - extra.request.prompt_len).clamp(max=len(script) - 1)

@@ -54,6 +54,10 @@ class Batch:
         """[R] whether the query reaches the end of what is known, so that a token follows."""
         return self.positions_bound + self.query_lens >= self.prefill_lens
 
+    def advanced(self, tokens: int) -> "Batch":
+        """The same queries, this much further on."""
+        return evolve(self, offsets=self.offsets + tokens, positions_bound=self.positions_bound + tokens)
+
     def take(self, indices: Ints) -> "Batch":
         """These requests in this order, not yet classified and without `hidden`."""
         return evolve(

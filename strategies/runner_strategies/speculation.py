@@ -1,11 +1,13 @@
 """What a proposer is given and what it returns."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar, Protocol
 
 from attrs import field, frozen, validators
 from torch import Tensor
 
 from runner_strategies.batch import Batch, Ints, ModelOutput
+from runner_strategies.engine import Speculation
 from runner_strategies.plugin import Plugin
 
 MAX_DRAFTS = 8
@@ -19,12 +21,25 @@ class Verified:
     features: Tensor  # [T, any] the target's hidden states for it
     following: Batch  # [S] one token each: the newest, which the target has not seen yet
     last_kept: Tensor  # [S] index into T of the token that the newest one followed
-    tokens: Tensor  # [state rows, positions] every token so far; drafts go after the newest
+    _rows: Tensor  # [S] on the device
+    _tokens: Tensor  # [state rows, positions] every token so far; drafts go after the newest
+    _choose: Callable[[Tensor, Tensor], Tensor]  # logits, positions -> tokens
 
-    def history(self, index: int) -> Ints:
-        """All tokens of one request of `following`. Waits for the device."""
-        row = self.following.rows[index]
-        return self.tokens[row, : int(self.following.anchors[row]) + 1].cpu().numpy()
+    def histories(self) -> list[Ints]:
+        """All tokens of each of the S requests. Waits for the device."""
+        newest = self.following.anchors[self._rows].tolist()
+        rows = self.following.rows.tolist()
+        return [self._tokens[row, : end + 1].cpu().numpy() for row, end in zip(rows, newest, strict=True)]
+
+    def draft(self, logits: Tensor, index: int) -> Tensor:
+        """Picks each request's draft number `index` from [S, vocabulary], and leaves it for a drafter to read.
+
+        It draws with the noise that the target will use there, so that the two agree when they sample, too.
+        """
+        positions = self.following.anchors[self._rows] + (index + 1)
+        tokens = self._choose(logits, positions)
+        self._tokens[self._rows, positions] = tokens.int()
+        return tokens
 
 
 @frozen(eq=False)
@@ -35,6 +50,9 @@ class Drafts:
 
 class Drafter(Protocol):
     """A second model, run through the target's own path: split, metadata and graphs."""
+
+    @property
+    def max_len(self) -> int: ...
 
     def run(self, batch: Batch) -> ModelOutput: ...
 
@@ -53,7 +71,6 @@ class Proposer(Plugin):
 
     role = "proposer"
     Options: ClassVar[type[Any]] = ProposerOptions
-    default_tokens: ClassVar[int] = 3
     extra_tokens: ClassVar[int] = 0  # by which the drafter's queries are longer than the target's
     drafter: Drafter | None = None
 
@@ -61,3 +78,13 @@ class Proposer(Plugin):
     def vllm_settings(cls, options: Any) -> dict[str, Any]:
         """The fields of vLLM's speculative config that these options set."""
         return {"num_speculative_tokens": options.tokens} if options.tokens else {}
+
+    @classmethod
+    def with_defaults(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        """Fills in what neither the profile nor the caller set."""
+        return {"num_speculative_tokens": 3, **settings}
+
+    @property
+    def speculation(self) -> Speculation:
+        assert self.engine.speculation is not None
+        return self.engine.speculation

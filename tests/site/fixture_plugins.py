@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from runner_strategies import Phase, Plugin, Share, hookimpl, starts_of
+from runner_strategies import Drafts, Phase, Plugin, Proposer, Share, hookimpl, starts_of
 
 
 class Watcher(Plugin):
@@ -68,6 +68,26 @@ class NoTasks(Plugin):
     @hookimpl
     def update_graph(self, graph, inputs):
         graph.copy_inputs(inputs)
+
+
+class Scripted(Proposer):
+    """Knows the right answers, and gets as many drafts right as `right(position)` says."""
+
+    answers = ()  # whole token sequences, prompt included
+    right = staticmethod(lambda position: position % 5)
+    offered = staticmethod(lambda position: 99)
+    wrong = staticmethod(lambda token: token ^ 1)
+
+    @hookimpl
+    def propose(self, verified, count):
+        drafts, lengths = torch.zeros(len(verified.following.rows), count, dtype=torch.int64), []
+        for row, history in zip(drafts, verified.histories(), strict=True):
+            known = len(history)
+            answer = next((tokens for tokens in self.answers if tokens[:known] == history.tolist()), [])
+            for index, token in enumerate(answer[known : known + count]):
+                row[index] = self.wrong(token) if index == self.right(known) else token
+            lengths.append(self.offered(known))
+        return Drafts(drafts, np.array(lengths, dtype=np.int64))
 
 
 class Misspelt(Plugin):

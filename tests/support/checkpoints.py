@@ -106,10 +106,13 @@ FAMILIES = {
 
 
 def random_model(family, seed=0, **changes):
-    """Weights are large enough for attention to be sharp; no norm is 1 and no bias is 0."""
     model_type, settings = FAMILIES[family]
     config = AutoConfig.for_model(model_type, **deepcopy({**BASE, **settings, **changes}))
-    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager", dtype=torch.float32)
+    return randomize(AutoModelForCausalLM.from_config(config, attn_implementation="eager", dtype=torch.float32), seed)
+
+
+def randomize(model, seed=0):
+    """Weights are large enough for attention to be sharp; no norm is 1 and no bias is 0."""
     generator = torch.Generator().manual_seed(seed)
     for name, tensor in model.state_dict().items():
         noise = torch.randn(tensor.shape, generator=generator)

@@ -15,6 +15,9 @@ from support.checkpoints import SMOLLM
 TINY = {"dtype": "float32", "block_size": 16, "max_model_len": 256, "max_num_seqs": 8, "max_num_batched_tokens": 64}
 
 
+DRAFT_CLASSES = "DeepSeekMTPModel", "DeepseekV32MTPModel", "EagleLlamaForCausalLM", "Eagle3LlamaForCausalLM"
+
+
 def greedy(max_tokens=12, **options):
     return SamplingParams(**{"temperature": 0, "max_tokens": max_tokens, "ignore_eos": True, "logprobs": 3, **options})
 
@@ -71,7 +74,7 @@ def engine(model, profile=None, *, poison=True, **overrides):
     profile = profile or {}
     if isinstance(profile, dict):
         profile = {**profile, "graph": {"sizes": [1, 2, 4, 8], **profile.get("graph", {})}}
-    load_class_here(*AutoConfig.from_pretrained(model).architectures)
+    load_class_here(*DRAFT_CLASSES, *AutoConfig.from_pretrained(model).architectures)
     defaults = {**TINY, "skip_tokenizer_init": model != SMOLLM}
     gc.freeze()  # vLLM collects garbage several times as it starts, which is most of a tiny engine's time
     llm = LLM(model, **runner_core.engine_args(profile, **{**defaults, **overrides}))

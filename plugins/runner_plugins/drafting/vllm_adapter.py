@@ -1,0 +1,52 @@
+"""Loads vLLM's draft model classes, and shares with the target what their checkpoints leave out."""
+
+from collections.abc import Callable
+from copy import copy
+from typing import Any
+
+import torch
+from torch import nn
+from vllm.config import VllmConfig
+from vllm.v1.worker.gpu.spec_decode.eagle.eagle3_utils import set_eagle3_aux_hidden_state_layers
+from vllm.v1.worker.gpu.spec_decode.eagle.utils import maybe_share_target_embed, share_target_lm_head
+
+from runner_plugins.drafting import MTP, DraftModel, Eagle3, ModelProposer
+from runner_strategies import DraftModule, Refusal
+
+
+def _share_with_mtp(head: Any, target: Any) -> None:
+    own, theirs = head.model.embed_tokens.weight, target.model.embed_tokens.weight
+    if own[0].isnan().any() or torch.equal(own, theirs):  # absent from the checkpoint, or a second copy
+        head.model.embed_tokens = target.model.embed_tokens
+    for layer in head.model.layers.values():
+        layer.shared_head.head = target.lm_head
+
+
+def load_draft(
+    plugin: ModelProposer, target: Any, config: VllmConfig, load: Callable[..., nn.Module], **_: Any
+) -> DraftModule:
+    spec = config.speculative_config
+    assert spec is not None
+    config = copy(config)
+    config.load_config = spec.draft_load_config or config.load_config
+    if isinstance(plugin, DraftModel):
+        config.model_config = spec.draft_model_config
+        config.quant_config = VllmConfig.get_quantization_config(config.model_config, config.load_config)
+        config.cache_config = copy(config.cache_config)
+        # The cache's window is the default of every layer, and so far it is the target's.
+        mixed = "full_attention" in (getattr(config.model_config.hf_config, "layer_types", None) or ())
+        config.cache_config.sliding_window = None if mixed else config.model_config.get_sliding_window()
+        return DraftModule(load(config, config.model_config, prefix="draft_model"))
+
+    head: Any = load(config, spec.draft_model_config)
+    if isinstance(plugin, MTP):
+        _share_with_mtp(head, target)
+    else:
+        maybe_share_target_embed(head, head.model, target.model)
+        share_target_lm_head(head, target.lm_head, None)
+    if (mapping := getattr(head, "draft_id_to_target_id", None)) is not None and not mapping.any():
+        raise Refusal(f"the checkpoint {spec.model} has a reduced vocabulary, but lacks its d2t tensor")
+    if isinstance(plugin, Eagle3) and spec.speculator_config.uses_aux_hidden_states:
+        set_eagle3_aux_hidden_state_layers(target, spec)
+        return DraftModule(head, lambda _, layers: head.combine_hidden_states(torch.cat(layers, dim=1)))
+    return DraftModule(head, lambda hidden, _: hidden)

@@ -1,0 +1,41 @@
+"""vLLM's speculative configuration."""
+
+from vllm.config import SpeculativeConfig, VllmConfig
+from vllm.logger import init_logger
+from vllm.v1.worker.gpu.spec_decode.speculator_config import SpeculatorConfig
+
+from runner_core import WORKER
+from runner_strategies.speculation import MAX_DRAFTS
+
+logger = init_logger("vllm.runner_core")
+
+UNSUPPORTED_FIELDS = (
+    *("parallel_drafting", "draft_lm_head_quantization", "num_speculative_tokens_per_batch_size", "enforce_eager"),
+    *("enable_adaptive_verification", "prefill_context_kv_only", "attention_backend", "speculator_options"),
+)
+
+
+class HookConfig(SpeculatorConfig):
+    """A proposer of which vLLM need know only that it drafts."""
+
+    speculator_class = WORKER  # vLLM's own runner would construct it; ours never does
+
+
+def unsupported_speculation(spec: SpeculativeConfig | None) -> dict[str, object]:
+    if spec is None:
+        return {}
+    fields = {name: getattr(spec, name) for name in UNSUPPORTED_FIELDS} | {
+        f"rejection_sample_method={spec.rejection_sample_method}": spec.rejection_sample_method != "standard",
+        f"kv_cache_dtype={spec.kv_cache_dtype}": spec.kv_cache_dtype not in (None, "auto"),
+        f"more than {MAX_DRAFTS} tokens": spec.num_speculative_tokens > MAX_DRAFTS,
+    }
+    return {f"{name} in --speculative-config": asked for name, asked in fields.items()}
+
+
+def restore_target_length(config: VllmConfig) -> None:
+    """vLLM shortens the context to its drafter's. Our drafter just stops at its own limit."""
+    spec = config.speculative_config
+    asked = spec and spec.draft_model_config and spec.draft_model_config.spec_target_max_model_len
+    if asked and asked > config.model_config.max_model_len:
+        logger.info("Keeping max_model_len at %d; longer requests get no drafts.", asked)
+        config.model_config.max_model_len = asked

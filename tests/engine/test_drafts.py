@@ -1,0 +1,146 @@
+"""The drafts themselves, at every position. Verification would hide a broken drafter."""
+
+import pytest
+import torch
+
+from runner_backends.reference.sampling import waits
+from support.checkpoints import VOCAB, tiny
+from support.drafters import PAIRS, Pair, draft_model, eagle, eagle3, mtp
+from support.engines import engine, greedy, refused
+from support.oracle import assert_matches, prompts
+from support.quantized import quantized, rewritten
+
+# Random drafters seldom agree with a greedy target. At a high temperature the shared noise makes them.
+HOT = {"temperature": 2.0, "seed": 11}
+
+
+def record_drafts(e):
+    """A list that fills with (a request's tokens, the drafts made after them)."""
+    made, state = [], e.runner.state
+    store = state.store_drafts
+
+    def spy(rows, drafts):
+        for row, tokens, length in zip(rows, drafts.tokens.tolist(), drafts.lengths, strict=True):
+            made.append((state.tokens[row, : state.computed[row] + 1].tolist(), tokens[:length]))
+        store(rows, drafts)
+
+    state.store_drafts = spy
+    return made
+
+
+def assert_drafts_match(pair, made, temperature=0.0, seed=0, every=1):
+    assert made
+    for history, drafts in made[::every]:
+        for index, token in enumerate(drafts):
+            logits = pair.next_logits(history, drafts[:index])
+            if temperature:
+                logits = logits / temperature - waits(seed, len(history) + index, VOCAB).log()
+            assert token == logits.argmax(), f"draft {index} after {len(history)} tokens"
+    made.clear()
+
+
+@pytest.mark.parametrize("name", PAIRS)
+@pytest.mark.parametrize(
+    ("mode", "update", "overlapped"),
+    [
+        ("none", "static_buffers", False),
+        ("full_decode_only", "host_params", True),
+        ("piecewise", "static_buffers", True),
+        ("full", "static_buffers", True),
+        ("full", "host_params", False),
+    ],
+)
+def test_drafts_equal_a_plain_recomputation(name, mode, update, overlapped):
+    pair = PAIRS[name]()
+    profile = pair.profile(update=update, graph={"mode": mode, "sizes": [2, 8], "token_sizes": [24, 64]})
+    with engine(pair.target, profile, async_scheduling=overlapped) as e:
+        made = record_drafts(e)
+        assert_matches(pair.oracle, e.generate(prompts(1, 66), greedy(4)))  # the second ends in a short chunk
+        assert_drafts_match(pair, made)
+        # Five requests in the graph for eight, which leave one by one.
+        e.generate(prompts(3, 20, 33, 18, 70, seed=1), [greedy(4 + 3 * index, **HOT) for index in range(5)])
+        assert_drafts_match(pair, made, **HOT, every=2)
+        stats = e.stats
+    assert stats["accepted"] > 0
+    assert stats["drafted_by_position"][2] > 0
+    reasons = {"none": {"graphs_off"}, "full_decode_only": {"prefill"}}.get(mode, set())
+    assert set(stats["eager_steps"]) == set(stats["draft_eager_steps"]) == reasons
+    assert mode == "none" or stats["draft_graph_replays"] > 2 * stats["graph_replays"] > 0
+
+
+@pytest.mark.parametrize("name", ["mtp-sfa", "eagle", "draft_model"])
+@pytest.mark.parametrize("overlapped", [True, False])
+def test_drafts_after_prefix_hits_and_preemption(name, overlapped):
+    pair = PAIRS[name]()
+    common, *tails = prompts(48, 1, 5, 16, 20)
+    shared, long = [common + tail for tail in tails], prompts(*[20] * 6, seed=3)
+    blocks = 44 if name == "draft_model" else 24  # its sliding window makes a second cache group
+    with engine(pair.target) as plain:
+        expected = plain.tokens(long, greedy(70, **HOT))
+    with engine(pair.target, pair.profile(), async_scheduling=overlapped, num_gpu_blocks_override=blocks) as e:
+        made = record_drafts(e)
+        outputs = e.generate(shared, greedy(3)) + e.generate(shared, greedy(3))
+        assert_matches(pair.oracle, outputs)
+        assert_drafts_match(pair, made)
+        assert sum(output.num_cached_tokens for output in outputs) > 0
+        assert e.tokens(long, greedy(70, **HOT)) == expected
+        assert_drafts_match(pair, made, **HOT, every=9)
+        assert e.stats["preemptions"] > 0
+
+
+@pytest.mark.parametrize(("tokens", "backend"), [(1, "cpu"), (8, "cpu"), (2, "reference")])
+def test_draft_counts_and_the_end_of_the_context(tokens, backend):
+    pair = mtp("deepseek_v3")
+    with engine(pair.target, pair.profile(tokens, backend=backend), max_model_len=64) as e:
+        made = record_drafts(e)
+        outputs = e.generate(prompts(50, 62, 63), greedy(30))
+        assert [len(output.outputs[0].token_ids) for output in outputs] == [14, 2, 1]
+        assert_matches(pair.oracle, outputs)
+        assert max(len(drafts) for _, drafts in made) == tokens
+        assert_drafts_match(pair, [(history, drafts) for history, drafts in made if len(history) <= 64], every=3)
+
+
+@pytest.mark.parametrize("make", [eagle, draft_model])
+def test_a_drafter_with_a_shorter_context_stops_drafting(make):
+    pair = make()
+    with engine(pair.target, pair.profile(), max_model_len=128, speculative_config={"max_model_len": 32}) as e:
+        made = record_drafts(e)
+        assert_matches(pair.oracle, e.generate(prompts(20, 30, 60), greedy(20)))
+        assert 20 < max(len(history) for history, drafts in made if drafts) <= 32
+        assert_drafts_match(pair, made)
+
+
+@pytest.mark.parametrize("make", [eagle, eagle3, lambda: mtp("deepseek_v32")], ids=["eagle", "eagle3", "mtp"])
+def test_a_quantised_target(make):
+    pair = make()
+    stored, restored = quantized(pair.target, "block_fp8")
+    with engine(restored, pair.profile(), dtype="bfloat16") as e:
+        expected = e.stats["memory"]["weights"]
+    with engine(stored, pair.profile(), dtype="bfloat16") as e:
+        e.generate(prompts(10, 30), greedy(40, **HOT))
+        assert e.stats["accepted"] > 10
+        assert e.stats["memory"]["weights"] < expected
+
+
+def with_head(pair, change=lambda tensors: None, **config):
+    options = {"model": rewritten(pair.options["model"], change, **config)}
+    return Pair(pair.target, pair.oracle, pair.proposer, options, None)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: with_head(eagle(), vocab_size=300), "vocabulary size is 300, and the target's is 211"),
+        (lambda: with_head(draft_model(), vocab_size=300), "(?i)vocab.*300"),
+        (lambda: with_head(eagle(), hidden_size=32), "hidden size is 32, and the target's is 64"),
+        (lambda: with_head(eagle3(), target_hidden_size=96), "hidden size is 96"),
+        (lambda: with_head(eagle(), lambda tensors: tensors.pop("fc.weight")), "lacks tensors for model.fc.weight"),
+        (lambda: with_head(eagle3(), lambda tensors: tensors.pop("d2t")), "lacks .*d2t"),
+        (lambda: with_head(eagle(), lambda tensors: tensors.update({"fc.weight": torch.ones(3, 3)})), "do not fit"),
+        (lambda: Pair(tiny("deepseek_v3"), "", "mtp", {}, None), "(?i)MTP|num_nextn_predict_layers"),
+    ],
+    ids=["vocabulary", "draft-vocabulary", "width", "eagle3-width", "missing", "no-map", "shape", "no-mtp-layer"],
+)
+def test_a_drafter_that_does_not_fit_is_refused(make, message):
+    pair = make()
+    refused(message, pair.target, pair.profile())

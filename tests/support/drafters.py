@@ -1,0 +1,144 @@
+"""Seeded draft checkpoints, each with a plain uncached recomputation of its drafts from transformers' layers."""
+
+from functools import cache
+
+import torch
+from attrs import frozen
+from safetensors.torch import load_file, save_file
+from torch import nn
+from transformers.modeling_layers import MtpLayer
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
+
+from support.checkpoints import VOCAB, edit_config, new_folder, random_model, randomize, save, tiny
+from support.oracle import logits_of, reference_model
+
+
+@frozen
+class Pair:
+    target: str
+    oracle: str  # the target as transformers can load it
+    proposer: str
+    options: dict
+    next_logits: object  # (history, drafts so far) -> the logits of the next draft
+
+    def profile(self, tokens=3, adaptive=False, update="static_buffers", **rest):
+        options = {**self.options, "tokens": tokens, "adaptive": adaptive}
+        strategies = {"proposer": self.proposer, "graph_update": update}
+        return {"strategies": strategies, "plugins": {self.proposer: options}, **rest}
+
+
+def _layer_arguments(model, hidden):
+    count = hidden.shape[1]
+    positions = torch.arange(count)[None]
+    return {
+        "attention_mask": torch.full((count, count), -torch.inf).triu(1)[None, None],
+        "position_embeddings": model.model.rotary_emb(hidden, positions),
+        "position_ids": positions,
+    }
+
+
+def _recomputed(target, features_of, head, logits):
+    """`head(embeddings, features)` runs over the whole text again for every draft."""
+
+    @torch.no_grad()
+    def next_logits(history, drafts):
+        model = reference_model(target)
+        features = features_of(model.model(torch.tensor([history[:-1]]), output_hidden_states=True, use_cache=False))
+        for known in range(len(drafts) + 1):
+            out = head(model.model.embed_tokens(torch.tensor([history[1:] + drafts[:known]])), features)
+            features = torch.cat([features, out[:, -1:]], dim=1)
+        return logits(out[0, -1])
+
+    return next_logits
+
+
+def _save_head(config, tensors, **changes):
+    config.save_pretrained(folder := new_folder())
+    edit_config(folder, **changes)
+    save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, folder / "model.safetensors")
+    return str(folder)
+
+
+@cache
+def mtp(family):
+    """The prediction layer is a third layer of the same model, which is then declared to have two."""
+    longer, plain = random_model(family, num_hidden_layers=3), random_model(family)
+    plain.load_state_dict(longer.state_dict(), strict=False)
+    block = longer.model.layers[2]
+    layer = MtpLayer(longer.config, type(block), type(block.input_layernorm), 2)
+    randomize(layer, seed=1)
+    layer.mtp_block = block
+    oracle, target = save(plain), save(longer)
+    own = {"enorm": layer.enorm, "hnorm": layer.hnorm, "eh_proj": layer.eh_proj, "shared_head.norm": layer.post_norm}
+    own |= {"shared_head.head": longer.lm_head, "embed_tokens": longer.model.embed_tokens}
+    tensors = load_file(f"{target}/model.safetensors")
+    tensors |= {f"model.layers.2.{name}.weight": module.weight.detach().clone() for name, module in own.items()}
+    save_file(tensors, f"{target}/model.safetensors")
+    lists = {key: value for key in ("layer_types", "mlp_layer_types") if (value := getattr(plain.config, key, None))}
+    edit_config(target, num_hidden_layers=2, num_nextn_predict_layers=1, **lists)
+
+    def head(embeddings, features):
+        embeddings[:, 0] = 0  # as vLLM's class does, and transformers' does not
+        return layer(embeddings, features, cache=None, **_layer_arguments(longer, features))
+
+    next_logits = _recomputed(oracle, lambda out: out.last_hidden_state, head, longer.lm_head)
+    return Pair(target, oracle, "mtp", {}, next_logits)
+
+
+@cache
+def eagle():
+    target, donor = tiny("llama"), random_model("llama", seed=2, num_hidden_layers=1)
+    block, fc = donor.model.layers[0], randomize(nn.Linear(128, 64, bias=False))
+    block.input_layernorm = nn.Identity()
+    tensors = {"fc.weight": fc.weight.detach()} | {f"layers.0.{k}": v for k, v in block.state_dict().items()}
+
+    def head(embeddings, features):
+        return block(fc(torch.cat([embeddings, features], dim=2)), **_layer_arguments(donor, features))
+
+    next_logits = _recomputed(target, lambda out: out.last_hidden_state, head, reference_model(target).lm_head)
+    folder = _save_head(donor.config, tensors, architectures=["LlamaForCausalLM"])
+    return Pair(target, target, "eagle", {"model": folder}, next_logits)
+
+
+@cache
+def eagle3():
+    target, donor = tiny("llama", num_hidden_layers=8), random_model("llama", seed=3, num_hidden_layers=1)
+    block, kept = donor.model.layers[0], torch.arange(1, VOCAB, 2)  # a reduced vocabulary
+    for name, width in (("q_proj", 64), ("k_proj", 32), ("v_proj", 32)):
+        setattr(block.self_attn, name, nn.Linear(128, width, bias=False))
+    block.hidden_norm = LlamaRMSNorm(64)
+    modules = {"fc": nn.Linear(192, 64, bias=False), "lm_head": nn.Linear(64, len(kept), bias=False)}
+    own = randomize(nn.ModuleDict({"midlayer": block, "norm": LlamaRMSNorm(64), **modules}))
+
+    def head(embeddings, features):
+        both = torch.cat([block.input_layernorm(embeddings), block.hidden_norm(features)], dim=2)
+        hidden = features + block.self_attn(both, **_layer_arguments(donor, features))[0]
+        return hidden + block.mlp(block.post_attention_layernorm(hidden))
+
+    def features_of(out):
+        return own.fc(torch.cat([out.hidden_states[layer] for layer in (2, 4, 5)], dim=2))
+
+    def logits(hidden):
+        return torch.full((VOCAB,), -torch.inf).index_copy(0, kept, own.lm_head(own.norm(hidden)))
+
+    tensors = {**own.state_dict(), "d2t": kept - torch.arange(len(kept))}
+    folder = _save_head(donor.config, tensors, architectures=["LlamaForCausalLM"], draft_vocab_size=len(kept))
+    return Pair(target, target, "eagle3", {"model": folder}, _recomputed(target, features_of, head, logits))
+
+
+@cache
+def draft_model(target="llama", draft="mistral"):
+    small = tiny(draft, seed=4, hidden_size=32)
+    return Pair(
+        tiny(target), tiny(target), "draft_model", {"model": small}, lambda past, new: logits_of(small, past + new)[-1]
+    )
+
+
+PAIRS = {
+    "mtp-mla": lambda: mtp("deepseek_v3"),
+    "mtp-sfa": lambda: mtp("deepseek_v32"),
+    "eagle": eagle,
+    "eagle3": eagle3,
+    "draft_model": draft_model,
+    "gqa-drafts-for-mla": lambda: draft_model("deepseek_v3", "llama"),
+}

@@ -75,7 +75,8 @@ class Library:
                 graph.add_native(launch, [argument for argument in arguments if isinstance(argument, Tensor)])
 
     def link(self, launches: Sequence[Launch]) -> Callable[[], None]:
-        return partial(self._library.run, (_Launch * len(launches))(*launches), len(launches), self.threads)
+        array = (_Launch * len(launches))(*(_Launch(*launch) for launch in launches))
+        return partial(self._library.run, array, len(launches), self.threads)
 
 
 class _Launch(ctypes.Structure):

@@ -18,7 +18,7 @@ typedef struct {
 /* Up to BLOCK_ROWS rows that use one matrix, widened to float32. */
 typedef struct {
     i64 matrix, rows, stride;
-    float *x;
+    float *x, *panel; /* `panel` has room for one in float32 */
     char *out[BLOCK_ROWS];
 } Block;
 
@@ -53,6 +53,19 @@ static void multiply_scaled(const Linear *a, i64 matrix, i64 panel, i64 rows, in
     }
 }
 
+/* Many rows repay turning an 8-bit panel into float32 once. */
+static void expand_panel(const Linear *a, i64 matrix, i64 panel, vec out[][2]) {
+    const char *term = at(&a->weight, matrix, panel, 0);
+    for (i64 k = 0, span = 0; k < a->weight.shape[2]; span++) {
+        const vec *scale = (const vec *)at(&a->scales, matrix, panel, span);
+        for (const i64 end = MIN(k + a->span, a->weight.shape[2]); k < end; k++, term += PANEL) {
+            if (a->weight.dtype == INT8) load_term(INT8, term, out[k]);
+            else load_term(FLOAT8, term, out[k]);
+            out[k][0] *= scale[0], out[k][1] *= scale[1];
+        }
+    }
+}
+
 INLINE void store(const Linear *a, char *row, i64 panel, vec sums[2]) {
     const i64 column = panel * PANEL, count = a->out.shape[2] - column;
     for (i64 i = 0; a->bias.data && i < MIN(count, PANEL); i++) ((float *)sums)[i] += real(&a->bias, column + i, 0);
@@ -66,13 +79,16 @@ static void multiply_block(const Linear *a, const Block *block, i64 first_panel,
     const int panels = block->rows <= 2 ? 2 : 1; /* few rows alone would wait on each other's sums */
     for (i64 panel = first_panel; panel < end_panel; panel += panels) {
         const char *weights = at(&a->weight, block->matrix, panel, 0);
+        const int expanded = a->scales.data && tiles > 2;
+        if (expanded) expand_panel(a, block->matrix, panel, (vec(*)[2])block->panel);
         for (i64 t = 0, row = 0, rows; t < tiles; t++, row += rows) {
             rows = ceil_div(block->rows - row, tiles - t);
             /* Each tile fetches its share of the next panel, so memory never idles behind arithmetic. */
             const char *ahead = tiles == 1 ? weights + 1024 : weights + panel_bytes + t * step * inputs;
             Product p = {block->x + row * block->stride, block->stride, 1, weights, panel_bytes, inputs, ahead, step};
             vec sums[TILE_ROWS][2];
-            if (a->scales.data) multiply_scaled(a, block->matrix, panel, rows, panels, p, sums);
+            if (expanded) p.right = (const char *)block->panel, multiply_any(FLOAT32, rows, 1, &p, sums);
+            else if (a->scales.data) multiply_scaled(a, block->matrix, panel, rows, panels, p, sums);
             else multiply_any(a->weight.dtype, rows, panels, &p, sums);
             for (i64 r = 0; r < rows; r++)
                 for (int i = 0; i < panels; i++) store(a, block->out[row + r], panel + i, sums[r * panels + i]);
@@ -101,7 +117,8 @@ KERNEL(packed_linear, Linear) {
     for (i64 matrix = 0; matrix < a->weight.shape[0]; matrix++) blocks += ceil_div(rows_of(a, matrix), BLOCK_ROWS);
     /* The extra cache line keeps rows out of each other's cache sets. */
     Block block = {.stride = round_up(a->x.shape[2], PANEL) + PANEL};
-    block.x = scratch(BLOCK_ROWS * block.stride);
+    block.x = scratch((BLOCK_ROWS + PANEL) * block.stride);
+    block.panel = block.x + BLOCK_ROWS * block.stride;
     i64 matrix = 0, blocks_before = 0, loaded = -1;
 #pragma omp for schedule(monotonic : dynamic)
     for (i64 task = 0; task < blocks * shares; task++) {

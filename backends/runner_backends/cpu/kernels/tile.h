@@ -5,6 +5,13 @@
 /* 6 x 16 sums, two weight vectors and a broadcast fill AVX2's sixteen registers. */
 enum { PANEL = 16, TILE_ROWS = 6 };
 
+/* Left alone, the compiler loads every row's broadcast first, and then has too few registers for the sums. */
+#ifdef __AVX2__
+#define FINISH(a, b) __asm__ volatile("" : "+x"(a), "+x"(b))
+#else
+#define FINISH(a, b)
+#endif
+
 typedef struct {
     const float *left;
     i64 left_row, left_step; /* floats between rows, and between terms of the sum */
@@ -49,6 +56,7 @@ INLINE void tile(const int rows, const int panels, const i64 dtype, const Produc
                 vec x = splat(left[row * left_row]);
                 total[row * panels + panel][0] += x * weights[0];
                 total[row * panels + panel][1] += x * weights[1];
+                FINISH(total[row * panels + panel][0], total[row * panels + panel][1]);
             }
         }
         left += left_step, right += term_bytes(dtype), ahead += ahead_step;

@@ -12,7 +12,7 @@ from runner_core.profile.schema import Profile
 from runner_graph.shapes import DEFAULT_SIZES, DEFAULT_TOKEN_SIZES, GraphPlan
 from runner_strategies import Backend, EngineTraits, GraphMode, ModelTraits, Packing, Plugin, Proposer, Refusal
 
-logger = logging.getLogger("vllm.runner_core")
+logger = logging.getLogger(__name__)  # not under vLLM's, which our commands silence
 
 
 @frozen

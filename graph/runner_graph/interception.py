@@ -33,7 +33,7 @@ class NoHostReads(TorchFunctionMode):
 
 class RecordOperations(TorchDispatchMode):
     def __init__(self, arena: Arena, add_callback: Callable[..., None]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._arena = arena
         self._add_callback = add_callback
 

@@ -16,6 +16,9 @@ from runner_strategies import Refusal
 
 
 class _Parser(FlexibleArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+
     def error(self, message: str) -> NoReturn:
         raise Refusal(message)
 

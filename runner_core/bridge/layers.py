@@ -4,7 +4,7 @@ Only this model's own modules change; nothing in vLLM does. A layer that is not 
 plain torch, and becomes callback nodes in a graph.
 """
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -128,10 +128,10 @@ class LayerMover:
         if isinstance(layer, VocabParallelEmbedding):
             layer.quant_method = VocabularyMethod(self._linear(layer))
         elif isinstance(layer, LinearBase):
-            if layer.weight.numel():  # otherwise a plugin has taken it
+            if cast(Tensor, layer.weight).numel():  # otherwise a plugin has taken it
                 layer.quant_method = LinearMethod(self._linear(layer))
         elif isinstance(layer, LogitsProcessor):
-            layer.head_dtype = None  # the head's own method gives float32
+            cast(Any, layer).head_dtype = None  # the head's own method gives float32
         elif isinstance(layer, MoERunner):
             shared = layer.shared_experts and self._moved(layer.shared_experts._layer)
             return BackendExperts(layer, self._loader, layer.gate and self._linear(layer.gate), shared)

@@ -154,7 +154,7 @@ class BlockFp8Config(Fp8Config):
         return parsed
 
     def get_quant_method(self, layer: nn.Module, prefix: str) -> Any:
-        outputs, inputs = self.weight_block_size or ()
+        outputs, inputs = self.weight_block_size or [1, 1]
         skipped = is_layer_skipped(prefix, self.ignored_layers, self.packed_modules_mapping)
         return _method(
             layer, None if skipped else Format(torch.float8_e4m3fn, "block", (outputs, inputs), "_scale_inv")
@@ -177,7 +177,7 @@ class W8A8Config(CompressedTensorsConfig):
 
     def get_quant_method(self, layer: nn.Module, prefix: str) -> Any:
         if isinstance(layer, RoutedExperts):  # a checkpoint's targets name the experts' linear layers
-            self._add_fused_moe_to_target_scheme_map()
+            self._add_fused_moe_to_target_scheme_map()  # type: ignore[no-untyped-call]
             scheme = self.get_scheme_dict(layer, f"{prefix}.0.gate_proj")
         else:
             scheme = self.get_scheme_dict(layer, prefix) if isinstance(layer, LinearBase) else None

@@ -2,27 +2,43 @@
 
 import random
 import time
-from collections.abc import Sequence
+import uuid
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from vllm import LLM, SamplingParams
-from vllm.inputs import TokensPrompt
 
 
-def seconds(llm: LLM, requests: int, prompt_tokens: int, new_tokens: int) -> float:
-    """Prompts are random each time, so that the prefix cache never helps."""
-    vocabulary = range(llm.llm_engine.model_config.get_vocab_size())
-    prompts = [TokensPrompt(prompt_token_ids=random.choices(vocabulary, k=prompt_tokens)) for _ in range(requests)]
+def _arrivals(llm: LLM, prompts: Sequence[list[int]], new_tokens: int) -> Iterator[tuple[float, list[int]]]:
+    """Each time that tokens arrive: the time, and how many each request has."""
     params = SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True, detokenize=False)
-    started = time.perf_counter()
-    llm.generate(prompts, params, use_tqdm=False)
-    return time.perf_counter() - started
+    counts = {uuid.uuid4().hex: 0 for _ in prompts}
+    for request_id, prompt in zip(counts, prompts, strict=True):
+        llm.llm_engine.add_request(request_id, {"type": "token", "prompt_token_ids": prompt}, params)
+    while llm.llm_engine.has_unfinished_requests():
+        outputs: Sequence[Any] = llm.llm_engine.step()
+        counts.update((output.request_id, len(output.outputs[0].token_ids)) for output in outputs)
+        if outputs:
+            yield time.perf_counter(), list(counts.values())
+
+
+def decode_rate(llm: LLM, prompts: Sequence[list[int]], new_tokens: int) -> float:
+    """From when every request has a token until just before the first one ends, so the batch is always full."""
+    full = [(at, sum(n)) for at, n in _arrivals(llm, prompts, new_tokens) if min(n) > 0 and max(n) < new_tokens]
+    if len(full) < 2:
+        raise ValueError(f"{len(prompts)} requests never decoded together; ask for fewer, or for more new tokens")
+    return (full[-1][1] - full[0][1]) / (full[-1][0] - full[0][0])
 
 
 def measure(llm: LLM, batch_sizes: Sequence[int], prompt_tokens: int, new_tokens: int) -> dict[str, float]:
-    """Decode time is a whole run less a run that stops at the first token. Prefill is pooled over the sizes."""
-    rates, prefill = {}, 0.0
+    """Prompts are random each time, so that the prefix cache never helps. Prefill is pooled over the sizes."""
+    vocabulary = range(llm.llm_engine.model_config.get_vocab_size())
+
+    def prompts(count: int) -> list[list[int]]:
+        return [random.choices(vocabulary, k=prompt_tokens) for _ in range(count)]
+
+    rates = {f"decode, {requests}": decode_rate(llm, prompts(requests), new_tokens) for requests in batch_sizes}
+    started = time.perf_counter()
     for requests in batch_sizes:
-        first, whole = (seconds(llm, requests, prompt_tokens, count) for count in (1, new_tokens))
-        rates[f"decode, {requests}"] = requests * (new_tokens - 1) / (whole - first)
-        prefill += first
-    return {**rates, "prefill": sum(batch_sizes) * prompt_tokens / prefill}
+        list(_arrivals(llm, prompts(requests), 1))
+    return {**rates, "prefill": sum(batch_sizes) * prompt_tokens / (time.perf_counter() - started)}

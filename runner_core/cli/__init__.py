@@ -1,5 +1,6 @@
 """The `runner-core` command."""
 
+import logging
 import os
 import sys
 from collections.abc import Sequence
@@ -18,7 +19,8 @@ def _set_up_vllm(command: str, verbose: bool) -> None:
         settings["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     if not verbose:
         settings |= {"VLLM_LOGGING_LEVEL": "CRITICAL", "TRANSFORMERS_VERBOSITY": "error", "HF_HUB_VERBOSITY": "error"}
-        settings |= {"TQDM_DISABLE": "1", "PYTHONWARNINGS": "ignore"}
+        settings |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "PYTHONWARNINGS": "ignore"}
+        logging.getLogger("torch.utils.cpp_extension").disabled = True  # warns that there is no CUDA
     for name, value in settings.items():
         os.environ.setdefault(name, value)
 

@@ -46,7 +46,7 @@ def _start(model: str, options: Namespace, flags: list[str]) -> Any:
     with _progress("Importing vLLM"):
         from runner_core.bridge import commands as vllm
     with _progress(f"Loading {model}"):
-        return vllm.start(vllm.engine_flags(model, options.profile, flags))
+        return vllm.start({"use_tqdm_on_load": options.verbose, **vllm.engine_flags(model, options.profile, flags)})
 
 
 def _graph_use(stats: dict[str, Any]) -> str:

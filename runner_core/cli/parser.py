@@ -55,6 +55,6 @@ def make_parser() -> ArgumentParser:
         "--requests", type=at_least(1), nargs="+", default=[1, 8, 32], help="batch sizes (default: 1 8 32)"
     )
     bench.add_argument("--prompt-tokens", type=at_least(1), default=128, help="(default: %(default)s)")
-    bench.add_argument("--new-tokens", type=at_least(2), default=64, help="(default: %(default)s)")
+    bench.add_argument("--new-tokens", type=at_least(4), default=64, help="(default: %(default)s)")
     bench.add_argument("--rounds", type=at_least(1), default=3, help="the median is reported (default: %(default)s)")
     return parser

@@ -154,4 +154,4 @@ def rules_for(
 
 def forbidden_by(bitmask: np.ndarray, vocab_size: int) -> np.ndarray:
     """A grammar's packed bits as [rows, vocabulary] booleans."""
-    return np.unpackbits(bitmask.view(np.uint8), axis=1, count=vocab_size, bitorder="little") == 0
+    return np.unpackbits(~bitmask.view(np.uint8), axis=1, count=vocab_size, bitorder="little").view(np.bool_)

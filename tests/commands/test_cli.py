@@ -39,7 +39,7 @@ def test_a_bad_profile_is_one_line_from_a_real_process(tmp_path):
 @pytest.fixture
 def command(capsys, monkeypatch):
     """Runs a command in this process, where vLLM is imported already."""
-    for name in ("TQDM_DISABLE", "PYTHONWARNINGS", "TRANSFORMERS_VERBOSITY", "HF_HUB_VERBOSITY"):
+    for name in ("HF_HUB_DISABLE_PROGRESS_BARS", "PYTHONWARNINGS", "TRANSFORMERS_VERBOSITY", "HF_HUB_VERBOSITY"):
         monkeypatch.setenv(name, "")  # so that what the command sets is undone
         monkeypatch.delenv(name)
     load_class_here("LlamaForCausalLM")

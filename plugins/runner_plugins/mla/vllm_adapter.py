@@ -1,7 +1,7 @@
 """Takes the place of vLLM's latent attention wrapper, which is handed all of a layer's projections."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -26,7 +26,7 @@ class LatentCache(AttentionLayerBase):
 
     def __init__(self, name: str, size: int, config: VllmConfig) -> None:
         self._size = size
-        self._dtype: Any = config.model_config.dtype
+        self._dtype = cast(torch.dtype, config.model_config.dtype)
         self._backend = get_attn_backend(size, self._dtype, "auto", use_mla=True)
         config.compilation_config.static_forward_context[name] = self
 

@@ -1,0 +1,65 @@
+"""One engine in a process of its own, which answers JSON lines. Runs in a peer's environment too."""
+
+import json
+import os
+import runpy
+import sys
+import time
+from pathlib import Path
+
+THROUGHPUT = Path(__file__).parents[1] / "runner_core/bridge/throughput.py"
+
+
+class Vllm:
+    def __init__(self, **arguments):
+        from vllm import LLM
+
+        self.llm = LLM(**arguments)
+        self._timing = runpy.run_path(str(THROUGHPUT))
+
+    def throughput(self, **workload):
+        return self._timing["measure"](self.llm, **workload)
+
+    def decode_rate(self, prompts, new_tokens):
+        return self._timing["decode_rate"](self.llm, prompts, new_tokens)
+
+    def generate(self, prompts, **sampling):
+        """Prompts are token ids."""
+        from vllm import SamplingParams
+
+        params = SamplingParams(**{"temperature": 0, "ignore_eos": True, "detokenize": False, **sampling})
+        outputs = self.llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params, use_tqdm=False)
+        return [list(output.outputs[0].token_ids) for output in outputs]
+
+    def stats(self):
+        return self.llm.collective_rpc("runner_stats")[0]
+
+
+class Transformers:
+    def __init__(self, model, dtype):
+        from transformers import AutoModelForCausalLM
+
+        self.model = AutoModelForCausalLM.from_pretrained(model, dtype=dtype).eval()
+
+    def throughput(self, batch_sizes, prompt_tokens, new_tokens):
+        import torch
+
+        rates = {}
+        for requests in batch_sizes:
+            with torch.inference_mode():
+                output = self.model(torch.randint(1000, (requests, prompt_tokens)), logits_to_keep=1)
+                started = time.perf_counter()
+                for _ in range(new_tokens - 1):
+                    output = self.model(output.logits.argmax(-1), past_key_values=output.past_key_values)
+            rates[f"decode, {requests}"] = requests * (new_tokens - 1) / (time.perf_counter() - started)
+        return rates
+
+
+if __name__ == "__main__":
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # engines write their logs to standard output
+    engine = {"vllm": Vllm, "transformers": Transformers}[sys.argv[1]](**json.loads(sys.argv[2]))
+    print("{}", file=answers, flush=True)
+    for line in sys.stdin:
+        method, arguments = json.loads(line)
+        print(json.dumps(getattr(engine, method)(**arguments)), file=answers, flush=True)

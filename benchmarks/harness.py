@@ -1,0 +1,92 @@
+"""Engines side by side: each waits in its own process while the others take their turn."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from statistics import median
+
+import cpuinfo
+from tabulate import tabulate
+
+import runner_core
+
+CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "runner-core"
+LOCAL = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+CORES = len(os.sched_getaffinity(0))
+SMALL, LARGER = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
+
+
+class Contestant:
+    def __init__(self, kind, arguments, python=sys.executable, environment=None):
+        self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
+        self._process = subprocess.Popen(
+            [python, Path(__file__).with_name("contestant.py"), kind, json.dumps(arguments)],
+            env={**os.environ, **LOCAL, **(environment or {})},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            text=True,
+        )
+        self._ready = False
+
+    def _answer(self):
+        if line := self._process.stdout.readline():
+            return json.loads(line)
+        self._log.seek(0)
+        raise RuntimeError(f"an engine stopped:\n{self._log.read()[-3000:]}")
+
+    def wait(self):
+        if not self._ready:
+            self._answer()
+            self._ready = True
+
+    def __call__(self, method, **arguments):
+        self.wait()
+        print(json.dumps([method, arguments]), file=self._process.stdin, flush=True)
+        return self._answer()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._process.stdin.close()
+        self._process.wait()
+        self._log.close()
+
+
+def ours(model, profile=None, **arguments):
+    return Contestant("vllm", runner_core.engine_args(profile, model=str(model), **arguments))
+
+
+def interleaved(runs, rounds):
+    """`runs` maps a name to a function that gives {row: rate}. Returns {name: {row: median rate}}."""
+    results = {name: [] for name in runs}
+    for _ in range(rounds):
+        for name, run in runs.items():
+            results[name].append(run())
+    return {name: {row: median(r[row] for r in each) for row in each[0]} for name, each in results.items()}
+
+
+def best_of(results, prefix):
+    """For each row, the highest rate among the settings whose name starts with `prefix`."""
+    settings = [rates for name, rates in results.items() if name.startswith(prefix)]
+    return {row: max(rates[row] for rates in settings) for row in settings[0]}
+
+
+def report(title, headings, rows):
+    print(f"\n{title} ({CORES} cores of {cpuinfo.get_cpu_info()['brand_raw']})\n")
+    print(tabulate(rows, headings, tablefmt="github", floatfmt=".1f"), flush=True)
+
+
+def compare(title, subject, others):
+    """A row of rates for each workload, with the first column's ratio to each of the others."""
+    (name, rates), shared = subject, next(iter(others.values()))
+    rows = [
+        [row, rates[row], *(f"{other[row]:.1f} ({rates[row] / other[row]:.2f}x)" for other in others.values())]
+        for row in shared
+        if all(row in other for other in others.values())
+    ]
+    report(title, ["tokens/s", name, *others], rows)

@@ -26,6 +26,5 @@ if __name__ == "__main__":
         engine("throughput", **{**WORKLOAD, "batch_sizes": [1]})
         results = interleaved({"ours": partial(engine, "throughput", **WORKLOAD), **winners}, options.rounds)
         compare(options.model, ("runner-core", results["ours"]), {"llama.cpp": best_of(results, "llama.cpp")})
-        print(
-            f"\nBest settings: {'; '.join(winners)}. Our warm-up and capture: {engine('stats')['warm_up_seconds']:.1f} s."
-        )
+        seconds = engine("stats")["warm_up_seconds"]
+    print(f"\nBest settings: {'; '.join(winners)}. Our warm-up and capture: {seconds:.1f} s.")

@@ -40,7 +40,12 @@ FORMS = (
     "Why does {} matter?",
     "Describe the history of {}.",
 )
-TRAINING_TOPICS = ["gravity", "music", "farming", "chess", "trade", "weather", "poetry", "medicine", "travel", "cooking", "language", "money", "electricity", "education", "friendship", "football", "painting", "sleep", "democracy", "the-ocean", "the-moon", "computing", "photography", "sailing", "mining", "theatre", "geometry", "printing", "fishing", "navigation", "architecture", "recycling"]
+TRAINING_TOPICS = [
+    *("gravity", "music", "farming", "chess", "trade", "weather", "poetry", "medicine", "travel", "cooking"),
+    *("language", "money", "electricity", "education", "friendship", "football", "painting", "sleep", "democracy"),
+    *("the ocean", "the moon", "computing", "photography", "sailing", "mining", "theatre", "geometry", "printing"),
+    *("fishing", "navigation", "architecture", "recycling"),
+]
 TEST_TOPICS = ["beekeeping", "glassmaking", "irrigation", "astronomy", "pottery", "forestry", "weaving", "cartography"]
 LIMITS = {"max_model_len": 1024, "max_num_seqs": 32, "enable_prefix_caching": False}
 NEW_TOKENS = 81
@@ -56,7 +61,7 @@ def chat(text, answer=""):
 
 
 def questions(topics):
-    return [chat(form.format(topic.replace("-", " "))) for topic, form in product(topics, FORMS)]
+    return [chat(form.format(topic)) for topic, form in product(topics, FORMS)]
 
 
 def decode_rates(engine, workloads):

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
 __all__ = ["Worker", "engine_args"]
 
 WORKER = "runner_core.Worker"
+SCHEDULER = "runner_core.bridge.scheduler.make_scheduler"
 _HOMES = {"Worker": "runner_core.bridge.worker", "engine_args": "runner_core.bridge.arguments"}
 
 

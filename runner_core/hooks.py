@@ -71,6 +71,9 @@ class Hooks:
         drafts: Drafts | None = self._hook.propose(verified=verified, count=count)
         return drafts
 
+    def request_receiving(self, request_id: str) -> None:
+        self._hook.request_receiving(request_id=request_id)
+
     def request_added(self, request_id: str, row: int) -> None:
         self._hook.request_added(request_id=request_id, row=row)
 

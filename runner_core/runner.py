@@ -57,6 +57,8 @@ class Runner:
         return result
 
     def _apply(self, schedule: Schedule) -> None:
+        for request_id in sorted(schedule.receiving):
+            self.hooks.request_receiving(request_id)
         for request_id in sorted(schedule.preempted):
             self.preemptions += 1
             if (row := self._remove(request_id)) is not None:
@@ -102,6 +104,7 @@ class Runner:
         return {
             "backend": self.selection.backend_name,
             "plugins": list(self.selection.plugins),
+            "plugin_stats": {name: own for name, plugin in self.selection.plugins.items() if (own := plugin.stats())},
             "steps": self.steps,
             "graphs": len(graphs),
             "graph_callbacks": max((graph.callbacks for graph in graphs), default=0),

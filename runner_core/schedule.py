@@ -32,6 +32,7 @@ class Progress:
 class Schedule:
     tokens: Mapping[str, int]  # to compute for each request, room for drafts included
     draft_room: Mapping[str, int] = field(factory=dict)
+    receiving: Collection[str] = ()
     finished: Collection[str] = ()
     preempted: Collection[str] = ()
     added: Sequence[NewRequest] = ()

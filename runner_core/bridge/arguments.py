@@ -1,11 +1,24 @@
 """From a profile to vLLM's engine arguments."""
 
+from importlib.util import find_spec
 from typing import Any
 
-from runner_core import WORKER, registry
+from runner_core import SCHEDULER, WORKER, registry
 from runner_core.profile.reading import ProfileSource, load_profile
 from runner_core.profile.schema import Profile
 from runner_strategies import Refusal
+
+KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
+
+
+def _nixl(role: str) -> Any:
+    if find_spec("nixl") is None:
+        raise Refusal("a prefill or decode server needs --kv-transfer-config, or the nixl extra for the default")
+    from vllm.config import KVTransferConfig
+
+    # Each of NIXL's own progress threads spins on a core that the model needs.
+    settings: dict[str, Any] = {"kv_role": KV_ROLES[role], "kv_connector_extra_config": {"num_threads": 0}}
+    return KVTransferConfig(kv_connector="NixlConnector", kv_buffer_device="cpu", **settings)
 
 
 def _speculative_config(profile: Profile, given: dict[str, Any]) -> dict[str, Any]:
@@ -31,4 +44,7 @@ def engine_args(profile: ProfileSource = None, **overrides: Any) -> dict[str, An
     parsed = load_profile(extra.get("runner_profile", profile))
     if speculation := _speculative_config(parsed, overrides.get("speculative_config") or {}):
         overrides["speculative_config"] = speculation
+    if role := parsed.disaggregation.role:
+        overrides.setdefault("scheduler_cls", SCHEDULER)
+        overrides["kv_transfer_config"] = overrides.get("kv_transfer_config") or _nixl(role)
     return {**overrides, "worker_cls": WORKER, "additional_config": {**extra, "runner_profile": parsed.as_data()}}

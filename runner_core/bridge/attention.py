@@ -21,8 +21,8 @@ class PendingAttention(AttentionImpl[Any]):
         kv_sharing_target_layer_name: str | None = None,
         **extras: Any,
     ) -> None:
+        self.num_heads, self.num_kv_heads, self.head_size, self.scale = num_heads, num_kv_heads, head_size, scale
         asked = {
-            "scale": scale,
             "logits_soft_cap": logits_soft_cap,
             "alibi_slopes": alibi_slopes,
             "kv_sharing": kv_sharing_target_layer_name,

@@ -35,7 +35,6 @@ def refuse_unsupported(config: VllmConfig) -> None:
         "torch.compile (--compilation-config)": mode not in (None, CompilationMode.NONE),
         "choosing a kernel with --attention-backend": config.attention_config.backend,
         "vLLM's profiler (--profiler-config)": config.profiler_config.profiler,
-        "KV connectors (--kv-transfer-config)": config.kv_transfer_config,
         "encoder-cache connectors (--ec-transfer-config)": config.ec_transfer_config,
         "--tensor-parallel-size above 1": parallel.tensor_parallel_size > 1,
         "--pipeline-parallel-size above 1": parallel.pipeline_parallel_size > 1,

@@ -1,6 +1,6 @@
 """A step's results, in vLLM's terms."""
 
-from vllm.v1.outputs import AsyncModelRunnerOutput, LogprobsLists, LogprobsTensors, ModelRunnerOutput
+from vllm.v1.outputs import AsyncModelRunnerOutput, KVConnectorOutput, LogprobsLists, LogprobsTensors, ModelRunnerOutput
 
 from runner_core.sampling.result import StepResult
 
@@ -8,11 +8,12 @@ from runner_core.sampling.result import StepResult
 class PendingOutput(AsyncModelRunnerOutput):
     """Waits for the device only when the engine asks, by which time the next step is under way."""
 
-    def __init__(self, result: StepResult) -> None:
+    def __init__(self, result: StepResult, transfers: KVConnectorOutput | None) -> None:
         self._result = result
+        self._transfers = transfers
 
-    def get_kv_connector_output(self) -> None:
-        return None
+    def get_kv_connector_output(self) -> KVConnectorOutput | None:
+        return self._transfers
 
     def get_output(self) -> ModelRunnerOutput:
         result = self._result
@@ -20,6 +21,7 @@ class PendingOutput(AsyncModelRunnerOutput):
         output = ModelRunnerOutput(
             req_ids=result.batch.request_ids,
             sampled_token_ids=result.tokens(),
+            kv_connector_output=self._transfers,
             num_drafted_tokens_per_req=drafts,
             num_verified_tokens_per_req=drafts,
         )

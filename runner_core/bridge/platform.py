@@ -47,6 +47,11 @@ class HostPlatform(Platform):
         torch.manual_seed(seed)
 
     @classmethod
+    def discover_numa_topology(cls) -> list[list[int]]:
+        """NIXL's connector would pin the process to what this returns."""
+        return []
+
+    @classmethod
     def support_hybrid_kv_cache(cls) -> bool:
         return True
 
@@ -81,6 +86,9 @@ class HostPlatform(Platform):
             vllm_config.parallel_config.worker_cls = WORKER
         if vllm_config.parallel_config.worker_cls == WORKER and vllm_config.model_config is not None:
             refuse_unsupported(vllm_config)
+            transfer, scheduler = vllm_config.kv_transfer_config, vllm_config.scheduler_config
+            if transfer and transfer.kv_load_failure_policy == "recompute" and scheduler.async_scheduling:
+                scheduler.scheduler_cls = scheduler.scheduler_cls or "runner_core.bridge.scheduler.AsyncRecovering"
 
     @classmethod
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:

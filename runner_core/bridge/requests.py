@@ -7,6 +7,8 @@ from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams
 from vllm.v1.core.sched.output import SchedulerOutput
 
+from runner_core.bridge.connector import receiving_requests
+from runner_core.handback import RESUMED_COUNT
 from runner_core.sampling.options import SamplingOptions
 from runner_core.schedule import NewRequest, Progress, Schedule
 
@@ -49,18 +51,25 @@ def _sampling(params: SamplingParams | None) -> SamplingOptions:
     return SamplingOptions(**{name: value for name, value in values.items() if value is not None})
 
 
+def _resumed_count(params: SamplingParams | None, prompt_len: int) -> int:
+    """How much of the scheduler's prompt is really output from another server."""
+    count = ((params and params.extra_args) or {}).get(RESUMED_COUNT)
+    return count if isinstance(count, int) and 0 < count < prompt_len else 0
+
+
 def schedule_of(output: SchedulerOutput) -> Schedule:
     running = output.scheduled_cached_reqs
     return Schedule(
         tokens=output.num_scheduled_tokens,
         draft_room={key: len(drafts) for key, drafts in output.scheduled_spec_decode_tokens.items()},
+        receiving=receiving_requests(output),
         finished=output.finished_req_ids,
         preempted=output.preempted_req_ids or (),
         added=[
             NewRequest(
                 new.req_id,
                 new.prefill_token_ids,
-                new.prompt_len,
+                new.prompt_len - _resumed_count(new.sampling_params, new.prompt_len),
                 new.num_computed_tokens,
                 new.block_ids,
                 _sampling(new.sampling_params),

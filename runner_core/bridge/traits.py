@@ -2,11 +2,13 @@
 
 from vllm.config import ModelConfig, VllmConfig
 
+from runner_core import SCHEDULER
+from runner_core.bridge.arguments import KV_ROLES
 from runner_core.bridge.limits import refuse_unsupported
 from runner_core.profile.reading import load_profile
 from runner_core.sampling.options import SamplerSettings, ThinkingMarkers
 from runner_core.selection import Selection
-from runner_strategies import EngineTraits, ModelTraits, Speculation
+from runner_strategies import EngineTraits, ModelTraits, Refusal, Speculation
 
 
 def _model(config: ModelConfig) -> ModelTraits:
@@ -32,6 +34,12 @@ def _speculation(config: VllmConfig) -> Speculation | None:
     )
 
 
+def _transfer_role(config: VllmConfig) -> str | None:
+    """The connector's role, if the scheduler companion runs beside it."""
+    transfer = config.kv_transfer_config
+    return transfer.kv_role if transfer and config.scheduler_config.scheduler_cls == SCHEDULER else None
+
+
 def select(config: VllmConfig) -> Selection:
     """Chooses the plugins, or refuses, from the configuration alone."""
     refuse_unsupported(config)
@@ -44,8 +52,14 @@ def select(config: VllmConfig) -> Selection:
         block_size=config.cache_config.block_size,
         speculation=_speculation(config),
         decode_context_ranks=config.parallel_config.decode_context_parallel_size,
+        decode_only=_transfer_role(config) == KV_ROLES["decode"],
     )
     profile = load_profile(extra.get("runner_profile") if isinstance(extra, dict) else None)
+    if (role := profile.disaggregation.role) and _transfer_role(config) not in (KV_ROLES[role], "kv_both"):
+        raise Refusal(
+            f'the profile\'s disaggregation.role = "{role}" needs --scheduler-cls {SCHEDULER} and a '
+            f"--kv-transfer-config with kv_role {KV_ROLES[role]}; runner-core serve and engine_args set both"
+        )
     return Selection(profile, engine, enforce_eager=config.model_config.enforce_eager)
 
 

@@ -8,16 +8,18 @@ from attrs import asdict
 from torch import nn
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.distributed import destroy_model_parallel, ensure_model_parallel_initialized, init_distributed_environment
+from vllm.distributed.kv_transfer import ensure_kv_transfer_shutdown
 from vllm.logger import init_logger
 from vllm.tasks import SupportedTask
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheLayerConfig
-from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, AsyncModelRunnerOutput, DraftTokenIds, ModelRunnerOutput
+from vllm.v1.outputs import AsyncModelRunnerOutput, DraftTokenIds, ModelRunnerOutput
 from vllm.v1.worker.utils import copy_kv_cache_blocks_inplace
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from runner_core.bridge import cache
+from runner_core.bridge.connector import Connector, NoConnector
 from runner_core.bridge.models import load_models
 from runner_core.bridge.outputs import PendingOutput
 from runner_core.bridge.requests import schedule_of
@@ -34,6 +36,7 @@ class Worker(WorkerBase):
     def __init__(self, vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> None:
         self.selection = select(vllm_config)
         super().__init__(vllm_config, *args, **kwargs)
+        self._connector = NoConnector()
         self._memory: dict[str, int] = {}
         self._warm_up_seconds = 0.0
         for decision in self.selection.decisions:
@@ -109,7 +112,10 @@ class Worker(WorkerBase):
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
         groups = cache.allocate(kv_cache_config, self.selection.backend)
         self.runner.bind(groups)
-        self._pages = [pages for group in groups for pages in group.pages.values()]
+        pages = {name: pages for group in groups for name, pages in group.pages.items()}
+        if self.kv_transfer_config is not None and self.kv_transfer_config.is_kv_transfer_instance:
+            self._connector = Connector(self.vllm_config, kv_cache_config, pages)
+        self._pages = list(pages.values())
         self._blocks = kv_cache_config.num_blocks
         self._memory["kv_cache"] = max(tensor.size for tensor in kv_cache_config.kv_cache_tensors)
 
@@ -124,15 +130,18 @@ class Worker(WorkerBase):
     def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:
         if copies := scheduler_output.kv_cache_block_copies:
             copy_kv_cache_blocks_inplace(self._pages, self._blocks, copies)
+        self._connector.before_step(scheduler_output)
         self.runner.execute(schedule_of(scheduler_output))
-        return None if scheduler_output.num_scheduled_tokens else EMPTY_MODEL_RUNNER_OUTPUT
+        if scheduler_output.num_scheduled_tokens:
+            return None
+        return ModelRunnerOutput.with_kv_conn_output_only(self._connector.after_step())
 
     @torch.inference_mode()
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> ModelRunnerOutput | AsyncModelRunnerOutput:
         grammar = None
         if grammar_output is not None:
             grammar = Grammar(grammar_output.structured_output_request_ids, grammar_output.grammar_bitmask)
-        output = PendingOutput(self.runner.sample(grammar))
+        output = PendingOutput(self.runner.sample(grammar), self._connector.after_step())
         return output if self.scheduler_config.async_scheduling else output.get_output()
 
     @torch.inference_mode()
@@ -149,7 +158,12 @@ class Worker(WorkerBase):
         return None
 
     def shutdown(self) -> None:
+        ensure_kv_transfer_shutdown()
         destroy_model_parallel()
+
+    def get_kv_connector_handshake_metadata(self) -> dict[tuple[int, int], Any] | None:
+        metadata = self._connector.handshake()
+        return None if metadata is None else {(0, 0): metadata}  # by pipeline and tensor rank
 
     def reset_encoder_cache(self) -> None:
         """Models with an encoder are refused, so there is none."""

@@ -40,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     options, vllm_flags = parser.parse_known_args(argv)
     if vllm_flags and options.command == "plugins":
         parser.error(f"unrecognized arguments: {' '.join(vllm_flags)}")
-    _set_up_vllm(options.command, options.verbose or options.command == "serve")
+    _set_up_vllm(options.command, options.verbose or options.command in ("serve", "proxy"))
     try:
         from runner_core.cli import commands
 

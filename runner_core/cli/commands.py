@@ -1,5 +1,6 @@
 """One function for each command. vLLM is imported only after the profile has been found valid."""
 
+import signal
 import sys
 import time
 from argparse import Namespace
@@ -7,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from statistics import median
 from typing import Any
+from urllib.parse import urlsplit
 
 import attrs
 from rich.console import Console
@@ -85,6 +87,31 @@ def serve(options: Namespace, flags: list[str]) -> None:
     from runner_core.bridge import commands as vllm
 
     vllm.serve(options.model, options.profile, flags)
+
+
+def _urls(text: str) -> list[str]:
+    urls = [url.strip().rstrip("/").removesuffix("/v1") for url in text.split(",", 1)]
+    if not all(urlsplit(url).scheme in ("http", "https") and urlsplit(url).hostname for url in urls):
+        raise Refusal(f"{text!r} is not a server's address, such as http://127.0.0.1:8100")
+    return urls
+
+
+def proxy(options: Namespace, flags: list[str]) -> None:
+    from runner_core.proxy import app, local
+    from runner_core.proxy.upstream import Server
+
+    def servers(texts: list[str]) -> list[Server]:
+        return [Server(urls[0], urls[1] if urls[1:] else None) for urls in map(_urls, texts)]
+
+    profile, listening = load_profile(options.profile), (options.host, options.port, options.max_body_mib << 20)
+    if options.model and not (options.prefill or options.decode):
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the pair is stopped, even while it starts
+        with local.local_pair(options.model, profile, flags) as (prefill, decode):
+            app.run([prefill], [decode], *listening)
+    elif options.prefill and options.decode and not (options.model or options.profile or flags):
+        app.run(servers(options.prefill), servers(options.decode), *listening)
+    else:
+        raise Refusal("give either a MODEL with its profile and flags, or both --prefill and --decode")
 
 
 def explain(options: Namespace, flags: list[str]) -> None:

@@ -2,6 +2,7 @@
 
 from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Callable
+from typing import Any
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PASSED_ON = "Any other flag goes to vLLM, and comes after the arguments above."
@@ -45,6 +46,15 @@ def make_parser() -> ArgumentParser:
 
     serve = command("serve", "Run vLLM's OpenAI server on this runner, on 127.0.0.1 unless --host says otherwise.")
     serve.add_argument("model", help="a folder or a Hugging Face name")
+
+    proxy = command("proxy", "Front prefill and decode servers with one OpenAI API, or start a local pair for MODEL.")
+    proxy.add_argument("model", nargs="?", help="start a prefill and a decode server for it on this machine")
+    server: dict[str, Any] = {"action": "append", "default": [], "metavar": "URL"}
+    proxy.add_argument("--prefill", help="a prefill server; URL,BOOTSTRAP_URL for Mooncake; repeatable", **server)
+    proxy.add_argument("--decode", help="a decode server; repeatable", **server)
+    proxy.add_argument("--host", default="127.0.0.1", help="(default: %(default)s)")
+    proxy.add_argument("--port", type=at_least(1), default=8000, help="(default: %(default)s)")
+    proxy.add_argument("--max-body-mib", type=at_least(1), default=8, help="of a request (default: %(default)s)")
 
     model_argument(command("explain", "Show which plugin takes each hook for a model, and why. Loads no weights."))
     command("plugins", "List the installed plugins and the built-in profiles.", epilog=None)

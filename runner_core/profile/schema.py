@@ -1,6 +1,6 @@
 """What a profile may say. A key that is left out is None, and gets its default at start-up."""
 
-from typing import Any
+from typing import Any, Literal
 
 from attrs import Attribute, asdict, field, frozen
 
@@ -47,12 +47,18 @@ class WeightOptions:
 
 
 @frozen
+class Disaggregation:
+    role: Literal["prefill", "decode"] | None = None
+
+
+@frozen
 class Profile:
     version: int = field(default=VERSION, validator=_check_version)
     backend: Name | None = None
     strategies: Strategies = Strategies()
     graph: GraphOptions = GraphOptions()
     weights: WeightOptions = WeightOptions()
+    disaggregation: Disaggregation = Disaggregation()
     plugins: dict[Name, dict[str, Any]] = field(factory=dict)  # checked against each plugin's Options
 
     def as_data(self) -> dict[str, Any]:

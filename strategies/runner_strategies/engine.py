@@ -36,6 +36,7 @@ class EngineTraits:
     block_size: int
     speculation: Speculation | None = None
     decode_context_ranks: int = 1
+    decode_only: bool = False  # prompts arrive computed, and a preempted request is handed back
 
     @property
     def max_drafts(self) -> int:

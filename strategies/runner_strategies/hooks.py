@@ -61,6 +61,10 @@ class Lifecycle:
     """Fired as the scheduler's changes are applied, before the step that they belong to."""
 
     @hookspec
+    def request_receiving(self, request_id: str) -> None:
+        """A connector began to fetch the request's cache. It is added in this step, a later one, or never."""
+
+    @hookspec
     def request_added(self, request_id: str, row: int) -> None:
         """A request took a row. One that resumes after a preemption is added anew."""
 

@@ -41,3 +41,7 @@ class Plugin(Component):
     def scratch_bytes(self) -> int:
         """Memory it will take beyond the model's pass over a full batch; the KV cache gets what is left."""
         return 0
+
+    def stats(self) -> dict[str, int]:
+        """Figures for `runner_stats`."""
+        return {}

@@ -7,7 +7,7 @@ import pytest
 
 from support.processes import BIN, run
 
-pytestmark = pytest.mark.install
+pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
 
 

@@ -3,40 +3,14 @@
 import pytest
 import torch
 
-from runner_backends.reference.sampling import waits
-from support.checkpoints import VOCAB, tiny
-from support.drafters import PAIRS, Pair, draft_model, eagle, eagle3, mtp
+from support.checkpoints import tiny
+from support.drafters import PAIRS, Pair, assert_drafts_match, draft_model, eagle, eagle3, mtp, record_drafts
 from support.engines import engine, greedy, refused
 from support.oracle import assert_matches, prompts
 from support.quantized import quantized, rewritten
 
 # Random drafters seldom agree with a greedy target. At a high temperature the shared noise makes them.
 HOT = {"temperature": 2.0, "seed": 11}
-
-
-def record_drafts(e):
-    """A list that fills with (a request's tokens, the drafts made after them)."""
-    made, state = [], e.runner.state
-    store = state.store_drafts
-
-    def spy(rows, drafts):
-        for row, tokens, length in zip(rows, drafts.tokens.tolist(), drafts.lengths, strict=True):
-            made.append((state.tokens[row, : state.computed[row] + 1].tolist(), tokens[:length]))
-        store(rows, drafts)
-
-    state.store_drafts = spy
-    return made
-
-
-def assert_drafts_match(pair, made, temperature=0.0, seed=0, every=1):
-    assert made
-    for history, drafts in made[::every]:
-        for index, token in enumerate(drafts):
-            logits = pair.next_logits(history, drafts[:index])
-            if temperature:
-                logits = logits / temperature - waits(seed, len(history) + index, VOCAB).log()
-            assert token == logits.argmax(), f"draft {index} after {len(history)} tokens"
-    made.clear()
 
 
 @pytest.mark.parametrize("name", PAIRS)

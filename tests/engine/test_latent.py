@@ -63,11 +63,19 @@ def test_prefill_expands_no_more_than_the_workspace(option, variable, expected, 
         backend, spans = e.runner.selection.backend, []
         read_keys = backend.read_keys
         monkeypatch.setattr(backend, "read_keys", lambda *a: spans.append(a[3] - a[2]) or read_keys(*a))
-        assert_matches(checkpoint, e.generate(prompts(4300 if expected > 4000 else 400), greedy(3)))
-        assert e.runner.selection.plugins["mla"].workspace == expected
+        assert_matches(checkpoint, e.generate(prompts(4330 if expected > 4000 else 400), greedy(3)))
+        assert e.stats["plugin_stats"]["mla"]["workspace_tokens"] == expected
         assert max(spans) == min(expected, 4288)
         assert e.stats["memory"]["plugin_scratch"] > expected * 4 * (12 + 8 + 10) * 4
         assert e.llm.llm_engine.vllm_config.scheduler_config.max_num_batched_tokens == 64
+
+
+def test_a_short_tail_after_a_cached_prefix_does_not_expand_it(monkeypatch):
+    with engine(tiny("deepseek_v3")) as e:
+        common, tail = prompts(128, 3)
+        e.generate([common])
+        monkeypatch.setattr(e.runner.selection.backend, "read_keys", None)
+        assert_matches(tiny("deepseek_v3"), e.generate([common + tail]))
 
 
 @pytest.mark.parametrize("value", [-1, 1.5, "many"])

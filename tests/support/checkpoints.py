@@ -4,10 +4,12 @@ import json
 import tempfile
 from copy import deepcopy
 from functools import cache
+from itertools import product
 from pathlib import Path
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB = 211
@@ -141,3 +143,16 @@ def save(model):
 @cache
 def tiny(family, seed=0, **changes):
     return save(random_model(family, seed, **changes))
+
+
+def with_tokenizer(checkpoint):
+    """Adds a tokenizer of ASCII characters and a few pairs of letters, with a chat template."""
+    byte_level = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    characters = byte_level.pre_tokenize_str("".join(map(chr, range(128))))[0][0]
+    words = ["<pad>", "<s>", "</s>", *characters, *map("".join, product("abcdefghi", repeat=2))][:VOCAB]
+    tokenizer = Tokenizer(models.BPE({word: index for index, word in enumerate(words)}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = byte_level, decoders.ByteLevel()
+    template = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}assistant:"
+    specials = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=template, **specials).save_pretrained(checkpoint)
+    return checkpoint

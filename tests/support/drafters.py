@@ -9,6 +9,7 @@ from torch import nn
 from transformers.modeling_layers import MtpLayer
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
+from runner_backends.reference.sampling import waits
 from support.checkpoints import VOCAB, edit_config, new_folder, random_model, randomize, save, tiny
 from support.oracle import logits_of, reference_model
 
@@ -142,3 +143,28 @@ PAIRS = {
     "draft_model": draft_model,
     "gqa-drafts-for-mla": lambda: draft_model("deepseek_v3", "llama"),
 }
+
+
+def record_drafts(e):
+    """A list that fills with (a request's tokens, the drafts made after them)."""
+    made, state = [], e.runner.state
+    store = state.store_drafts
+
+    def spy(rows, drafts):
+        for row, tokens, length in zip(rows, drafts.tokens.tolist(), drafts.lengths, strict=True):
+            made.append((state.tokens[row, : state.computed[row] + 1].tolist(), tokens[:length]))
+        store(rows, drafts)
+
+    state.store_drafts = spy
+    return made
+
+
+def assert_drafts_match(pair, made, temperature=0.0, seed=0, every=1):
+    assert made
+    for history, drafts in made[::every]:
+        for index, token in enumerate(drafts):
+            logits = pair.next_logits(history, drafts[:index])
+            if temperature:
+                logits = logits / temperature - waits(seed, len(history) + index, VOCAB).log()
+            assert token == logits.argmax(), f"draft {index} after {len(history)} tokens"
+    made.clear()

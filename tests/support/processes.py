@@ -2,16 +2,21 @@
 
 import os
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
 import time
-import urllib.request
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
+import openai
+import psutil
+
+from runner_core.proxy.local import free_ports, is_up
+
+KEY = "a-key-for-tests"
 BIN = Path(sys.executable).parent
+SITE = Path(__file__).parents[1] / "site"
 TEST_ONLY = ("VLLM_ENABLE_V1_MULTIPROCESSING", "VLLM_LOGGING_LEVEL", "RUNNER_PLATFORM")
 
 
@@ -30,39 +35,47 @@ def runner_core(*arguments, **options):
     return run(BIN / "runner-core", *arguments, **options)
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+class Server:
+    """Starts at once, so that several can import vLLM side by side."""
 
-
-def is_up(port):
-    with suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}/health", timeout=5):
-        return True
-    return False
-
-
-@contextmanager
-def server(*command, **environment):
-    """Yields the process and its port once it answers."""
-    port = free_port()
-    with tempfile.TemporaryFile("w+") as log:
-        process = subprocess.Popen(
-            [*map(str, command), "--port", str(port)],
+    def __init__(self, *command, **environment):
+        [self.port] = free_ports(1)
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=KEY, max_retries=0)
+        self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
+        self.process = subprocess.Popen(
+            [*map(str, command), "--port", str(self.port)],
             env=user_environment(**environment),
-            stdout=log,
-            stderr=log,
+            stdout=self._log,
+            stderr=self._log,
             start_new_session=True,
         )
-        try:
-            deadline = time.monotonic() + 400
-            while not is_up(port):
-                if process.poll() is not None or time.monotonic() > deadline:
-                    log.seek(0)
-                    raise RuntimeError(f"the server did not start:\n{log.read()[-4000:]}")
-                time.sleep(0.5)
-            yield process, port
-        finally:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
+
+    def wait(self):
+        deadline = time.monotonic() + 400
+        while not is_up(self.url):
+            if self.process.poll() is not None or time.monotonic() > deadline:
+                raise RuntimeError("the server did not start")
+            time.sleep(0.3)
+        return self
+
+    def family(self):
+        return [psutil.Process(self.process.pid), *psutil.Process(self.process.pid).children(recursive=True)]
+
+    def listens_on(self):
+        sockets = [connection for member in self.family() for connection in member.net_connections()]
+        return {connection.laddr.ip for connection in sockets if connection.status == "LISTEN"}
+
+    def kill(self):
+        with suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+        self._log.seek(0)
+        print(self._log.read()[-6000:])  # pytest shows it if the test failed
+        self._log.close()

@@ -11,7 +11,8 @@ from runner_strategies import CacheLayer, Refusal, Scoring
 
 
 class _Impl:
-    def __init__(self, layer: GQALayer) -> None:
+    def __init__(self, layer: GQALayer, pending: object) -> None:
+        vars(self).update(vars(pending))  # the sizes, which vLLM reads here
         self._layer = layer
 
     def forward(
@@ -26,13 +27,13 @@ def attach(plugin: GQA, model: nn.Module, **_: Any) -> list[CacheLayer]:
         if not isinstance(module, Attention):
             continue
         asked = dict(module.impl.asked)  # type: ignore[attr-defined]
-        scale, soft_cap = asked.pop("scale"), asked.pop("logits_soft_cap", 0.0)
+        soft_cap = asked.pop("logits_soft_cap", 0.0)
         if type(module) is not Attention or module.attn_type != "decoder":
             asked[type(module).__name__] = module.attn_type
         if asked:
             raise Refusal(f"{module.layer_name} uses {', '.join(asked)}, which the gqa plugin does not support")
-        scoring = Scoring(scale=scale, window=module.sliding_window or 0, soft_cap=soft_cap)
+        scoring = Scoring(scale=module.impl.scale, window=module.sliding_window or 0, soft_cap=soft_cap)
         layer = GQALayer(module.layer_name, plugin.backend, module.head_size, module.head_size_v, scoring)
-        module.impl = _Impl(layer)  # type: ignore[assignment]
+        module.impl = _Impl(layer, module.impl)  # type: ignore[assignment]
         layers.append(layer)
     return layers

@@ -30,6 +30,17 @@ def workspace_tokens(asked: int | None, engine: EngineTraits) -> int:
     return min(-(-engine.max_model_len // unit), LARGEST_AUTOMATIC_WORKSPACE // unit) * unit
 
 
+def _sizes(model: ModelTraits) -> list[int]:
+    keys = "num_attention_heads", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"
+    return [int(model.config[key]) for key in keys]
+
+
+def _queries_that_repay_expanding(model: ModelTraits) -> int:
+    """Expanding a key costs a product of its own, and then saves each query a little. 170 for DeepSeek."""
+    _, rank, plain, _, value = _sizes(model)
+    return rank * (plain + value) // max(2 * rank - plain - value, 1)
+
+
 class MLA(Plugin):
     """DeepSeek's latent attention: absorbed decode, and expanded prefill in a bounded workspace."""
 
@@ -41,30 +52,39 @@ class MLA(Plugin):
         super().__init__(options, engine, backend)
         self.served: list[ModelTraits] = []
         self.workspace = 0
+        self.released_bytes = 0
+        self._long_query = 0
 
     @hookimpl
     def serves_attention(self, model: ModelTraits) -> str | None:
         if not model.config.get("kv_lora_rank") or model.config.get("index_topk"):
             return None
         self.served.append(model)
+        self._long_query = _queries_that_repay_expanding(model)
         self.workspace = workspace_tokens(self.options.workspace_tokens, self.engine)
         return f"{model.architecture} caches a latent of rank {model.config['kv_lora_rank']}"
 
     def scratch_bytes(self) -> int:
-        return max(map(self._prefill_scratch, self.served))
+        return 0 if self.engine.decode_only else max(map(self._prefill_scratch, self.served))
+
+    def stats(self) -> dict[str, int]:
+        return {"workspace_tokens": self.workspace, "released_bytes": self.released_bytes}
 
     def _prefill_scratch(self, model: ModelTraits) -> int:
         """One chunk of context, gathered and expanded, and the float32 partial results that it is merged with."""
-        heads, rank, plain, rope, value = (
-            int(model.config[key])
-            for key in ("num_attention_heads", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
-        )
+        heads, rank, plain, rope, value = _sizes(model)
         per_token = (rank + rope + heads * (2 * plain + rope + value)) * model.dtype.itemsize
         merging = 4 * 4 * self.engine.max_tokens * heads * value
         return min(self.workspace, self.engine.max_model_len) * per_token + merging
 
     @hookimpl
     def build_metadata(self, batch: Batch, sequences: Sequences, captured: bool) -> MLAMetadata:
-        if captured:  # expanding loops over lengths on the host, so a graph takes prefill the absorbed way too
+        # Expanding loops over lengths on the host, and needs weights that a decode-only node has released.
+        if captured or self.engine.decode_only:
             return MLAMetadata(sequences, None)
-        return MLAMetadata(decode_part(batch, sequences), prefill_part(batch, sequences, self.workspace))
+        absorbed = batch.num_decodes
+        while absorbed < len(batch.rows) and batch.query_lens[absorbed] < self._long_query:
+            absorbed += 1  # such as the tail of a cached prompt
+        return MLAMetadata(
+            decode_part(batch, sequences, absorbed), prefill_part(batch, sequences, absorbed, self.workspace)
+        )

@@ -29,8 +29,7 @@ class MLAMetadata:
     prefill: PrefillPart | None
 
 
-def decode_part(batch: Batch, sequences: Sequences) -> Sequences | None:
-    count = batch.num_decodes
+def decode_part(batch: Batch, sequences: Sequences, count: int) -> Sequences | None:
     return sequences.first(count, int(batch.query_lens[:count].sum())) if count else None
 
 
@@ -38,8 +37,7 @@ def context_chunks(length: int, workspace: int) -> tuple[Span, ...]:
     return tuple((start, min(start + workspace, length)) for start in range(0, length, workspace))
 
 
-def prefill_part(batch: Batch, sequences: Sequences, workspace: int) -> PrefillPart | None:
-    first = batch.num_decodes
+def prefill_part(batch: Batch, sequences: Sequences, first: int, workspace: int) -> PrefillPart | None:
     if first == len(batch.rows):
         return None
     if (batch.positions_bound < batch.prefill_lens)[first:].all():  # no draft has been in flight, so it is exact

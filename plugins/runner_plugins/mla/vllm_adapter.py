@@ -4,8 +4,10 @@ from collections.abc import Iterator
 from typing import Any, cast
 
 import torch
+from attrs import evolve
 from torch import Tensor, nn
 from vllm.config import VllmConfig, get_current_vllm_config
+from vllm.logger import init_logger
 from vllm.model_executor.custom_op import maybe_get_oot_by_class
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.mla import MLAModules, MultiHeadLatentAttentionWrapper
@@ -19,6 +21,8 @@ from runner_plugins.mla import MLA
 from runner_plugins.mla.layer import MLALayer
 from runner_plugins.mla.weights import Originals, Prepared, Sizes, prepare_weights
 from runner_strategies import CacheLayer, Loader, Refusal
+
+logger = init_logger("vllm.runner_plugins.mla")
 
 
 class LatentCache(AttentionLayerBase):
@@ -116,6 +120,11 @@ def attach(plugin: MLA, model: nn.Module, loader: Loader, **_: Any) -> list[Cach
     fused = plugin.options.fused_prolog
     for module in latent_modules(model):
         weights = module.prepare(loader, plugin.engine.model.dtype, fused=fused, expands=True)
+        if plugin.engine.decode_only:
+            plugin.released_bytes += weights.prefill_only_bytes
+            module.prepared = weights = evolve(weights, expansion=None)
         module.layer = MLALayer(module.cache_name, plugin.backend, weights, module.scale, fused=fused)
         layers.append(module.layer)
+    if plugin.released_bytes:
+        logger.info("This node only decodes, so %d bytes of prefill weights were released.", plugin.released_bytes)
     return layers

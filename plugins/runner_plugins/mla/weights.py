@@ -3,7 +3,7 @@
 from typing import Protocol
 
 import torch
-from attrs import frozen
+from attrs import astuple, frozen
 
 from runner_strategies import AnyWeight, LatentProlog, Norm, Rotary, Weight
 
@@ -48,6 +48,12 @@ class Prepared:
     prolog: LatentProlog
     value_up: AnyWeight  # per head: latent to value
     expansion: Expansion | None
+
+    @property
+    def prefill_only_bytes(self) -> int:
+        weights = astuple(self.expansion, recurse=False) if self.expansion else ()
+        own = [weight for weight in weights if weight not in (self.prolog.down, self.prolog.query_up)]
+        return sum(tensor.nbytes for weight in own for tensor in (weight.values, weight.scales) if tensor is not None)
 
 
 def prepare_weights(originals: Originals, prepare: Prepare, *, fused: bool, expands: bool) -> Prepared:

@@ -1,0 +1,83 @@
+"""Requests joining a decode server's running batch, with and without the pd_recompute plugin."""
+
+import argparse
+import json
+import os
+import random
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import partial
+from statistics import median
+
+import openai
+
+from harness import CORES, SMALL, interleaved, report
+from runner_core.proxy.local import OVER_LOOPBACK, free_ports, is_up
+
+CLIENTS, REQUESTS, PROMPT_TOKENS = 4, 24, 8
+
+
+def start(stack, *arguments):
+    port, side_port = free_ports(2)
+    own = {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(side_port), "OMP_NUM_THREADS": str(max(CORES // 2, 1))}
+    command = [sys.executable, "-m", "runner_core", *arguments, "--port", str(port)]
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    process = stack.enter_context(subprocess.Popen(command, env={**os.environ, **OVER_LOOPBACK, **own}, **quiet))
+    stack.callback(process.terminate)
+    return process, f"http://127.0.0.1:{port}"
+
+
+def address(started):
+    process, url = started
+    while not is_up(url):
+        if process.poll() is not None:
+            raise RuntimeError(f"this stopped; run it to see why: {process.args}")
+        time.sleep(0.5)
+    return url
+
+
+def serve(stack, role, classify):
+    profile = {"disaggregation": {"role": role}, "strategies": {"classify": classify}}
+    limits = "--max-model-len", "256", "--max-num-seqs", "8"
+    return start(stack, "serve", SMALL, *limits, "--additional-config", json.dumps({"runner_profile": profile}))
+
+
+def load(url):
+    client = openai.OpenAI(base_url=f"{url}/v1", api_key="none")
+
+    def ask(new_tokens):
+        prompt, started = random.choices(range(40_000), k=PROMPT_TOKENS), time.perf_counter()
+        options = {"max_tokens": new_tokens, "temperature": 0, "stream": True, "extra_body": {"ignore_eos": True}}
+        arrivals = [time.perf_counter() for _ in client.completions.create(model=SMALL, prompt=prompt, **options)]
+        return arrivals[0] - started
+
+    lengths = [12 + index * 5 % 17 for index in range(REQUESTS)]  # uneven, so that requests join one at a time
+    started = time.perf_counter()
+    with ThreadPoolExecutor(CLIENTS) as pool:
+        waits = list(pool.map(ask, lengths))
+    return {"tokens/s": sum(lengths) / (time.perf_counter() - started), "first token, ms": 1000 * median(waits)}
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5)
+    rounds = parser.parse_args().rounds
+    with ExitStack() as stack:
+        prefill = serve(stack, "prefill", ["decode"])
+        decoders = {
+            "with": serve(stack, "decode", ["pd_recompute", "decode"]),
+            "without": serve(stack, "decode", ["decode"]),
+        }
+        proxies = {
+            name: start(stack, "proxy", "--prefill", address(prefill), "--decode", address(decoder))
+            for name, decoder in decoders.items()
+        }
+        results = interleaved({name: partial(load, address(proxy)) for name, proxy in proxies.items()}, rounds)
+    rows = [
+        [row, ours, results["without"][row], f"{ours / results['without'][row] - 1:+.1%}"]
+        for row, ours in results["with"].items()
+    ]
+    report(f"SmolLM2-135M, {CLIENTS} clients through the proxy", ["", "pd_recompute", "without", "change"], rows)

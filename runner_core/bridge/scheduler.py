@@ -1,0 +1,130 @@
+"""The scheduler companion of prefill and decode servers.
+
+A decode server hands a preempted request back rather than prefill it again. Both kinds take up a request
+that has generated tokens elsewhere: inside the engine those join the prompt, and the front end gets them
+again as output, so that stop strings, parsers and usage see the whole answer.
+"""
+
+from typing import Any
+
+import numpy as np
+from vllm.config import VllmConfig
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
+from vllm.v1.outputs import LogprobsLists, ModelRunnerOutput
+from vllm.v1.request import Request, RequestStatus
+
+from runner_core.handback import HANDED_BACK, RESUME, RESUMED_COUNT
+
+
+def _placeholders_before(logprobs: LogprobsLists, tokens: list[int]) -> LogprobsLists:
+    """The front end wants a row for every token. The client has had the real ones, and the proxy drops these."""
+    ids, values, ranks = (np.pad(array, [(len(tokens), 0)] + [(0, 0)] * (array.ndim - 1)) for array in logprobs[:3])
+    ids[: len(tokens)] = np.array(tokens)[:, None]
+    return LogprobsLists(ids, values, ranks)
+
+
+class Recovering(Scheduler):
+    """vLLM's scheduler, except that it forgets the steps in flight for a request whose cache failed to load."""
+
+    def _handle_invalid_blocks(self, invalid_block_ids: set[int], num_scheduled_tokens: dict[str, int]) -> set[str]:
+        affected = super()._handle_invalid_blocks(invalid_block_ids, num_scheduled_tokens)
+        for request in map(self.requests.__getitem__, affected):  # as a preemption would
+            request.drop_stale_output, request.num_stale_output_tokens = True, request.num_in_flight_tokens
+            request.num_output_placeholders = request.num_output_placeholder_steps = 0
+            request.spec_token_ids = []
+        return affected
+
+
+class AsyncRecovering(Recovering, AsyncScheduler):
+    pass
+
+
+class Companion(Recovering):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        transfer = self.vllm_config.kv_transfer_config
+        self._hands_back = transfer is not None and transfer.kv_role == "kv_consumer"
+        self._endings: list[tuple[int, EngineCoreOutput]] = []  # with the client that waits for each
+        self._unreported: dict[str, list[int]] = {}  # resumed tokens that the front end has not had
+        self._unparsed: dict[str, list[int]] = {}  # and those that the grammar has not had
+
+    def add_request(self, request: Request) -> None:
+        extra = (request.sampling_params and request.sampling_params.extra_args) or {}
+        extra.pop(RESUMED_COUNT, None)
+        tokens = extra.pop(RESUME, None)
+        only_prefills = (request.kv_transfer_params or {}).get("do_remote_decode")
+        room = min(self.max_model_len - request.num_tokens, self.max_model_len if only_prefills else request.max_tokens)
+        vocabulary = range(self.vllm_config.model_config.get_vocab_size())
+        valid = (
+            isinstance(tokens, list) and len(tokens) < room and all(type(t) is int and t in vocabulary for t in tokens)
+        )
+        if tokens and valid:
+            extra[RESUMED_COUNT] = len(tokens)
+            if not only_prefills:
+                self._continue_after(request, tokens)
+            self._extend_prompt(request, tokens)
+        super().add_request(request)
+        if tokens and not valid:
+            self._end([request.request_id], FinishReason.ERROR, f"{RESUME} must hold fewer than {room} token ids")
+
+    def _continue_after(self, request: Request, tokens: list[int]) -> None:
+        request.max_tokens -= len(tokens)
+        self._unreported[request.request_id] = tokens
+        if request.use_structured_output:
+            # Settles whether reasoning has ended by the prompt alone, before the answer becomes part of it.
+            self.structured_output_manager._get_constraint_bounds(request, ())
+            self._unparsed[request.request_id] = tokens
+
+    @staticmethod
+    def _extend_prompt(request: Request, tokens: list[int]) -> None:
+        """Connectors transfer the prompt, and nothing after it."""
+        assert request.prompt_token_ids is not None
+        request.prompt_token_ids.extend(tokens)
+        request.num_prompt_tokens += len(tokens)
+        request.append_output_token_ids(tokens)
+        request._output_token_ids.clear()
+
+    def _end(self, request_ids: Any, reason: FinishReason, why: str) -> None:
+        for request in self.finish_requests(request_ids, RequestStatus.FINISHED_ABORTED):
+            ending = EngineCoreOutput(request.request_id, [], finish_reason=reason, stop_reason=why)
+            self._endings.append((request.client_index, ending))
+
+    def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
+        output = super().schedule(*args, **kwargs)
+        if self._hands_back and output.preempted_req_ids:
+            self._end(output.preempted_req_ids - output.num_scheduled_tokens.keys(), FinishReason.STOP, HANDED_BACK)
+        for request_id in output.finished_req_ids:
+            self._unreported.pop(request_id, None)
+            self._unparsed.pop(request_id, None)
+        return output
+
+    def get_grammar_bitmask(self, scheduler_output: SchedulerOutput) -> GrammarOutput | None:
+        for request_id in self._unparsed.keys() & scheduler_output.num_scheduled_tokens.keys() & self.requests.keys():
+            self.structured_output_manager.accept_tokens(self.requests[request_id], self._unparsed.pop(request_id))
+        return super().get_grammar_bitmask(scheduler_output)
+
+    def update_from_output(
+        self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
+    ) -> dict[int, EngineCoreOutputs]:
+        by_client = super().update_from_output(scheduler_output, model_runner_output)
+        for output in (output for outputs in by_client.values() for output in outputs.outputs if self._unreported):
+            if output.new_token_ids and (tokens := self._unreported.pop(output.request_id, None)):
+                output.new_token_ids = tokens + output.new_token_ids
+                if output.new_logprobs is not None:
+                    output.new_logprobs = _placeholders_before(output.new_logprobs, tokens)
+        for client, ending in self._endings:
+            by_client.setdefault(client, EngineCoreOutputs()).outputs.append(ending)
+        self._endings.clear()
+        return by_client
+
+
+class AsyncCompanion(Companion, AsyncScheduler):
+    pass
+
+
+def make_scheduler(vllm_config: VllmConfig, **arguments: Any) -> Companion:
+    """Naming a scheduler bypasses vLLM's choice between its two, so it is made here."""
+    return (AsyncCompanion if vllm_config.scheduler_config.async_scheduling else Companion)(vllm_config, **arguments)

@@ -1,0 +1,64 @@
+"""KV connectors as a third party would write them."""
+
+import hashlib
+from pathlib import Path
+
+import torch
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorMetadata
+
+
+class Transfers(KVConnectorMetadata):
+    def __init__(self, items):
+        self.items = items  # (folder, blocks) for each new request
+
+
+class LayerByLayer(KVConnectorBase_V1):
+    """A producer saves each prompt's blocks to files; a consumer loads a layer only when it is waited for."""
+
+    def __init__(self, vllm_config, role, kv_cache_config):
+        super().__init__(vllm_config, role, kv_cache_config)
+        self.loads = self._kv_transfer_config.kv_role == "kv_consumer"
+
+    def folder(self, prompt):
+        root = self._kv_transfer_config.get_from_extra_config("shared_storage_path", "/nonexistent")
+        return Path(root) / hashlib.sha256(str(list(prompt)).encode()).hexdigest()
+
+    def get_num_new_matched_tokens(self, request, num_computed_tokens):
+        stored = self.loads and self.folder(request.prompt_token_ids).exists()
+        return (request.num_prompt_tokens - 1 - num_computed_tokens if stored else 0), False
+
+    def update_state_after_alloc(self, request, blocks, num_external_tokens):
+        pass
+
+    def build_connector_meta(self, scheduler_output):
+        items = [(self.folder(new.prompt_token_ids), new.block_ids[0]) for new in scheduler_output.scheduled_new_reqs]
+        return Transfers([item for item in items if item[0].exists() or not self.loads])
+
+    def register_kv_caches(self, kv_caches):
+        self.pages = kv_caches
+
+    def start_load_kv(self, forward_context, **_):
+        pass
+
+    def wait_for_layer_load(self, layer_name):
+        for folder, blocks in self._get_connector_metadata().items if self.loads else ():
+            stored = torch.load(folder / layer_name)[: len(blocks)]
+            self.pages[layer_name][blocks[: len(stored)]] = stored
+
+    def save_kv_layer(self, layer_name, kv_layer, attn_metadata, **_):
+        for folder, blocks in () if self.loads else self._get_connector_metadata().items:
+            folder.mkdir(parents=True, exist_ok=True)
+            torch.save(kv_layer[blocks], folder / layer_name)
+
+    def wait_for_save(self):
+        pass
+
+
+class Failing(LayerByLayer):
+    """Promises the stored tokens, then loads none of them."""
+
+    def wait_for_layer_load(self, layer_name):
+        pass
+
+    def get_block_ids_with_load_errors(self):
+        return {block for _, blocks in self._get_connector_metadata().items for block in blocks}

@@ -16,9 +16,8 @@ def _nixl(role: str) -> Any:
         raise Refusal("a prefill or decode server needs --kv-transfer-config, or the nixl extra for the default")
     from vllm.config import KVTransferConfig
 
-    # Each of NIXL's own progress threads spins on a core that the model needs.
-    settings: dict[str, Any] = {"kv_role": KV_ROLES[role], "kv_connector_extra_config": {"num_threads": 0}}
-    return KVTransferConfig(kv_connector="NixlConnector", kv_buffer_device="cpu", **settings)
+    kv_role: Any = KV_ROLES[role]
+    return KVTransferConfig(kv_connector="NixlConnector", kv_role=kv_role, kv_buffer_device="cpu")
 
 
 def _speculative_config(profile: Profile, given: dict[str, Any]) -> dict[str, Any]:

@@ -1,10 +1,13 @@
 """Driving one of vLLM's KV connectors around each step."""
 
+import os
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from typing import Any
 from unittest import mock
 
+import psutil
 import torch
 from torch import Tensor
 from vllm.config import VllmConfig
@@ -14,6 +17,12 @@ from vllm.forward_context import get_forward_context, set_forward_context
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import KVConnectorOutput
+
+NIXL_NICENESS = 15
+
+
+def _native_threads() -> set[int]:
+    return {thread.id for thread in psutil.Process().threads()} - {t.native_id for t in threading.enumerate()}
 
 
 def _receiving(metadata: Any) -> Iterator[str]:
@@ -51,8 +60,13 @@ class Connector(NoConnector):
                 layer.bind_kv_cache(pages[name])
         # Mooncake's constructor asks torch for the current accelerator, and fails where there is none.
         without_one = mock.patch.object(torch.accelerator, "current_device_index", return_value=0)
+        before = _native_threads()
         with nullcontext() if torch.accelerator.is_available() else without_one:
             ensure_kv_transfer_initialized(config, plan)
+        if "Nixl" in str(config.kv_transfer_config):
+            # NIXL's progress thread polls without pause, and would take a whole core from the model.
+            for thread in _native_threads() - before:
+                os.setpriority(os.PRIO_PROCESS, thread, NIXL_NICENESS)
         self._config = config
         self._pages = {name: pages[name] for name in config.compilation_config.static_forward_context if name in pages}
         self._metadata: dict[str, Any] = dict.fromkeys(pages, ())  # connectors skip a step that has none

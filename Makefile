@@ -3,13 +3,16 @@ BIN := .venv/bin
 UV_VERSION := 0.13.15
 KERNELS := $(wildcard backends/runner_backends/cpu/kernels/*)
 
-.PHONY: demo test setup pin clean
+.PHONY: demo test test-slow setup pin clean
 
 demo: setup
 	$(BIN)/runner-core generate "Explain in two sentences why the sky is blue."
 
 test: setup
 	$(BIN)/tox
+
+test-slow: setup
+	$(BIN)/tox -e slow
 
 setup: .venv/.project
 

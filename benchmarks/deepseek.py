@@ -1,6 +1,5 @@
 """DeepSeek-shaped models with random weights: prefill scratch, sparse against dense, and the peers."""
 
-import argparse
 import os
 import random
 from contextlib import ExitStack
@@ -10,7 +9,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import runner_core
-from harness import CACHE, LOCAL, Contestant, best_of, compare, interleaved, ours, report
+from harness import CACHE, LOCAL, Contestant, best_of, compare, interleaved, ours, report, run_parts
 from peers import vllm_cpu
 
 LATENT = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
@@ -134,10 +133,4 @@ def peers(rounds):
 
 
 if __name__ == "__main__":
-    parts = {"scratch": scratch, "sparse": sparse, "peers": peers}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=parts)
-    parser.add_argument("--rounds", type=int, default=3)
-    options = parser.parse_args()
-    for name in [options.only] if options.only else parts:
-        parts[name](options.rounds)
+    run_parts(__doc__, [scratch, sparse, peers])

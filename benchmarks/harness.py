@@ -1,5 +1,6 @@
 """Engines side by side: each waits in its own process while the others take their turn."""
 
+import argparse
 import json
 import os
 import subprocess
@@ -90,3 +91,14 @@ def compare(title, subject, others):
         if all(row in other for other in others.values())
     ]
     report(title, ["tokens/s", name, *others], rows)
+
+
+def run_parts(description, parts):
+    """The command line of a benchmark whose `parts` are functions of the number of rounds."""
+    by_name = {part.__name__: part for part in parts}
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--only", choices=by_name)
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    for name in [options.only] if options.only else by_name:
+        by_name[name](options.rounds)

@@ -1,6 +1,5 @@
 """What each proposer gains or costs on SmolLM2, against the same engine without one."""
 
-import argparse
 import tempfile
 from contextlib import ExitStack
 from functools import cache, partial
@@ -11,7 +10,7 @@ from statistics import harmonic_mean
 from transformers import AutoTokenizer
 
 from fit_eagle import fit
-from harness import LARGER, SMALL, compare, interleaved, ours, report
+from harness import LARGER, SMALL, compare, interleaved, ours, report, run_parts
 
 PASSAGE = (
     "The harbour closes to large ships when the wind passes forty knots. Pilots must then bring every vessel under "
@@ -97,7 +96,10 @@ def ngram(rounds):
 
 
 def draft_model(rounds):
-    workloads = {"quoting, 1": [[chat(*COPYING["quoting"])]], "free text, 1": free_text()["free text, 1"][:2]}
+    workloads = {
+        "quoting, 1": [[chat(*COPYING["quoting"])]],
+        **{name: batches[:2] for name, batches in free_text().items()},
+    }
     with ours(LARGER, **LIMITS) as plain, ours(LARGER, proposer("draft_model", model=SMALL), **LIMITS) as engine:
         versus("SmolLM2-360M drafted by the 135M", plain, {"draft_model": engine}, workloads, rounds)
         stats = engine("stats")
@@ -129,10 +131,4 @@ def eagle(rounds):
 
 
 if __name__ == "__main__":
-    parts = {"ngram": ngram, "draft_model": draft_model, "eagle": eagle}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=parts)
-    parser.add_argument("--rounds", type=int, default=3)
-    options = parser.parse_args()
-    for name in [options.only] if options.only else parts:
-        parts[name](options.rounds)
+    run_parts(__doc__, [ngram, draft_model, eagle])

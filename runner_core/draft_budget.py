@@ -10,10 +10,11 @@ MARGIN = 1.05  # drafting must promise this gain
 
 
 class DraftBudget:
-    def __init__(self, most: int, free_tokens: int, draft_cost: float, *, adaptive: bool) -> None:
+    def __init__(self, most: int, free_tokens: int, draft_cost: float, *, adaptive: bool, rests: bool) -> None:
         self.drafted = np.zeros(most, dtype=np.int64)  # by position
         self.accepted = np.zeros(most, dtype=np.int64)
         self._adaptive = adaptive
+        self._rests = rests
         self._free_tokens = free_tokens
         self._draft_cost = draft_cost
         self._counts = np.arange(most + 1)
@@ -38,8 +39,9 @@ class DraftBudget:
         tokens = np.concatenate(([1], chances.cumprod())).cumsum()
         # A step takes as long as reading the weights, until arithmetic on its tokens takes longer.
         verifying = np.hypot(1, requests * (self._counts + 1) / self._free_tokens)
-        # A draft model's first pass runs in any case, to keep its cache whole.
         drafting = self._draft_cost * (verifying + np.maximum(self._counts - 1, 0) * verifying[0])
+        if self._rests:  # otherwise its first pass runs in any case, to keep its cache whole
+            drafting[0] = 0
         speeds = tokens / (verifying + drafting)
         speeds[0] *= MARGIN
         return int(speeds.argmax())

@@ -37,7 +37,9 @@ class Speculator:
             draft_cost = draft.weight_bytes / target.weight_bytes
             self.paths.append(path)
         adaptive = bool(proposer and proposer.options.adaptive)
-        self.budget = DraftBudget(most, selection.backend.free_tokens, draft_cost, adaptive=adaptive)
+        self.budget = DraftBudget(
+            most, selection.backend.free_tokens, draft_cost, adaptive=adaptive, rests=bool(proposer and proposer.rests)
+        )
 
     def propose(self, batch: Batch, features: Tensor, result: StepResult) -> None:
         if self._proposer is None:

@@ -20,7 +20,7 @@ class _Parser(FlexibleArgumentParser):
         super().__init__(**options)
 
     def error(self, message: str) -> NoReturn:
-        raise Refusal(message)
+        raise Refusal(f"{message} (vLLM's flags go after the model or prompt)")
 
 
 def _given(parsed: Namespace, defaults: Namespace) -> dict[str, Any]:

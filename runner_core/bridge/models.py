@@ -102,13 +102,16 @@ def load_models(config: VllmConfig, selection: Selection) -> tuple[VllmModel, Vl
 
 def _load_draft(config: VllmConfig, selection: Selection, target: VllmModel) -> VllmModel | None:
     load = _adapter(selection.proposer, "load_draft")
-    if load is None or selection.draft_attention is None or config.speculative_config is None:
+    if load is None or selection.draft_attention is None or (spec := config.speculative_config) is None:
         return None
-    draft_config = config.speculative_config.draft_model_config
+    draft_config = spec.draft_model_config
     loaded: DraftModule = load(plugin=selection.proposer, target=target.module, config=config, load=_load)
     refuse_missing(loaded.module, draft_config.model)
-    size, max_len = _bytes_read_in_a_step(loaded.module), min(draft_config.max_model_len, target.max_len)
-    draft = VllmModel(loaded.module, config, selection.draft_attention, size, max_len)
+    # vLLM extends a head's rope table to the target's length, and then names no limit.
+    max_len = min(
+        limit for limit in (spec.max_model_len, spec.speculator_config.max_model_len, target.max_len) if limit
+    )
+    draft = VllmModel(loaded.module, config, selection.draft_attention, _bytes_read_in_a_step(loaded.module), max_len)
     if loaded.features is not None:
         target.features = loaded.features
         width, dtype = draft_config.get_hidden_size(), selection.engine.model.dtype

@@ -34,8 +34,9 @@ def unsupported_speculation(spec: SpeculativeConfig | None) -> dict[str, object]
 
 def restore_target_length(config: VllmConfig) -> None:
     """vLLM shortens the context to its drafter's. Our drafter just stops at its own limit."""
-    spec = config.speculative_config
-    asked = spec and spec.draft_model_config and spec.draft_model_config.spec_target_max_model_len
-    if asked and asked > config.model_config.max_model_len:
+    spec, model = config.speculative_config, config.model_config
+    if spec is None or spec.speculator_config.max_model_len != model.max_model_len:
+        return
+    if (asked := spec.draft_model_config.spec_target_max_model_len or 0) > model.max_model_len:
         logger.info("Keeping max_model_len at %d; longer requests get no drafts.", asked)
-        config.model_config.max_model_len = asked
+        model.max_model_len = asked

@@ -73,6 +73,7 @@ class Proposer(Plugin):
     Options: ClassVar[type[Any]] = ProposerOptions
     extra_tokens: ClassVar[int] = 0  # by which the drafter's queries are longer than the target's
     drafter: Drafter | None = None
+    rests = False  # whether the drafter does nothing in a step without drafts
 
     @classmethod
     def vllm_settings(cls, options: Any) -> dict[str, Any]:

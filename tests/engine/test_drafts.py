@@ -62,6 +62,21 @@ def test_drafts_after_prefix_hits_and_preemption(name, overlapped):
         assert e.stats["preemptions"] > 0
 
 
+@pytest.mark.parametrize(("draft", "overlapped"), [("llama", True), ("deepseek_v3", True), ("llama", False)])
+def test_a_draft_model_rests_under_load_and_catches_up(draft, overlapped):
+    pair, inputs = draft_model("llama", draft), prompts(70, *[3] * 23)
+    limits = {"max_num_seqs": 24, "max_num_batched_tokens": 160, "async_scheduling": overlapped}
+    with engine(pair.target, pair.profile(adaptive=True, graph={"sizes": [2, 24]}), **limits) as e:
+        made = record_drafts(e)
+        e.generate(inputs, greedy(10))
+        assert (made, e.stats["draft_graph_replays"], e.stats["draft_eager_steps"]) == ([], 0, {})
+        # The first outlives the rest by far, and starts from a prefix that the drafter never computed.
+        outputs = e.generate(inputs, [greedy(170, **HOT), *[greedy(100)] * 23])
+        assert outputs[0].num_cached_tokens == 64
+        assert e.stats["accepted"] > 0
+        assert_drafts_match(pair, [(history, drafts) for history, drafts in made if len(history) > 160], **HOT)
+
+
 @pytest.mark.parametrize(("tokens", "backend"), [(1, "cpu"), (8, "cpu"), (2, "reference")])
 def test_draft_counts_and_the_end_of_the_context(tokens, backend):
     pair = mtp("deepseek_v3")
@@ -82,6 +97,15 @@ def test_a_drafter_with_a_shorter_context_stops_drafting(make):
         assert_matches(pair.oracle, e.generate(prompts(20, 30, 60), greedy(20)))
         assert 20 < max(len(history) for history, drafts in made if drafts) <= 32
         assert_drafts_match(pair, made)
+
+
+def test_a_head_trained_on_short_texts_drafts_as_far_as_its_target_goes():
+    pair = with_head(eagle(), max_position_embeddings=32)
+    with engine(pair.target, pair.profile()) as e:
+        made = record_drafts(e)
+        assert_matches(pair.oracle, e.generate(prompts(60), greedy(4)))
+        assert {len(drafts) for _, drafts in made} == {3}
+        assert_drafts_match(eagle(), made)
 
 
 @pytest.mark.parametrize("make", [eagle, eagle3, lambda: mtp("deepseek_v32")], ids=["eagle", "eagle3", "mtp"])

@@ -1,11 +1,9 @@
 from typing import Any
 
-import numpy as np
-from attrs import evolve, frozen
-from torch import Tensor
+from attrs import frozen
 
 from runner_plugins.drafting.loop import ModelProposer
-from runner_strategies import Batch, ModelTraits, ProposerOptions, Refusal, Verified
+from runner_strategies import ModelTraits, ProposerOptions, Refusal
 
 
 @frozen
@@ -46,18 +44,3 @@ class Eagle3(FromCheckpoint):
         super().check_fit(draft, target)
         width = draft.config.get("target_hidden_size") or draft.hidden_size
         self.require_equal("input's hidden size", width, target.hidden_size)
-
-
-class DraftModel(FromCheckpoint):
-    """Drafts with a smaller model that has the same vocabulary."""
-
-    extra_tokens = 1
-
-    def first_pass(self, verified: Verified) -> tuple[Batch, Tensor]:
-        """It reads each token at its own position, so it goes one further than the target did."""
-        batch = verified.batch
-        extras_so_far = self.backend.upload(np.flatnonzero(batch.samples) + 1)
-        return evolve(batch, query_lens=batch.query_lens + 1), verified.last_kept + extras_so_far
-
-    def next_pass(self, newest: Batch, features: Tensor) -> Batch:
-        return newest.advanced(1)

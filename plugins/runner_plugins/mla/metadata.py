@@ -40,7 +40,7 @@ def context_chunks(length: int, workspace: int) -> tuple[Span, ...]:
 def prefill_part(batch: Batch, sequences: Sequences, first: int, workspace: int) -> PrefillPart | None:
     if first == len(batch.rows):
         return None
-    if (batch.positions_bound < batch.prefill_lens)[first:].all():  # no draft has been in flight, so it is exact
+    if (batch.positions_bound + batch.query_lens <= batch.prefill_lens)[first:].all():  # no draft has been in flight
         ends = (batch.positions_bound + batch.query_lens).tolist()
     else:
         ends = sequences.kv_lens.on_host()

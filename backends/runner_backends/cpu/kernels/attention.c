@@ -27,10 +27,6 @@ INLINE i64 position_of(const Attention *a, const Task *t, i64 key) {
     return a->selected.data ? integer(&a->selected, t->token[0], key) : key;
 }
 
-INLINE void fetch(const char *address, i64 size) {
-    for (i64 i = 0; i < size; i += 64) __builtin_prefetch(address + i);
-}
-
 static void load_chunk(const Attention *a, const Task *t, i64 start, i64 count) {
     const i64 key_size = a->keys.shape[3], value_size = a->values.shape[3], end = t->end[t->count - 1];
     const i64 value_offset = a->values.data - a->keys.data, lead = 12;

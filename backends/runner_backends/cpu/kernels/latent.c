@@ -64,8 +64,10 @@ static void score_keys(const Select *a, i64 token, i64 sequence, i64 start, i64 
     for (; start < end; start += INDEX_CHUNK) {
         const i64 count = MIN(INDEX_CHUNK, end - start);
         vec totals[INDEX_CHUNK] = {{0}}, products[INDEX_CHUNK][2];
-        for (i64 i = 0; i < count; i++)
+        for (i64 i = 0; i < count; i++) {
+            fetch(cached(&a->keys, &a->table, sequence, 0, MIN(start + i + INDEX_CHUNK, end - 1)), size * a->keys.item);
             widen(keys + i * stride, cached(&a->keys, &a->table, sequence, 0, start + i), a->keys.dtype, size);
+        }
         for (i64 head = 0; head < heads; head += PANEL) {
             times_panel((Product){keys, stride, 1, (char *)(queries + head * size), .depth = size}, count, products);
             for (i64 i = 0; i < count; i++)

@@ -82,3 +82,7 @@ INLINE char *cached(const Tensor *cache, const Tensor *table, i64 sequence, i64 
     i64 block = integer(table, sequence, index);
     return at(cache, MAX(block, 0), head, position - index * size);
 }
+
+INLINE void fetch(const char *address, i64 size) {
+    for (i64 i = 0; i < size; i += 64) __builtin_prefetch(address + i);
+}

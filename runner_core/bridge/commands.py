@@ -17,7 +17,7 @@ from runner_strategies import Refusal
 
 class _Parser(FlexibleArgumentParser):
     def __init__(self, **options: Any) -> None:
-        super().__init__(**options)
+        super().__init__(**options)  # type: ignore[no-untyped-call]
 
     def error(self, message: str) -> NoReturn:
         raise Refusal(f"{message} (vLLM's flags go after the model or prompt)")

@@ -1,5 +1,7 @@
 """vLLM's speculative configuration."""
 
+from copy import copy
+
 from vllm.config import SpeculativeConfig, VllmConfig
 from vllm.logger import init_logger
 from vllm.v1.worker.gpu.spec_decode.speculator_config import SpeculatorConfig
@@ -40,3 +42,12 @@ def restore_target_length(config: VllmConfig) -> None:
     if (asked := spec.draft_model_config.spec_target_max_model_len or 0) > model.max_model_len:
         logger.info("Keeping max_model_len at %d; longer requests get no drafts.", asked)
         model.max_model_len = asked
+
+
+def config_for_groups(config: VllmConfig) -> VllmConfig:
+    """vLLM makes an expert group only for a target with experts, but a drafter with experts needs one too."""
+    spec = config.speculative_config
+    if spec is not None and spec.draft_model_config is not None and spec.draft_model_config.is_moe:
+        config = copy(config)
+        config.model_config = spec.draft_model_config
+    return config

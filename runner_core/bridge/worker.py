@@ -23,6 +23,7 @@ from runner_core.bridge.connector import Connector, NoConnector
 from runner_core.bridge.models import load_models
 from runner_core.bridge.outputs import PendingOutput
 from runner_core.bridge.requests import schedule_of
+from runner_core.bridge.speculation import config_for_groups
 from runner_core.bridge.traits import sampler_settings, select
 from runner_core.memory import kv_bytes, measure_needs
 from runner_core.runner import Runner
@@ -51,7 +52,8 @@ class Worker(WorkerBase):
             )
         group = self.parallel_config.world_size, self.rank, self.distributed_init_method, self.local_rank
         init_distributed_environment(*group, self.current_platform.dist_backend)
-        ensure_model_parallel_initialized(1, 1)
+        with set_current_vllm_config(config_for_groups(self.vllm_config)):
+            ensure_model_parallel_initialized(1, 1)
         set_random_seed(self.model_config.seed)
 
     @torch.inference_mode()

@@ -62,10 +62,18 @@ def test_drafts_after_prefix_hits_and_preemption(name, overlapped):
         assert e.stats["preemptions"] > 0
 
 
-@pytest.mark.parametrize(("draft", "overlapped"), [("llama", True), ("deepseek_v3", True), ("llama", False)])
-def test_a_draft_model_rests_under_load_and_catches_up(draft, overlapped):
-    pair, inputs = draft_model("llama", draft), prompts(70, *[3] * 23)
-    limits = {"max_num_seqs": 24, "max_num_batched_tokens": 160, "async_scheduling": overlapped}
+def test_a_drafter_with_experts_on_a_dense_target():
+    pair = draft_model("llama", "qwen3_moe")
+    with engine(pair.target, pair.profile()) as e:
+        made = record_drafts(e)
+        assert_matches(pair.oracle, e.generate(prompts(5, 20), greedy(6)))
+        assert_drafts_match(pair, made)
+
+
+@pytest.mark.parametrize("overlapped", [True, False])
+def test_a_draft_model_rests_under_load_and_catches_up(overlapped):
+    pair, inputs = draft_model("llama", "llama"), prompts(70, *[3] * 23)
+    limits = {"max_num_seqs": 24, "max_num_batched_tokens": 164, "async_scheduling": overlapped}
     with engine(pair.target, pair.profile(adaptive=True, graph={"sizes": [2, 24]}), **limits) as e:
         made = record_drafts(e)
         e.generate(inputs, greedy(10))
@@ -136,8 +144,9 @@ def with_head(pair, change=lambda tensors: None, **config):
         (lambda: with_head(eagle3(), lambda tensors: tensors.pop("d2t")), "lacks .*d2t"),
         (lambda: with_head(eagle(), lambda tensors: tensors.update({"fc.weight": torch.ones(3, 3)})), "do not fit"),
         (lambda: Pair(tiny("deepseek_v3"), "", "mtp", {}, None), "(?i)MTP|num_nextn_predict_layers"),
+        (lambda: draft_model("llama", "deepseek_v3"), "loads only the prediction layer"),
     ],
-    ids=["vocabulary", "draft-vocabulary", "width", "eagle3-width", "missing", "no-map", "shape", "no-mtp-layer"],
+    ids=["vocabulary", "draft-vocabulary", "width", "eagle3-width", "missing", "no-map", "shape", "no-mtp", "latent"],
 )
 def test_a_drafter_that_does_not_fit_is_refused(make, message):
     pair = make()

@@ -5,7 +5,7 @@ from attrs import evolve
 from torch import Tensor
 
 from runner_plugins.drafting.proposers import FromCheckpoint
-from runner_strategies import Backend, Batch, Drafts, EngineTraits, Verified, hookimpl
+from runner_strategies import Backend, Batch, Drafts, EngineTraits, ModelTraits, Refusal, Verified, hookimpl
 
 EVERYTHING = -1
 
@@ -21,6 +21,11 @@ class DraftModel(FromCheckpoint):
         draft = self.speculation.model
         self.rests = options.adaptive and draft is not None and not draft.config.get("sliding_window")
         self._behind = np.zeros(engine.max_requests, dtype=np.int64)  # tokens that it has skipped, by row
+
+    def check_fit(self, draft: ModelTraits, target: ModelTraits) -> None:
+        super().check_fit(draft, target)
+        if "MTP" in draft.architecture:
+            raise Refusal(f"vLLM loads only the prediction layer of {draft.name} as a drafter; use the mtp proposer")
 
     @hookimpl
     def request_added(self, row: int) -> None:

@@ -34,6 +34,12 @@ class Vllm:
     def stats(self):
         return self.llm.collective_rpc("runner_stats")[0]
 
+    def stats_by_rank(self):
+        return self.llm.collective_rpc("runner_stats")
+
+    def cache_tokens(self):
+        return self.llm.llm_engine.vllm_config.cache_config.kv_cache_size_tokens
+
 
 class Transformers:
     def __init__(self, model, dtype):

@@ -58,8 +58,8 @@ class Contestant:
         self._log.close()
 
 
-def ours(model, profile=None, **arguments):
-    return Contestant("vllm", runner_core.engine_args(profile, model=str(model), **arguments))
+def ours(model, profile=None, environment=None, **arguments):
+    return Contestant("vllm", runner_core.engine_args(profile, model=str(model), **arguments), environment=environment)
 
 
 def interleaved(runs, rounds):

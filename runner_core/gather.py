@@ -6,7 +6,7 @@ from torch import Tensor
 
 from runner_core.state import BlockTable, RequestState
 from runner_graph import Shape
-from runner_strategies import Batch, Ints, Lengths, Sequences, starts_of
+from runner_strategies import Batch, CacheAccess, Ints, Lengths, Sequences, starts_of
 
 
 def _padded(values: Ints, size: int, fill: int) -> Ints:
@@ -20,13 +20,13 @@ def _padded(values: Ints, size: int, fill: int) -> Ints:
 class Gathered:
     """Padding reads the state's padding row, so it has valid ids and positions, no length and no slot."""
 
-    def __init__(self, state: RequestState, batch: Batch, shape: Shape, max_len: int) -> None:
+    def __init__(self, state: RequestState, batch: Batch, shape: Shape, longest: int, max_len: int) -> None:
         upload, lens = state.backend.upload, batch.query_lens
         starts = starts_of(lens)
         offsets = np.arange(starts[-1]) + (batch.offsets - starts[:-1]).repeat(lens)
         ends = batch.positions_bound + lens
         self._batch, self._shape = batch, shape
-        self._longest = int(ends.max(initial=0)) or state.tokens.shape[1]  # an empty batch stands for any
+        self._longest = longest
         self._rows = upload(_padded(batch.rows, shape.requests, state.padding_row))
         self._token_rows = upload(_padded(batch.rows.repeat(lens), shape.tokens, state.padding_row))
         self._positions = batch.anchors[self._token_rows] + upload(_padded(offsets, shape.tokens, 0))
@@ -54,9 +54,12 @@ class Gathered:
             return hidden
         return torch.nn.functional.pad(hidden, (0, 0, 0, self._shape.tokens - len(hidden)))
 
-    def sequences(self, table: BlockTable) -> Sequences:
+    def sequences(self, table: BlockTable, access: CacheAccess) -> Sequences:
         size = table.block_size
         blocks = table.blocks[self._token_rows, self._positions // size]
         slots = torch.add(self._positions % size, blocks, alpha=size)  # negative where the block is -1
         in_use = table.blocks[:, : -(-self._longest // size)].index_select(0, self._rows)
-        return Sequences(self._query_starts, self._kv_lens, in_use, slots)
+        sequences = Sequences(self._query_starts, self._kv_lens, in_use, slots)
+        for place in access.placements:
+            sequences = place(sequences, self._positions)
+        return sequences

@@ -7,6 +7,7 @@ import pluggy
 
 from runner_strategies import (
     Batch,
+    CacheAccess,
     CapturedGraph,
     Drafts,
     ModelInputs,
@@ -43,6 +44,7 @@ class Hooks:
         self._hook = manager.hook
         self._builders = alone("build_metadata")
         self._splitters = list(alone("split").values())
+        self._cache_splitters = list(alone("split_cache").values())
 
     def serves_attention(self, model: ModelTraits) -> str | None:
         reason: str | None = self._hook.serves_attention(model=model)
@@ -60,6 +62,11 @@ class Hooks:
         for splitter in self._splitters:
             shares += splitter(batch=shares[-1].batch if shares else batch)
         return shares
+
+    def split_cache(self, access: CacheAccess, interleave: int | None) -> CacheAccess:
+        for splitter in self._cache_splitters:
+            access = next(iter(splitter(access=access, interleave=interleave)), access)
+        return access
 
     def build_metadata(self, plugin: str, batch: Batch, sequences: Sequences, captured: bool) -> object:
         return self._builders[plugin](batch=batch, sequences=sequences, captured=captured)

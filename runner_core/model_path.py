@@ -11,17 +11,18 @@ from attrs import evolve, frozen
 from torch import Tensor
 
 from runner_core.gather import Gathered
+from runner_core.lockstep import Demand, agree
 from runner_core.schedule import Schedule
 from runner_core.selection import Selection
 from runner_core.state import RequestState
 from runner_graph import Graph, GraphPlan, Shape
-from runner_strategies import Batch, CacheLayer, GraphPool, MetadataSlot, ModelInputs, ModelOutput, Refusal
+from runner_strategies import Batch, CacheAccess, CacheLayer, GraphPool, MetadataSlot, ModelInputs, ModelOutput, Refusal
 
 
 class Model(Protocol):
     attention: str  # the plugin that owns `layers`
     layers: Sequence[CacheLayer]
-    hidden_input: Tensor | None  # a draft head's second input, for no tokens: [0, width]
+    hidden_input: Tensor | None  # a draft head's or later stage's second input, for no tokens: [0, width]
     weight_bytes: int  # read in one step
     max_len: int
 
@@ -33,8 +34,9 @@ class Model(Protocol):
 
 @frozen
 class CacheGroup:
-    block_size: int
+    block_size: int  # in tokens of a request, whichever ranks store them
     pages: dict[str, Tensor]  # by layer name
+    interleave: int | None = None  # positions that a decode-context rank stores in a turn; None if it stores all
 
 
 class ModelPath:
@@ -48,46 +50,56 @@ class ModelPath:
         self._state = state
         self._hooks = selection.hooks
         self._backend = selection.backend
+        self._ranks = selection.ranks
         self._host_params = selection.graph_update.host_params
         self._piecewise = plan.mode == "piecewise"
         self._slots: dict[int, MetadataSlot] = {}  # by cache group
+        self._accesses: dict[int, CacheAccess] = {}
 
     def run(self, batch: Batch) -> ModelOutput:
         shares = self._hooks.split(batch)
         if shares:
             batch = shares[-1].batch
-        shape = self.plan.choose(batch)
-        if isinstance(shape, Shape):
-            output = self._replay(batch, shape)
-            self.replays += 1
-        else:
-            output = self._forward(self._inputs(batch, Shape(batch.num_tokens, len(batch.rows)), captured=False))
-            self.eager_steps[shape] += 1
+        output = self._pass(batch, agree(Demand.of(batch), self._ranks))
         for share in reversed(shares):
-            output = ModelOutput(share.restore(output.hidden), share.restore(output.features))
+            hidden = share.restore(output.hidden)
+            output = ModelOutput(hidden, hidden if output.features is output.hidden else share.restore(output.features))
         return output
+
+    def follow(self) -> bool:
+        """Lends this rank's experts to one pass of the other replicas. Returns whether any of them ran one."""
+        if self._ranks.data.size == 1 or not (demand := agree(Demand(), self._ranks)).tokens:
+            return False
+        self._pass(self._no_requests(), demand)
+        return True
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.model.logits(hidden)
 
-    def _replay(self, batch: Batch, shape: Shape) -> ModelOutput:
-        graph = self.graphs[shape]
-        self._hooks.update_graph(graph, self._graph_inputs(batch, shape))
-        output, tokens = graph.replay(), batch.num_tokens
-        return output if tokens == shape.tokens else ModelOutput(output.hidden[:tokens], output.features[:tokens])
+    def _pass(self, batch: Batch, demand: Demand) -> ModelOutput:
+        shape = self.plan.choose(demand.shape)
+        if isinstance(shape, Shape):
+            graph = self.graphs[shape]
+            self._hooks.update_graph(graph, self._graph_inputs(batch, shape, demand.longest))
+            output = graph.replay()
+            self.replays += 1
+        else:
+            output = self._forward(self._inputs(batch, demand.shape, demand.longest, captured=False))
+            self.eager_steps[shape] += 1
+        return output.first(batch.num_tokens)
 
-    def _inputs(self, batch: Batch, shape: Shape, captured: bool) -> ModelInputs:
-        gathered = Gathered(self._state, batch, shape, self.model.max_len)
+    def _inputs(self, batch: Batch, shape: Shape, longest: int, captured: bool) -> ModelInputs:
+        gathered = Gathered(self._state, batch, shape, longest, self.model.max_len)
         metadata = tuple(
             self._hooks.build_metadata(
-                self.model.attention, batch, gathered.sequences(self._state.tables[group]), captured
+                self.model.attention, batch, gathered.sequences(self._state.tables[group], access), captured
             )
-            for group in self._slots
+            for group, access in self._accesses.items()
         )
         return ModelInputs(gathered.token_ids, gathered.positions, gathered.hidden, metadata)
 
-    def _graph_inputs(self, batch: Batch, shape: Shape) -> ModelInputs:
-        inputs = self._inputs(batch, shape, captured=not self._piecewise)
+    def _graph_inputs(self, batch: Batch, shape: Shape, longest: int) -> ModelInputs:
+        inputs = self._inputs(batch, shape, longest, captured=not self._piecewise)
         if not self._piecewise:
             return inputs
         self._publish(inputs)  # attention runs between the pieces, on the step's own metadata
@@ -102,17 +114,21 @@ class ModelPath:
         return self.model.forward(inputs)
 
     def bind(self, groups: Sequence[CacheGroup]) -> None:
-        self._slots = {}
+        self._slots, self._accesses = {}, {}
         for layer in self.model.layers:
             index = next(index for index, group in enumerate(groups) if layer.name in group.pages)
-            layer.slot = self._slots.setdefault(index, MetadataSlot())
+            if index not in self._slots:
+                direct = CacheAccess(self._backend, self._backend)
+                self._accesses[index] = self._hooks.split_cache(direct, groups[index].interleave)
+                self._slots[index] = MetadataSlot()
+            layer.slot, layer.access = self._slots[index], self._accesses[index]
             layer.bind(groups[index].pages[layer.name])
 
     def _no_requests(self) -> Batch:
         return evolve(self._state.batch(Schedule(tokens={})), hidden=self.model.hidden_input)
 
     def _capture(self, shape: Shape, pool: GraphPool) -> Graph:
-        example = self._graph_inputs(self._no_requests(), shape)
+        example = self._graph_inputs(self._no_requests(), shape, longest=self._state.tokens.shape[1])
         return Graph(self._forward, example, pool, piecewise=self._piecewise, host_params=self._host_params)
 
     def capture(self) -> int:
@@ -123,7 +139,7 @@ class ModelPath:
 
     def idle(self) -> None:
         """A pass over nothing but padding."""
-        self._forward(self._inputs(self._no_requests(), Shape(1, 1), captured=True))
+        self._forward(self._inputs(self._no_requests(), Shape(1, 1), longest=1, captured=True))
 
     def measure(self, max_tokens: int) -> tuple[int, int]:
         """Bytes for the graphs, and for the largest eager step. Both passes are recorded, not run."""
@@ -131,7 +147,8 @@ class ModelPath:
         if self.plan.shapes:
             self._capture(self.plan.shapes[-1], graphs)
         with suppress(Refusal):  # a model that cannot be recorded can still run without graphs
-            inputs = self._inputs(self._longest_prompt(max_tokens), Shape(max_tokens, 1), captured=False)
+            prompt = self._longest_prompt(tokens := -(-max_tokens // self._ranks.prefill_context.size))
+            inputs = self._inputs(prompt, Shape(tokens, 1), prompt.num_tokens, captured=False)
             Graph(self._forward, inputs, eager)
         return graphs.size, eager.size
 

@@ -7,6 +7,7 @@ import numpy as np
 from attrs import evolve
 
 from runner_core.model_path import CacheGroup, Model, ModelPath
+from runner_core.pipeline import Pipeline
 from runner_core.sampling.options import SamplerSettings
 from runner_core.sampling.result import StepResult
 from runner_core.sampling.sampler import Sampler
@@ -36,25 +37,47 @@ class Runner:
         self.target = ModelPath(model, selection.graph_plan(range(1, engine.max_drafts + 2)), self.state, selection)
         self.sampler = Sampler(self.state, model.logits, engine.model.vocab_size, sampling or SamplerSettings())
         self.speculator = Speculator(selection, self.state, self.sampler, model, draft)
+        self.pipeline = Pipeline(selection.ranks.pipeline, self.state, model.hidden_input)
         self.paths = [self.target, *self.speculator.paths]
         self.steps = 0
         self.preemptions = 0
         self._computed: tuple[Batch, ModelOutput] | None = None
+        self._owed_steps = 0
 
     def execute(self, schedule: Schedule) -> None:
+        self.pipeline.catch_up([*schedule.tokens, *schedule.finished, *schedule.preempted])
         self._apply(schedule)
         if schedule.tokens:
             batch = self._classify(self.state.batch(schedule))
-            self._computed = batch, self.target.run(batch)
+            output = self.target.run(self.pipeline.receive_hidden(batch))
             self.steps += 1
+            if self.pipeline.is_last:
+                self._computed = batch, output
+            else:
+                self.pipeline.send_hidden(output.hidden)
+                self.state.advance(batch, None)
+                self.pipeline.expect_tokens(batch)
 
     def sample(self, grammar: Grammar | None = None) -> StepResult:
+        """Only on the last pipeline stage."""
         assert self._computed is not None, "sample must follow an execute that had tokens"
         (batch, output), self._computed = self._computed, None
         result = self.sampler.sample(batch, output.hidden, grammar)
         self.state.advance(batch, result.rejected)
         self.speculator.propose(batch, output.features, result)
+        self.pipeline.send_tokens(batch)
+        while self._owed_steps:
+            self._owed_steps -= 1
+            self.follow()
         return result
+
+    def follow(self) -> None:
+        """A step without requests, for the sake of the replicas that share this one's experts."""
+        if self._computed is not None:  # they expect the rest of the last step first
+            self._owed_steps += 1
+            return
+        self.target.follow()
+        self.speculator.follow()
 
     def _apply(self, schedule: Schedule) -> None:
         for request_id in sorted(schedule.receiving):

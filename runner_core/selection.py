@@ -10,9 +10,14 @@ from runner_core.hooks import Hooks
 from runner_core.profile.reading import load_profile
 from runner_core.profile.schema import Profile
 from runner_graph.shapes import DEFAULT_SIZES, DEFAULT_TOKEN_SIZES, GraphPlan
-from runner_strategies import Backend, EngineTraits, GraphMode, ModelTraits, Packing, Plugin, Proposer, Refusal
+from runner_strategies import Backend, EngineTraits, GraphMode, ModelTraits, Packing, Plugin, Proposer, Ranks, Refusal
 
 logger = logging.getLogger(__name__)  # not under vLLM's, which our commands silence
+
+CONTEXT_AXES = {  # the flag, and the plugin that serves it unless the profile says otherwise
+    "prefill_context": ("--prefill-context-parallel-size", "pcp"),
+    "decode_context": ("--decode-context-parallel-size", "dcp"),
+}
 
 
 @frozen
@@ -28,20 +33,25 @@ class Selection:
         self.engine = engine
         self.decisions: list[Decision] = []
         self.plugins: dict[str, Plugin] = {}
+        self.ranks = Ranks()
         self._defaults = load_profile("default").strategies
         self.backend_name, self.backend = self._choose_backend()
         self.packing: Packing = profile.weights.packing or self.backend.default_packing
         self.graph_mode = self._choose_graph_mode(enforce_eager)
 
-        named = profile.strategies
-        self._add_all("classify", named.classify, self._defaults.classify)
+        self._choose_classifiers()
         self.attention = self._choose_attention(engine.model)
         draft = engine.speculation.model if engine.speculation else None
         self.draft_attention = self._choose_attention(draft) if draft else None
-        self._add_all("context_parallel", named.context_parallel, ())
+        self._choose_context_parallel()
         self.graph_update = self._choose_graph_update()
         self.proposer = self._choose_proposer()
         self.hooks = Hooks(self.plugins)
+
+    def join(self, ranks: Ranks) -> None:
+        self.ranks = ranks
+        for plugin in self.plugins.values():
+            plugin.ranks = ranks
 
     def graph_plan(self, widths: Sequence[int]) -> GraphPlan:
         return GraphPlan.make(
@@ -63,9 +73,10 @@ class Selection:
         self.plugins[name] = plugin or self._make(name, role)
         self.decisions.append(Decision(role, name, reason))
 
-    def _add_all(self, role: str, named: Sequence[str] | None, default: Sequence[str] | None) -> None:
-        for name in (default or ()) if named is None else named:
-            self._add(role, name, "the default" if named is None else "named in the profile")
+    def _choose_classifiers(self) -> None:
+        named = self.profile.strategies.classify
+        for name in (self._defaults.classify or ()) if named is None else named:
+            self._add("classify", name, "the default" if named is None else "named in the profile")
 
     def _choose_backend(self) -> tuple[str, Backend]:
         def make(name: str, reason: str) -> tuple[str, Backend]:
@@ -99,6 +110,23 @@ class Selection:
                 self._add("attention", name, reason, plugin)
                 return name
         raise Refusal(f"none of strategies.attention = {list(candidates)} serves {model.architecture} ({model.name})")
+
+    def _choose_context_parallel(self) -> None:
+        named = self.profile.strategies.context_parallel
+        for name in named or ():
+            self._add("context_parallel", name, "named in the profile")
+        for axis, (flag, default) in CONTEXT_AXES.items():
+            serving = [name for name, plugin in self.plugins.items() if plugin.axis == axis]
+            if getattr(self.engine.layout, axis) == 1:
+                if serving:
+                    raise Refusal(f"the profile's plugin '{serving[0]}' needs {flag} above 1; set it, or drop that")
+            elif named is None:
+                self._add("context_parallel", default, flag)
+            elif len(serving) != 1:
+                raise Refusal(
+                    f"{flag} is above 1, so strategies.context_parallel = {list(named)} must hold exactly one "
+                    f"plugin that serves it, such as '{default}'"
+                )
 
     def _choose_graph_update(self) -> Plugin:
         named = self.profile.strategies.graph_update

@@ -34,7 +34,7 @@ class Speculator:
         if proposer and draft:
             plan = selection.graph_plan(range(1, most + proposer.extra_tokens + 2))
             proposer.drafter = path = ModelPath(draft, plan, state, selection)
-            draft_cost = draft.weight_bytes / target.weight_bytes
+            draft_cost = draft.weight_bytes / (target.weight_bytes * selection.ranks.pipeline.size)
             self.paths.append(path)
         adaptive = bool(proposer and proposer.options.adaptive)
         self.budget = DraftBudget(
@@ -51,6 +51,13 @@ class Speculator:
         count = self.budget.choose(len(rows)) if len(rows) else 0
         if (drafts := self._hooks.propose(verified, count)) is not None:
             self._state.store_drafts(rows, self._checked(drafts, len(rows), count))
+        self.follow()
+
+    def follow(self) -> None:
+        """Replicas draft as much as suits each, and then stay for the passes of those that draft more."""
+        for path in self.paths:
+            while path.follow():
+                pass
 
     def _verified(self, batch: Batch, features: Tensor, result: StepResult) -> Verified:
         sampled = batch.take(result.sampling)

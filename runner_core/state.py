@@ -128,6 +128,25 @@ class RequestState:
             key: tokens[: self._draft_lens[row]] for (key, row), tokens in zip(self.rows.items(), drafts, strict=True)
         }
 
+    def room_for_newest(self, count: int) -> Tensor:
+        return torch.empty(count, 2 * self._max_drafts + 3, dtype=torch.int64)
+
+    def export_newest(self, rows: Ints) -> Tensor:
+        """For each row, on the host: its position, its number of drafts, and the tokens that a step may change."""
+        index = self.backend.upload(rows[:, None])
+        drafts = self.backend.upload(self._draft_lens[rows, None])
+        return torch.cat([self.computed[index], drafts, self.tokens[index, self._around_newest(index)]], dim=1).cpu()
+
+    def import_newest(self, rows: Ints, newest: Tensor) -> None:
+        index, data = self.backend.upload(rows[:, None]), self.backend.upload(newest.numpy())
+        self.computed[index] = data[:, :1]
+        self._draft_lens[rows] = newest[:, 1].numpy()
+        self.tokens[index, self._around_newest(index)] = data[:, 2:].int()
+
+    def _around_newest(self, index: Tensor) -> Tensor:
+        reach = self.backend.upload(np.arange(-self._max_drafts, self._max_drafts + 1))
+        return (self.computed[index] + reach).clamp(min=0)
+
     def _draft_places(self, rows: Ints, width: int) -> tuple[Tensor, Tensor]:
         index = self.backend.upload(rows[:, None])
         return index, self.computed[index] + self.backend.upload(np.arange(1, width + 1))

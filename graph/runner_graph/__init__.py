@@ -1,7 +1,20 @@
 """Capture, size choice and replay. Knows no attention variant and no device."""
 
 from runner_graph.capture import Graph, between_pieces, update_tasks
+from runner_graph.collectives import all_gather, all_reduce, all_to_all, reduce_scatter
 from runner_graph.host import HostGraphPool, call_on_host
 from runner_graph.shapes import GraphPlan, Shape
 
-__all__ = ["Graph", "GraphPlan", "HostGraphPool", "Shape", "between_pieces", "call_on_host", "update_tasks"]
+__all__ = [
+    "Graph",
+    "GraphPlan",
+    "HostGraphPool",
+    "Shape",
+    "all_gather",
+    "all_reduce",
+    "all_to_all",
+    "between_pieces",
+    "call_on_host",
+    "reduce_scatter",
+    "update_tasks",
+]

@@ -43,7 +43,8 @@ class Graph:
                 output = forward(self.inputs)
         finally:
             _capturing.reset(token)
-        self._output = map_tensors(output, pool.weak)
+        weak = map_tensors(output, pool.weak)
+        self._output = ModelOutput(weak.hidden, weak.hidden) if output.features is output.hidden else weak
 
     @property
     def callbacks(self) -> int:

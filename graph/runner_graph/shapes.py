@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from attrs import frozen
 
-from runner_strategies import Batch, GraphMode
+from runner_strategies import GraphMode
 
 DEFAULT_SIZES = (*range(1, 9), *range(12, 33, 4), *range(40, 65, 8), *range(80, 129, 16), 160, 192, 224, 256)
 DEFAULT_TOKEN_SIZES = (8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 384, 448, 512)
@@ -52,15 +52,13 @@ class GraphPlan:
             shapes += [Shape(tokens, min(tokens, max_requests), True) for tokens in _up_to(token_sizes, max_tokens)]
         return cls(mode=mode, shapes=tuple(sorted(shapes)))
 
-    def choose(self, batch: Batch) -> Shape | str:
-        """The smallest graph that holds the batch, or the reason why none does."""
+    def choose(self, needed: Shape) -> Shape | str:
+        """The smallest graph that holds a batch of this shape, or the reason why none does."""
         if self.mode == "none":
             return "graphs_off"
-        requests, tokens = len(batch.rows), batch.num_tokens
-        has_prefill = batch.num_decodes < requests
-        if has_prefill and self.mode == "full_decode_only":
+        if needed.mixed and self.mode == "full_decode_only":
             return "prefill"
         for shape in self.shapes:
-            if shape.tokens >= tokens and shape.requests >= requests and (shape.mixed or not has_prefill):
+            if shape.tokens >= needed.tokens and shape.requests >= needed.requests and shape.mixed >= needed.mixed:
                 return shape
         return "too_large"

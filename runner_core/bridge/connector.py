@@ -13,7 +13,7 @@ from torch import Tensor
 from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer import ensure_kv_transfer_initialized, get_kv_transfer_group
 from vllm.distributed.kv_transfer.kv_connector.utils import copy_kv_blocks
-from vllm.forward_context import get_forward_context, set_forward_context
+from vllm.forward_context import create_forward_context, override_forward_context
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import KVConnectorOutput
@@ -82,8 +82,9 @@ class Connector(NoConnector):
         assert output.kv_connector_metadata is not None
         connector.handle_preemptions(output.kv_connector_metadata)
         connector.bind_connector_metadata(output.kv_connector_metadata)
-        with set_forward_context(self._metadata if output.num_scheduled_tokens else None, self._config):
-            connector.start_load_kv(get_forward_context())
+        context = create_forward_context(self._metadata if output.num_scheduled_tokens else None, self._config)
+        with override_forward_context(context):
+            connector.start_load_kv(context)
         for name in self._pages if output.num_scheduled_tokens else ():
             connector.wait_for_layer_load(name)
 

@@ -4,6 +4,7 @@ Only this model's own modules change; nothing in vLLM does. A layer that is not 
 plain torch, and becomes callback nodes in a graph.
 """
 
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -20,7 +21,8 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 
 from runner_core.bridge.experts import BackendExperts
 from runner_core.bridge.operands import VllmLoader, is_plain_norm, is_plain_rotary
-from runner_strategies import Activation, AnyWeight, Backend, Norm, Rotary
+from runner_graph import all_reduce
+from runner_strategies import Activation, AnyWeight, Backend, Group, Norm, Ranks, Rotary
 
 
 class BackendLinear(nn.Module):
@@ -54,6 +56,15 @@ class VocabularyMethod(UnquantizedEmbeddingMethod):
 
     def embedding(self, layer: nn.Module, input_: Tensor) -> Tensor:
         return self.linear.backend.embed(input_, self.linear.operand)
+
+
+def _embed_shard(layer: Any, group: Group, ids: Tensor) -> Tensor:
+    """vLLM's own way goes through torch.compile."""
+    local = ids - layer.shard_indices.org_vocab_start_index
+    own = local.clamp(0, max(layer.shard_indices.num_org_elements - 1, 0))
+    elsewhere = (own != local) | (layer.shard_indices.num_org_elements == 0)
+    rows = layer.quant_method.embedding(layer, own).masked_fill_(elsewhere[..., None], 0)
+    return all_reduce(rows, group) if layer.reduce_results else rows
 
 
 class BackendNorm(nn.Module):
@@ -108,8 +119,9 @@ def _activation_of(layer: nn.Module) -> tuple[Activation, bool] | None:
 class LayerMover:
     """One mover serves the target and its drafter, which may share layers."""
 
-    def __init__(self, loader: VllmLoader) -> None:
+    def __init__(self, loader: VllmLoader, ranks: Ranks) -> None:
         self._loader = loader
+        self._ranks = ranks
         self._backend = loader.backend
         self._tied: dict[nn.Parameter, AnyWeight] = {}
 
@@ -127,6 +139,8 @@ class LayerMover:
     def _moved(self, layer: nn.Module) -> nn.Module:
         if isinstance(layer, VocabParallelEmbedding):
             layer.quant_method = VocabularyMethod(self._linear(layer))
+            if layer.tp_size > 1:
+                cast(Any, layer).forward = partial(_embed_shard, layer, self._ranks.tensor)
         elif isinstance(layer, LinearBase):
             if cast(Tensor, layer.weight).numel():  # otherwise a plugin has taken it
                 layer.quant_method = LinearMethod(self._linear(layer))
@@ -134,7 +148,7 @@ class LayerMover:
             cast(Any, layer).head_dtype = None  # the head's own method gives float32
         elif isinstance(layer, MoERunner):
             shared = layer.shared_experts and self._moved(layer.shared_experts._layer)
-            return BackendExperts(layer, self._loader, layer.gate and self._linear(layer.gate), shared)
+            return BackendExperts(layer, self._loader, self._ranks, layer.gate and self._linear(layer.gate), shared)
         elif type(layer) is nn.Linear:
             return self._linear(layer)
         elif is_plain_norm(layer):

@@ -4,12 +4,13 @@ from pathlib import Path
 
 from vllm.config import CompilationMode, VllmConfig
 
+from runner_core.bridge.layout import refuse_sizes, unsupported_parallelism
 from runner_core.bridge.speculation import unsupported_speculation
 from runner_strategies import Refusal
 
 
 def refuse_unsupported(config: VllmConfig) -> None:
-    model, parallel, cache = config.model_config, config.parallel_config, config.cache_config
+    model, cache = config.model_config, config.cache_config
     offload, mode = config.offload_config, config.compilation_config.mode
     unsupported = {
         f"the encoder-decoder model {model.architecture}": model.is_encoder_decoder,
@@ -20,7 +21,6 @@ def refuse_unsupported(config: VllmConfig) -> None:
         f"{model.quantization} quantisation": model.quantization not in (None, "fp8", "compressed-tensors"),
         "quantising while loading (--quantization-config)": model.quantization_config,
         "ModelSlim checkpoints": any(Path(model.model).glob("quant_model_description*.json")),
-        "expert load balancing (--enable-eplb)": parallel.enable_eplb,
         "LoRA (--enable-lora)": config.lora_config,
         "prompt embeddings (--enable-prompt-embeds)": model.enable_prompt_embeds,
         "custom logits processors (--logits-processors)": model.logits_processors,
@@ -36,13 +36,9 @@ def refuse_unsupported(config: VllmConfig) -> None:
         "choosing a kernel with --attention-backend": config.attention_config.backend,
         "vLLM's profiler (--profiler-config)": config.profiler_config.profiler,
         "encoder-cache connectors (--ec-transfer-config)": config.ec_transfer_config,
-        "--tensor-parallel-size above 1": parallel.tensor_parallel_size > 1,
-        "--pipeline-parallel-size above 1": parallel.pipeline_parallel_size > 1,
-        "--data-parallel-size above 1": parallel.data_parallel_size > 1,
-        "--prefill-context-parallel-size above 1": parallel.prefill_context_parallel_size > 1,
-        "--decode-context-parallel-size above 1": parallel.decode_context_parallel_size > 1,
-        "micro-batching (--enable-dbo)": parallel.use_ubatching,
+        **unsupported_parallelism(config),
         **unsupported_speculation(config.speculative_config),
     }
     if found := [name for name, asked in unsupported.items() if asked]:
         raise Refusal(f"runner-core does not support {'; '.join(found)}")
+    refuse_sizes(config)

@@ -1,6 +1,7 @@
 """Loading vLLM's model classes, and presenting them to the core."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from importlib import import_module
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from attrs import define
 from torch import Tensor, nn
 from vllm.config import ModelConfig, VllmConfig
+from vllm.distributed.parallel_state import single_pp_stage
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 from vllm.model_executor.models import ModelRegistry
@@ -16,7 +18,9 @@ from vllm.model_executor.models.llama import LlamaForCausalLM
 from runner_core.bridge import quantization
 from runner_core.bridge.checkpoint import load_marked, refuse_missing
 from runner_core.bridge.layers import LayerMover
+from runner_core.bridge.layout import config_for_layers
 from runner_core.bridge.operands import VllmLoader
+from runner_core.bridge.stages import Stage
 from runner_core.selection import Selection
 from runner_strategies import CacheLayer, DraftModule, ModelInputs, ModelOutput, Plugin, Refusal
 
@@ -34,10 +38,14 @@ class VllmModel:
     layers: Sequence[CacheLayer] = ()
     hidden_input: Tensor | None = None
     features: Callable[[Tensor, list[Tensor]], Tensor] | None = None
+    stage: Stage | None = None  # of a target on several pipeline ranks
+    is_draft: bool = False
 
     def forward(self, inputs: ModelInputs) -> ModelOutput:
-        with set_forward_context(None, self.config):
-            if inputs.hidden is None:
+        with set_forward_context(None, self.config), single_pp_stage() if self.is_draft else nullcontext():
+            if self.stage is not None:
+                result = self.stage(inputs.token_ids, inputs.positions, inputs.hidden)
+            elif inputs.hidden is None:
                 result = self.module(inputs.token_ids, inputs.positions)
             else:
                 result = self.module(inputs.token_ids, inputs.positions, inputs.hidden)
@@ -77,6 +85,7 @@ def _bytes_read_in_a_step(module: nn.Module) -> int:
 def load_models(config: VllmConfig, selection: Selection) -> tuple[VllmModel, VllmModel | None, int]:
     """The target, the drafter if there is one, and the bytes that their weights take."""
     quantization.register()
+    config = config_for_layers(config, selection.profile.experts.shared)
     for plugin in selection.plugins.values():
         if register := _adapter(plugin, "register"):
             register(config=config)
@@ -86,9 +95,12 @@ def load_models(config: VllmConfig, selection: Selection) -> tuple[VllmModel, Vl
         module, config, selection.attention, _bytes_read_in_a_step(module), selection.engine.max_model_len
     )
     draft = _load_draft(config, selection, target)
+    if (pipeline := selection.ranks.pipeline).size > 1:
+        target.stage = Stage(module, pipeline, selection.engine.model.dtype, selection.backend.device)
+        target.hidden_input = target.stage.hidden_input
 
     loader = VllmLoader(selection.backend, selection.packing)
-    mover, models = LayerMover(loader), [target] if draft is None else [target, draft]
+    mover, models = LayerMover(loader, selection.ranks), [target] if draft is None else [target, draft]
     for model in models:
         plugin = selection.plugins[model.attention]
         if (attach := _adapter(plugin, "attach")) is None:
@@ -101,17 +113,21 @@ def load_models(config: VllmConfig, selection: Selection) -> tuple[VllmModel, Vl
 
 
 def _load_draft(config: VllmConfig, selection: Selection, target: VllmModel) -> VllmModel | None:
-    load = _adapter(selection.proposer, "load_draft")
+    if prepare := _adapter(selection.proposer, "prepare_target"):
+        prepare(plugin=selection.proposer, target=target.module, config=config)
+    load = _adapter(selection.proposer, "load_draft") if selection.ranks.pipeline.is_last else None
     if load is None or selection.draft_attention is None or (spec := config.speculative_config) is None:
         return None
     draft_config = spec.draft_model_config
-    loaded: DraftModule = load(plugin=selection.proposer, target=target.module, config=config, load=_load)
+    with single_pp_stage():
+        loaded: DraftModule = load(plugin=selection.proposer, target=target.module, config=config, load=_load)
     refuse_missing(loaded.module, draft_config.model)
     # vLLM extends a head's rope table to the target's length, and then names no limit.
     max_len = min(
         limit for limit in (spec.max_model_len, spec.speculator_config.max_model_len, target.max_len) if limit
     )
-    draft = VllmModel(loaded.module, config, selection.draft_attention, _bytes_read_in_a_step(loaded.module), max_len)
+    weight_bytes = _bytes_read_in_a_step(loaded.module)
+    draft = VllmModel(loaded.module, config, selection.draft_attention, weight_bytes, max_len, is_draft=True)
     if loaded.features is not None:
         target.features = loaded.features
         width, dtype = draft_config.get_hidden_size(), selection.engine.model.dtype

@@ -1,7 +1,7 @@
 """A vLLM platform for machines on which the official package finds none."""
 
 import platform
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import psutil
 import torch
@@ -21,6 +21,7 @@ class HostPlatform(Platform):
     device_type = "cpu"
     dispatch_key = "CPU"
     dist_backend = "gloo"
+    ray_device_key = "GPU"  # vLLM places ranks only on what Ray calls accelerators, so a node declares one for each
 
     @classmethod
     def import_kernels(cls) -> None:
@@ -60,6 +61,10 @@ class HostPlatform(Platform):
         return "runner_core.bridge.attention.PendingAttentionBackend"
 
     @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        return "runner_core.bridge.ranks.ReplayableCommunicator"
+
+    @classmethod
     def pre_register_and_update(cls, parser: Any = None) -> None:
         """vLLM checks a checkpoint's format against its own kernels before any worker exists."""
         from runner_core.bridge import quantization
@@ -80,15 +85,21 @@ class HostPlatform(Platform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        from runner_core.bridge.layout import LOCAL_REPLICAS
         from runner_core.bridge.limits import refuse_unsupported
 
         if vllm_config.parallel_config.worker_cls == "auto":
             vllm_config.parallel_config.worker_cls = WORKER
         if vllm_config.parallel_config.worker_cls == WORKER and vllm_config.model_config is not None:
             refuse_unsupported(vllm_config)
+            if (replicas := vllm_config.parallel_config.data_parallel_size_local) > 1:
+                cast(dict[str, Any], vllm_config.additional_config)[LOCAL_REPLICAS] = replicas
             transfer, scheduler = vllm_config.kv_transfer_config, vllm_config.scheduler_config
             if transfer and transfer.kv_load_failure_policy == "recompute" and scheduler.async_scheduling:
-                scheduler.scheduler_cls = scheduler.scheduler_cls or "runner_core.bridge.scheduler.AsyncRecovering"
+                scheduler.scheduler_cls = scheduler.scheduler_cls or "runner_core.bridge.corrections.AsyncCorrected"
+            pipelined = vllm_config.parallel_config.pipeline_parallel_size > 1
+            if pipelined and vllm_config.speculative_config and not scheduler.async_scheduling:
+                scheduler.scheduler_cls = scheduler.scheduler_cls or "runner_core.bridge.corrections.Corrected"
 
     @classmethod
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:

@@ -11,11 +11,11 @@ import numpy as np
 from vllm.config import VllmConfig
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
-from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 from vllm.v1.outputs import LogprobsLists, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
+from runner_core.bridge.corrections import Corrected
 from runner_core.handback import HANDED_BACK, RESUME, RESUMED_COUNT
 
 
@@ -26,23 +26,7 @@ def _placeholders_before(logprobs: LogprobsLists, tokens: list[int]) -> Logprobs
     return LogprobsLists(ids, values, ranks)
 
 
-class Recovering(Scheduler):
-    """vLLM's scheduler, except that it forgets the steps in flight for a request whose cache failed to load."""
-
-    def _handle_invalid_blocks(self, invalid_block_ids: set[int], num_scheduled_tokens: dict[str, int]) -> set[str]:
-        affected = super()._handle_invalid_blocks(invalid_block_ids, num_scheduled_tokens)
-        for request in map(self.requests.__getitem__, affected):  # as a preemption would
-            request.drop_stale_output, request.num_stale_output_tokens = True, request.num_in_flight_tokens
-            request.num_output_placeholders = request.num_output_placeholder_steps = 0
-            request.spec_token_ids = []
-        return affected
-
-
-class AsyncRecovering(Recovering, AsyncScheduler):
-    pass
-
-
-class Companion(Recovering):
+class Companion(Corrected):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         transfer = self.vllm_config.kv_transfer_config

@@ -4,6 +4,7 @@ from vllm.config import ModelConfig, VllmConfig
 
 from runner_core import SCHEDULER
 from runner_core.bridge.arguments import KV_ROLES
+from runner_core.bridge.layout import layout_of
 from runner_core.bridge.limits import refuse_unsupported
 from runner_core.profile.reading import load_profile
 from runner_core.sampling.options import SamplerSettings, ThinkingMarkers
@@ -51,7 +52,7 @@ def select(config: VllmConfig) -> Selection:
         max_model_len=config.model_config.max_model_len,
         block_size=config.cache_config.block_size,
         speculation=_speculation(config),
-        decode_context_ranks=config.parallel_config.decode_context_parallel_size,
+        layout=layout_of(config),
         decode_only=_transfer_role(config) == KV_ROLES["decode"],
     )
     profile = load_profile(extra.get("runner_profile") if isinstance(extra, dict) else None)
@@ -70,7 +71,7 @@ def sampler_settings(config: VllmConfig) -> SamplerSettings:
             reasoning.reasoning_start_token_ids, reasoning.natural_reasoning_end_token_ids or end, end
         )
     return SamplerSettings(
-        seed=model.seed,
+        seed=model.seed + config.parallel_config.data_parallel_index,  # or replicas would give the same answers
         report_processed=model.logprobs_mode.startswith("processed"),
         report_logits=model.logprobs_mode.endswith("logits"),
         masked_ids=model.masked_token_ids or (),

@@ -1,13 +1,15 @@
 """The class that vLLM is given as `worker_cls`."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from attrs import asdict
 from torch import nn
 from vllm.config import VllmConfig, set_current_vllm_config
-from vllm.distributed import destroy_model_parallel, ensure_model_parallel_initialized, init_distributed_environment
+from vllm.distributed import destroy_model_parallel
 from vllm.distributed.kv_transfer import ensure_kv_transfer_shutdown
 from vllm.logger import init_logger
 from vllm.tasks import SupportedTask
@@ -22,9 +24,9 @@ from runner_core.bridge import cache
 from runner_core.bridge.connector import Connector, NoConnector
 from runner_core.bridge.models import load_models
 from runner_core.bridge.outputs import PendingOutput
+from runner_core.bridge.ranks import join_groups, select_together, share_machine
 from runner_core.bridge.requests import schedule_of
-from runner_core.bridge.speculation import config_for_groups
-from runner_core.bridge.traits import sampler_settings, select
+from runner_core.bridge.traits import sampler_settings
 from runner_core.memory import kv_bytes, measure_needs
 from runner_core.runner import Runner
 from runner_core.schedule import Grammar
@@ -35,42 +37,69 @@ logger = init_logger("vllm.runner_core")
 
 class Worker(WorkerBase):
     def __init__(self, vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> None:
-        self.selection = select(vllm_config)
         super().__init__(vllm_config, *args, **kwargs)
         self._connector = NoConnector()
         self._memory: dict[str, int] = {}
         self._warm_up_seconds = 0.0
-        for decision in self.selection.decisions:
-            logger.info("%s: %s (%s)", decision.role, decision.name, decision.reason)
+        self._failure: Exception | None = None
+
+    @contextmanager
+    def _starting(self) -> Iterator[None]:
+        """Of an error while a worker's process starts, the user learns only that there was one. So a refusal waits."""
+        try:
+            yield
+        except Exception as error:
+            if isinstance(error, Refusal) and self.parallel_config.distributed_executor_backend != "uni":
+                self._failure = error
+                return
+            self.shutdown()  # vLLM does not, and the next engine in this process would inherit the groups
+            raise
+
+    @contextmanager
+    def _stepping(self) -> Iterator[None]:
+        """vLLM hears only one rank's errors. Another would fall out of step with its peers, so it ends instead."""
+        if self._failure:  # the engine has sent more calls by now, and reports the last one's error
+            raise self._failure
+        try:
+            with torch.inference_mode():
+                yield
+        except Exception as error:
+            self._failure = error
+            ranks = self.selection.ranks
+            if ranks.pipeline.is_last and ranks.tensor.rank == ranks.prefill_context.rank == 0:
+                raise
+            logger.exception("Rank %d failed, and stops the engine.", self.rank)
+            raise SystemExit(1) from error
 
     def init_device(self) -> None:
-        self.device = self.selection.backend.device
-        if not self.current_platform.is_out_of_tree() or self.device.type != self.current_platform.device_type:
-            raise Refusal(
-                f"the {self.selection.backend_name} backend cannot run on vLLM's {self.current_platform.device_name} "
-                "platform; set RUNNER_PLATFORM=cpu"
-            )
-        group = self.parallel_config.world_size, self.rank, self.distributed_init_method, self.local_rank
-        init_distributed_environment(*group, self.current_platform.dist_backend)
-        with set_current_vllm_config(config_for_groups(self.vllm_config)):
-            ensure_model_parallel_initialized(1, 1)
-        set_random_seed(self.model_config.seed)
+        with self._starting():
+            ranks = join_groups(self.vllm_config, self.rank, self.local_rank, self.distributed_init_method)
+            self.selection = selection = select_together(self.vllm_config)
+            selection.join(ranks)
+            for decision in selection.decisions:
+                logger.info("%s: %s (%s)", decision.role, decision.name, decision.reason)
+            self.device, platform = selection.backend.device, self.current_platform
+            if not platform.is_out_of_tree() or self.device.type != platform.device_type:
+                raise Refusal(
+                    f"the {selection.backend_name} backend cannot run on vLLM's {platform.device_name} platform; "
+                    "set RUNNER_PLATFORM=cpu"
+                )
+            share_machine(self.vllm_config, selection)
+            set_random_seed(self.model_config.seed)
 
     @torch.inference_mode()
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
-        try:
-            with set_current_vllm_config(self.vllm_config):
-                self._target, self._draft, self._memory["weights"] = load_models(self.vllm_config, self.selection)
-        except Exception:
-            self.shutdown()  # vLLM does not, and the next engine in this process would inherit the groups
-            raise
-        self.runner = Runner(
-            self.selection,
-            self._target,
-            self._draft,
-            sampling=sampler_settings(self.vllm_config),
-            overlapped=bool(self.scheduler_config.async_scheduling),
-        )
+        if self._failure:
+            return
+        with self._starting(), set_current_vllm_config(self.vllm_config):
+            self._target, self._draft, self._memory["weights"] = load_models(self.vllm_config, self.selection)
+            self.runner = Runner(
+                self.selection,
+                self._target,
+                self._draft,
+                sampling=sampler_settings(self.vllm_config),
+                overlapped=bool(self.scheduler_config.async_scheduling),
+            )
 
     def get_model(self) -> nn.Module:
         module: nn.Module = self._target.module
@@ -80,16 +109,18 @@ class Worker(WorkerBase):
         return ("generate",)
 
     def get_supported_kv_cache_layouts(self) -> list[str]:
-        return [cache.LAYOUT.name]
+        return [layout.name for layout in cache.LAYOUTS]
 
     def get_kv_cache_layer_configs(self) -> dict[str, KVCacheLayerConfig]:
+        if self._failure:  # this is the first thing that an engine asks
+            raise self._failure
         drafts = {layer.name for layer in self._draft.layers} if self._draft else set()
         return cache.layer_configs(self.vllm_config, drafts | {layer.name for layer in self._target.layers}, drafts)
 
     @torch.inference_mode()
     def determine_available_memory(self) -> int:
         started, backend, layers = time.perf_counter(), self.selection.backend, self.get_kv_cache_layer_configs()
-        self.runner.bind(cache.one_block(layers, backend))
+        self.runner.bind(cache.one_block(layers, backend, self.vllm_config))
         needs = measure_needs(self.runner, self._memory["weights"])
         # vLLM keeps a block for itself, and rounds groups of unequal size up to the largest.
         reserved = sum(layer.spec.page_size_bytes for layer in layers.values())
@@ -112,7 +143,7 @@ class Worker(WorkerBase):
 
     @torch.inference_mode()
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
-        groups = cache.allocate(kv_cache_config, self.selection.backend)
+        groups = cache.allocate(kv_cache_config, self.selection.backend, self.vllm_config)
         self.runner.bind(groups)
         pages = {name: pages for group in groups for name, pages in group.pages.items()}
         if self.kv_transfer_config is not None and self.kv_transfer_config.is_kv_transfer_instance:
@@ -128,23 +159,29 @@ class Worker(WorkerBase):
         self._warm_up_seconds += time.perf_counter() - started
         return CompilationTimes(language_model=0.0, encoder=0.0)
 
-    @torch.inference_mode()
     def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:
-        if copies := scheduler_output.kv_cache_block_copies:
-            copy_kv_cache_blocks_inplace(self._pages, self._blocks, copies)
-        self._connector.before_step(scheduler_output)
-        self.runner.execute(schedule_of(scheduler_output))
-        if scheduler_output.num_scheduled_tokens:
-            return None
-        return ModelRunnerOutput.with_kv_conn_output_only(self._connector.after_step())
+        with self._stepping():
+            if copies := scheduler_output.kv_cache_block_copies:
+                copy_kv_cache_blocks_inplace(self._pages, self._blocks, copies)
+            self._connector.before_step(scheduler_output)
+            self.runner.execute(schedule_of(scheduler_output))
+            if scheduler_output.num_scheduled_tokens:
+                return None
+            return ModelRunnerOutput.with_kv_conn_output_only(self._connector.after_step())
 
-    @torch.inference_mode()
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> ModelRunnerOutput | AsyncModelRunnerOutput:
-        grammar = None
-        if grammar_output is not None:
-            grammar = Grammar(grammar_output.structured_output_request_ids, grammar_output.grammar_bitmask)
-        output = PendingOutput(self.runner.sample(grammar), self._connector.after_step())
-        return output if self.scheduler_config.async_scheduling else output.get_output()
+        with self._stepping():
+            if not self.runner.pipeline.is_last:
+                return ModelRunnerOutput.with_kv_conn_output_only(self._connector.after_step())
+            grammar = None
+            if grammar_output is not None:
+                grammar = Grammar(grammar_output.structured_output_request_ids, grammar_output.grammar_bitmask)
+            output = PendingOutput(self.runner.sample(grammar), self._connector.after_step())
+            return output if self.scheduler_config.async_scheduling else output.get_output()
+
+    def execute_dummy_batch(self) -> None:
+        with self._stepping():
+            self.runner.follow()
 
     @torch.inference_mode()
     def take_draft_token_ids(self) -> DraftTokenIds:
@@ -164,8 +201,10 @@ class Worker(WorkerBase):
         destroy_model_parallel()
 
     def get_kv_connector_handshake_metadata(self) -> dict[tuple[int, int], Any] | None:
-        metadata = self._connector.handshake()
-        return None if metadata is None else {(0, 0): metadata}  # by pipeline and tensor rank
+        metadata, ranks = self._connector.handshake(), self.selection.ranks
+        # Connectors take ranks that hold different shares of the cache for tensor ranks.
+        share = ranks.prefill_context.rank * ranks.tensor.size if ranks.decode_context.size > 1 else 0
+        return None if metadata is None else {(ranks.pipeline.rank, share + ranks.tensor.rank): metadata}
 
     def reset_encoder_cache(self) -> None:
         """Models with an encoder are refused, so there is none."""

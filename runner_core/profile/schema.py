@@ -47,6 +47,11 @@ class WeightOptions:
 
 
 @frozen
+class ExpertOptions:
+    shared: Literal["tensor_parallel", "data_parallel"] | None = None
+
+
+@frozen
 class Disaggregation:
     role: Literal["prefill", "decode"] | None = None
 
@@ -58,6 +63,7 @@ class Profile:
     strategies: Strategies = Strategies()
     graph: GraphOptions = GraphOptions()
     weights: WeightOptions = WeightOptions()
+    experts: ExpertOptions = ExpertOptions()
     disaggregation: Disaggregation = Disaggregation()
     plugins: dict[Name, dict[str, Any]] = field(factory=dict)  # checked against each plugin's Options
 

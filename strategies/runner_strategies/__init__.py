@@ -1,6 +1,6 @@
 """The contracts between the runner and its plugins. A plugin needs no other import."""
 
-from runner_strategies.attention import CacheLayer, MetadataSlot
+from runner_strategies.attention import CacheAccess, CacheLayer, CacheReader, CacheWriter, MetadataSlot
 from runner_strategies.backend import Backend, DeviceGraph, DeviceMemory, GraphPool, Packing
 from runner_strategies.batch import Batch, Ints, Lengths, ModelInputs, ModelOutput, Phase, Sequences, Share, starts_of
 from runner_strategies.engine import EngineTraits, GraphMode, ModelTraits, Speculation
@@ -23,6 +23,7 @@ from runner_strategies.operands import (
     Weight,
 )
 from runner_strategies.plugin import Plugin
+from runner_strategies.ranks import Group, Layout, Ranks
 from runner_strategies.speculation import Drafter, Drafts, Proposer, ProposerOptions, Verified
 
 __all__ = [
@@ -30,7 +31,10 @@ __all__ = [
     "AnyWeight",
     "Backend",
     "Batch",
+    "CacheAccess",
     "CacheLayer",
+    "CacheReader",
+    "CacheWriter",
     "CapturedGraph",
     "Choice",
     "DeviceGraph",
@@ -41,9 +45,11 @@ __all__ = [
     "EngineTraits",
     "GraphMode",
     "GraphPool",
+    "Group",
     "Ints",
     "KVCache",
     "LatentProlog",
+    "Layout",
     "Lengths",
     "Loader",
     "MetadataSlot",
@@ -58,6 +64,7 @@ __all__ = [
     "Plugin",
     "Proposer",
     "ProposerOptions",
+    "Ranks",
     "Refusal",
     "Rotary",
     "Routing",

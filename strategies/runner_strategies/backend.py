@@ -71,6 +71,10 @@ class Backend(Component, ABC):
     free_tokens: ClassVar[int]  # about how many tokens a step computes in the time it takes to read the weights
 
     @abstractmethod
+    def share_machine(self, index: int, ranks: int) -> None:
+        """Says, before anything is allocated, which of the `ranks` on this machine this process is."""
+
+    @abstractmethod
     def memory(self) -> DeviceMemory: ...
 
     @abstractmethod
@@ -159,8 +163,19 @@ class Backend(Component, ABC):
         """Caches each token's latent. Returns the absorbed query, and what `query_up` was applied to."""
 
     @abstractmethod
-    def select_tokens(self, query: Tensor, weights: Tensor, cache: KVCache, sequences: Sequences, out: Tensor) -> None:
-        """Fills int32 [T, k] with the positions whose sum of weight * relu(query . key) is highest, then -1."""
+    def select_tokens(
+        self,
+        query: Tensor,
+        weights: Tensor,
+        cache: KVCache,
+        sequences: Sequences,
+        out: Tensor,
+        scores: Tensor | None = None,
+    ) -> None:
+        """Fills int32 [T, k] with the positions whose sum of weight * relu(query . key) is highest, then -1.
+
+        `scores`, float32 [T, k], gets those sums, then minus infinity.
+        """
 
     @abstractmethod
     def route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
@@ -170,7 +185,7 @@ class Backend(Component, ABC):
     def experts(
         self, x: Tensor, weights: Tensor, ids: Tensor, gate_up: AnyWeight, down: AnyWeight, shared: Tensor | None
     ) -> Tensor:
-        """The weighted sum of the chosen SwiGLU experts, plus the shared experts' answer."""
+        """The weighted sum of the chosen SwiGLU experts, plus the shared experts' answer. An id of -1 adds nothing."""
 
     @abstractmethod
     def truncate(self, logits: Tensor, choice: Choice) -> None:

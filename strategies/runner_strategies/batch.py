@@ -43,7 +43,7 @@ class Batch:
     exact: bool  # whether `positions_bound` is the position itself
     num_decodes: int = 0  # classification puts this many decoding requests first
     token_shift: int = 0  # each position is fed the token this far ahead of it
-    hidden: Tensor | None = None  # [T, width] a second input, for a draft head
+    hidden: Tensor | None = None  # [T, width] a second input, for a draft head or a later pipeline stage
 
     @property
     def num_tokens(self) -> int:
@@ -112,6 +112,8 @@ class Sequences:
     kv_lens: Lengths  # [R] cached tokens, this step's included
     block_table: Tensor  # [R, blocks] int32; -1 where nothing is allocated
     slots: Tensor  # [T] where each token's keys go; a negative slot is not written
+    visible: Tensor | None = None  # [T] keys that each token sees, where the queries are not simply the last keys
+    pooled: bool = False  # the requests are those of several ranks: attend to all at once, and read no keys
 
     def first(self, requests: int, tokens: int) -> "Sequences":
         return Sequences(
@@ -119,6 +121,7 @@ class Sequences:
             self.kv_lens.first(requests),
             self.block_table[:requests],
             self.slots[:tokens],
+            None if self.visible is None else self.visible[:tokens],
         )
 
 
@@ -136,3 +139,9 @@ class ModelOutput:
 
     hidden: Tensor  # [T, width] what logits are computed from
     features: Tensor  # [T, any] what a draft head continues from
+
+    def first(self, tokens: int) -> "ModelOutput":
+        if tokens == len(self.hidden):
+            return self
+        hidden = self.hidden[:tokens]
+        return ModelOutput(hidden, hidden if self.features is self.hidden else self.features[:tokens])

@@ -6,6 +6,8 @@ from typing import Any, Literal
 import torch
 from attrs import field, frozen
 
+from runner_strategies.ranks import Layout
+
 GraphMode = Literal["none", "full_decode_only", "piecewise", "full"]
 
 
@@ -35,7 +37,7 @@ class EngineTraits:
     max_model_len: int
     block_size: int
     speculation: Speculation | None = None
-    decode_context_ranks: int = 1
+    layout: Layout = field(factory=Layout)
     decode_only: bool = False  # prompts arrive computed, and a preempted request is handed back
 
     @property

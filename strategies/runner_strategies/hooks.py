@@ -2,6 +2,7 @@
 
 import pluggy
 
+from runner_strategies.attention import CacheAccess
 from runner_strategies.batch import Batch, Ints, ModelInputs, Sequences, Share
 from runner_strategies.engine import ModelTraits
 from runner_strategies.graphs import CapturedGraph
@@ -26,7 +27,8 @@ class Decisions:
     def split(self, batch: Batch) -> Share | None:
         """This rank's part of a classified batch, or None to keep all of it.
 
-        Plugins apply in the profile's order, each to the part that the one before it kept.
+        Plugins apply in the profile's order, each to the part that the one before it kept. The part may be
+        empty. The runner pads the parts of all ranks to one shape.
         """
 
     @hookspec(firstresult=True)
@@ -55,6 +57,15 @@ class StartUp:
     @hookspec(firstresult=True)
     def serves_attention(self, model: ModelTraits) -> str | None:
         """Why this plugin takes the model's attention layers, or None to leave them to the next."""
+
+    @hookspec
+    def split_cache(self, access: CacheAccess, interleave: int | None) -> CacheAccess | None:
+        """How layers reach a cache group when ranks share its tokens or its storage, or None to leave `access`.
+
+        Fires for each group whenever a model is given its cache. Plugins apply in the profile's order. With an
+        `interleave`, the scheduler expects decode-context ranks to store that many positions each in turn;
+        without one, every rank stores all.
+        """
 
 
 class Lifecycle:

@@ -108,6 +108,7 @@ class Routing:
     top_groups: int = 1
     renormalize: bool = False
     scale: float = 1.0
+    local_ids: Tensor | None = None  # [experts] each one's index on this rank, or -1 for another rank's
 
 
 @frozen(eq=False)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 from attrs import frozen
 
 from runner_strategies.engine import EngineTraits
+from runner_strategies.ranks import ContextAxis, Ranks
 
 if TYPE_CHECKING:
     from runner_strategies.backend import Backend
@@ -32,6 +33,8 @@ class Plugin(Component):
 
     vllm_adapter: ClassVar[str | None] = None  # a module that only the worker imports
     host_params: ClassVar[bool] = False  # graph updates only: capture launches with host-side lengths
+    axis: ClassVar[ContextAxis | None] = None  # context parallelism only: the flag that it serves
+    ranks = Ranks()  # set by the runner once the process groups exist, before the model loads
 
     def __init__(self, options: Any, engine: EngineTraits, backend: "Backend") -> None:
         super().__init__(options)

@@ -20,7 +20,6 @@ from support.quantized import rewritten
         ({"kv_cache_dtype": "fp8"}, "KV cache in fp8"),
         ({"enable_sleep_mode": True}, "(?i)sleep mode"),
         ({"logits_processors": ["some.module:Processor"]}, "custom logits processors"),
-        ({"tensor_parallel_size": 2}, "--tensor-parallel-size"),
         ({"runner": "pooling"}, "pooling"),
         ({"compilation_config": {"mode": 3}}, "torch.compile"),
         ({"cpu_offload_gb": 1}, "offloading"),

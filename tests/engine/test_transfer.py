@@ -7,37 +7,18 @@ from vllm.sampling_params import StructuredOutputsParams
 from runner_core import SCHEDULER
 from runner_core.handback import HANDED_BACK, RESUME
 from support.checkpoints import tiny, with_tokenizer
-from support.drafters import PAIRS, Pair, assert_drafts_match, record_drafts
+from support.drafters import assert_drafts_match, record_drafts, served
 from support.engines import engine, greedy, refused
 from support.oracle import assert_matches, prompts
+from support.transfers import connector, decode_profile
 
 JOINING = prompts(33, 49, seed=5)
-
-
-def connector(folder, role, name="LayerByLayer", nesting=0, **settings):
-    own = {"kv_connector": name, "kv_role": role, "kv_connector_extra_config": {"shared_storage_path": str(folder)}}
-    if name != "ExampleConnector":
-        own["kv_connector_module_path"] = "fixture_connectors"
-    for _ in range(nesting):
-        own = {"kv_connector": "MultiConnector", "kv_role": role, "kv_connector_extra_config": {"connectors": [own]}}
-    return KVTransferConfig(**own, **settings)
-
-
-def served(name):
-    if name in PAIRS:
-        return PAIRS[name](), PAIRS[name]().profile()
-    return Pair(tiny(name), tiny(name), None, {}, None), {"strategies": {}}
 
 
 def prefill(pair, profile, folder, nesting=0):
     with engine(pair.target, profile, kv_transfer_config=connector(folder, "kv_producer", nesting=nesting)) as e:
         for prompt in JOINING:
             e.generate([prompt], greedy(1))
-
-
-def decode_profile(profile, classify=("pd_recompute", "decode")):
-    strategies = {**profile["strategies"], "classify": list(classify)}
-    return {**profile, "strategies": strategies, "disaggregation": {"role": "decode"}}
 
 
 def join_a_running_batch(e):

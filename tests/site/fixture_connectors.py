@@ -23,6 +23,10 @@ class LayerByLayer(KVConnectorBase_V1):
         root = self._kv_transfer_config.get_from_extra_config("shared_storage_path", "/nonexistent")
         return Path(root) / hashlib.sha256(str(list(prompt)).encode()).hexdigest()
 
+    def file(self, layer_name):
+        """Producer and consumer must have the same layout, but a prompt may go to any replica."""
+        return f"{layer_name}.{self._vllm_config.parallel_config.rank}"
+
     def get_num_new_matched_tokens(self, request, num_computed_tokens):
         stored = self.loads and self.folder(request.prompt_token_ids).exists()
         return (request.num_prompt_tokens - 1 - num_computed_tokens if stored else 0), False
@@ -42,13 +46,13 @@ class LayerByLayer(KVConnectorBase_V1):
 
     def wait_for_layer_load(self, layer_name):
         for folder, blocks in self._get_connector_metadata().items if self.loads else ():
-            stored = torch.load(folder / layer_name)[: len(blocks)]
+            stored = torch.load(folder / self.file(layer_name))[: len(blocks)]
             self.pages[layer_name][blocks[: len(stored)]] = stored
 
     def save_kv_layer(self, layer_name, kv_layer, attn_metadata, **_):
         for folder, blocks in () if self.loads else self._get_connector_metadata().items:
             folder.mkdir(parents=True, exist_ok=True)
-            torch.save(kv_layer[blocks], folder / layer_name)
+            torch.save(kv_layer[blocks], folder / self.file(layer_name))
 
     def wait_for_save(self):
         pass

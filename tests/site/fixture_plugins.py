@@ -96,3 +96,12 @@ class Misspelt(Plugin):
     @hookimpl
     def clasify(self, batch):
         return None
+
+
+class FailsOnRank1(Plugin):
+    role = "classify"
+
+    @hookimpl
+    def classify(self, batch):
+        if self.ranks.tensor.rank == 1:
+            raise ArithmeticError("only here")

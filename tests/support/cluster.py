@@ -25,8 +25,12 @@ def fetch(url, body=None):
         return response.read().decode()
 
 
+def all_stats(server):
+    return json.loads(fetch(f"{server.url}/collective_rpc", {"method": "runner_stats"}))["results"]
+
+
 def stats(server):
-    return json.loads(fetch(f"{server.url}/collective_rpc", {"method": "runner_stats"}))["results"][0]
+    return all_stats(server)[0]
 
 
 def metric(server, name):

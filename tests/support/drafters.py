@@ -145,18 +145,35 @@ PAIRS = {
 }
 
 
-def record_drafts(e):
-    """A list that fills with (a request's tokens, the drafts made after them)."""
-    made, state = [], e.runner.state
-    store = state.store_drafts
+def _record_drafts(worker):
+    state = worker.runner.state
+    state.drafts_made, store = [], state.store_drafts
 
     def spy(rows, drafts):
         for row, tokens, length in zip(rows, drafts.tokens.tolist(), drafts.lengths, strict=True):
-            made.append((state.tokens[row, : state.computed[row] + 1].tolist(), tokens[:length]))
+            state.drafts_made.append((state.tokens[row, : state.computed[row] + 1].tolist(), tokens[:length]))
         store(rows, drafts)
 
     state.store_drafts = spy
-    return made
+    return state.drafts_made
+
+
+def record_drafts(e):
+    """A list that fills with (a request's tokens, the drafts made after them). For several ranks, see the next."""
+    return e.on_ranks(_record_drafts)[0]
+
+
+def recorded_drafts(e):
+    """Those of all ranks, each once."""
+    made = e.on_ranks(lambda worker: worker.runner.state.drafts_made)
+    return list({str(entry): entry for entries in made for entry in entries}.values())
+
+
+def served(name):
+    """A pair and its profile, for a name in PAIRS or for a family without a drafter."""
+    if name in PAIRS:
+        return PAIRS[name](), PAIRS[name]().profile()
+    return Pair(tiny(name), tiny(name), None, {}, None), {"strategies": {}}
 
 
 def assert_drafts_match(pair, made, temperature=0.0, seed=0, every=1):

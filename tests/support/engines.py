@@ -28,25 +28,39 @@ def load_class_here(*architectures):
         ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
 
 
+@torch.inference_mode()
+def _poison(worker):
+    for pages in worker._pages:
+        pages.fill_(torch.nan)
+    for path in worker.runner.paths:
+        for graph in list(path.graphs.values())[:1]:
+            for chunk in graph._pool._chunks:
+                chunk.bytes[: chunk.peak] = 255
+
+
 class Engine:
     def __init__(self, llm):
         self.llm = llm
-        self.worker = llm.collective_rpc(lambda wrapper: wrapper.worker)[0]
-        self.runner = self.worker.runner
+
+    def on_ranks(self, function, *arguments):
+        """Each rank's result of `function(worker, *arguments)`, or of the worker's method of that name."""
+        return self.llm.collective_rpc(function, args=arguments)
+
+    @property
+    def worker(self):
+        return self.on_ranks(lambda wrapper: wrapper.worker)[0]
+
+    @property
+    def runner(self):
+        return self.worker.runner
 
     @property
     def stats(self):
-        return self.llm.collective_rpc("runner_stats")[0]
+        return self.on_ranks("runner_stats")[0]
 
-    @torch.inference_mode()
     def poison(self):
         """Unwritten KV and the graphs' memory become NaN, which spreads if anything reads it."""
-        for pages in self.worker._pages:
-            pages.fill_(torch.nan)
-        for path in self.runner.paths:
-            for graph in list(path.graphs.values())[:1]:
-                for chunk in graph._pool._chunks:
-                    chunk.bytes[: chunk.peak] = 255
+        self.on_ranks(_poison)
 
     def generate(self, prompts, params=None):
         prompts = [{"prompt_token_ids": prompt} if isinstance(prompt, list) else prompt for prompt in prompts]
@@ -69,15 +83,19 @@ class Engine:
         return finished
 
 
-@contextmanager
-def engine(model, profile=None, *, poison=True, **overrides):
+def arguments_for(model, profile=None, **overrides):
     profile = profile or {}
     if isinstance(profile, dict):
         profile = {**profile, "graph": {"sizes": [1, 2, 4, 8], **profile.get("graph", {})}}
     load_class_here(*DRAFT_CLASSES, *AutoConfig.from_pretrained(model).architectures)
     defaults = {**TINY, "skip_tokenizer_init": model != SMOLLM}
     gc.freeze()  # vLLM collects garbage several times as it starts, which is most of a tiny engine's time
-    llm = LLM(model, **runner_core.engine_args(profile, **{**defaults, **overrides}))
+    return runner_core.engine_args(profile, model=model, **{**defaults, **overrides})
+
+
+@contextmanager
+def engine(model, profile=None, *, poison=True, **overrides):
+    llm = LLM(**arguments_for(model, profile, **overrides))
     try:
         running = Engine(llm)
         if poison:

@@ -144,7 +144,7 @@ def test_routing(cpu, sigmoid, biased, groups, renormalize, top_k):
 def test_experts(cpu, tokens, hidden, inner, with_shared):
     gate_up, down = Weight(randn(5, 2 * inner, hidden) / 4), Weight(randn(5, hidden, inner) / 4)
     x, shared = randn(tokens, hidden), randn(tokens, hidden, seed=1) if with_shared else None
-    routed = REFERENCE.route(randn(tokens, 5), Routing(top_k=2))
+    routed = REFERENCE.route(randn(tokens, 5), Routing(top_k=2, local_ids=torch.tensor([-1, 3, 0, -1, 4])))
     assert_close(
         cpu.experts(x, *routed, cpu.pack(gate_up), cpu.pack(down), shared),
         REFERENCE.experts(x, *routed, gate_up, down, shared),
@@ -155,14 +155,18 @@ def test_experts(cpu, tokens, hidden, inner, with_shared):
     st.lists(st.tuples(st.sampled_from([0, 1, 3, 20]), st.integers(0, 130)), min_size=1, max_size=3),
     st.sampled_from([1, 5, 70]),
     st.sampled_from([1, 16, 60]),
+    st.booleans(),
 )
-def test_selection_and_attention_over_it(cpu, requests, heads, count):
+def test_selection_and_attention_over_it(cpu, requests, heads, count, scored):
     cache, sequences = paged(cpu, requests, 1, 20, 12, padding=1, latent=True)
     query, gains = randn(len(sequences.slots), heads, 20), randn(len(sequences.slots), heads)
     ours, theirs = (torch.empty(len(query), count, dtype=torch.int32) for _ in range(2))
-    cpu.select_tokens(query, gains, cache, sequences, ours)
-    REFERENCE.select_tokens(query, gains, cache, sequences, theirs)
+    scores = torch.empty(2, *ours.shape) if scored else (None, None)
+    cpu.select_tokens(query, gains, cache, sequences, ours, scores[0])
+    REFERENCE.select_tokens(query, gains, cache, sequences, theirs, scores[1])
     assert torch.equal(ours, theirs)
+    if scored:
+        torch.testing.assert_close(*scores, atol=1e-3, rtol=1e-4)
     results = (b.paged_attention(query, cache, sequences, Scoring(scale=0.2), selected=ours) for b in (cpu, REFERENCE))
     assert_close(*(result.out for result in results))
 

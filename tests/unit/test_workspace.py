@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from runner_plugins.mla import workspace_tokens
-from runner_strategies import EngineTraits, ModelTraits
+from runner_strategies import EngineTraits, Layout, ModelTraits
 
 MODEL = ModelTraits(name="", architecture="", dtype=torch.float32, vocab_size=1, hidden_size=1)
 
@@ -21,5 +21,5 @@ MODEL = ModelTraits(name="", architecture="", dtype=torch.float32, vocab_size=1,
     ],
 )
 def test_workspace_size(asked, max_model_len, ranks, expected):
-    limits = {"max_requests": 10, "max_tokens": 512, "block_size": 128, "decode_context_ranks": ranks}
+    limits = {"max_requests": 10, "max_tokens": 512, "block_size": 128, "layout": Layout(decode_context=ranks)}
     assert workspace_tokens(asked, EngineTraits(model=MODEL, max_model_len=max_model_len, **limits)) == expected

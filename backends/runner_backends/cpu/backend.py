@@ -34,6 +34,10 @@ class CpuBackend(ReferenceBackend):
         self.library = Library(options.instructions, options.threads or torch.get_num_threads())
         self._weights = Arena()
 
+    def share_machine(self, index: int, ranks: int) -> None:
+        super().share_machine(index, ranks)
+        self.library.threads = self.options.threads or torch.get_num_threads()
+
     def run(self, kernel: Callable[..., None], *arguments: Any) -> None:
         if kernel.__name__ in NEED_PACKED_WEIGHTS:
             super().run(kernel, *arguments)
@@ -80,5 +84,5 @@ class CpuBackend(ReferenceBackend):
         answers = empty(ids.numel(), 1, down.outputs, dtype=x.dtype)
         self._multiply_packed(answers, inner, down, None, order, starts)
         out = empty(*x.shape, dtype=x.dtype)
-        self.library.launch("combine_experts", out, answers.view(*ids.shape, -1), weights, shared)
+        self.library.launch("combine_experts", out, answers.view(*ids.shape, -1), weights, ids, shared)
         return out

@@ -24,6 +24,7 @@ def attend(
     table: Tensor,
     query_starts: Tensor,
     kv_lens: Tensor,
+    seen: Tensor | None,
     selected: Tensor | None,
     scale: float,
     window: int,
@@ -39,6 +40,8 @@ def attend(
         if count == 0 or length == 0:
             continue
         ends = torch.arange(length - count, length)[:, None] + 1 if causal else torch.full((count, 1), length)
+        if seen is not None:
+            ends = seen[tokens, None]
         first = max(int(ends[0]) - window, 0) if window else 0
         positions = torch.arange(first, length)
         visible = (positions < ends) & (positions >= (ends - window if window else 0))
@@ -54,3 +57,9 @@ def attend(
         weights = scores.softmax(-1).masked_fill(~visible[:, None, None], 0)
         out[tokens] = torch.einsum("thgs,shd->thgd", weights, v).flatten(1, 2)
         lse[tokens] = scores.logsumexp(-1).flatten(1)
+
+
+def merge(out: Tensor, lse: Tensor, first: Tensor, first_lse: Tensor, second: Tensor, second_lse: Tensor) -> None:
+    torch.logaddexp(first_lse, second_lse, out=lse)
+    first_share, second_share = ((part - lse).exp().nan_to_num(0.0)[..., None] for part in (first_lse, second_lse))
+    out.copy_(first * first_share + second * second_share)

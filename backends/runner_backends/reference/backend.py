@@ -47,13 +47,17 @@ class ReferenceBackend(Backend):
     device = torch.device("cpu")
     default_packing: ClassVar[Packing] = "never"
     free_tokens = 6
+    _ranks_on_machine = 1
 
     def run(self, kernel: Callable[..., None], *arguments: Any) -> None:
         """Kernels fill tensors made here, so a subclass can swap in native ones with the same arguments."""
         call_on_host(kernel, *arguments)
 
+    def share_machine(self, index: int, ranks: int) -> None:
+        self._ranks_on_machine = ranks
+
     def memory(self) -> DeviceMemory:
-        return host_memory()
+        return host_memory(self._ranks_on_machine)
 
     def graph_pool(self) -> GraphPool:
         return HostGraphPool()
@@ -135,7 +139,7 @@ class ReferenceBackend(Backend):
         lse = empty(*query.shape[:2], dtype=torch.float32)
         where = sequences.block_table, _as_launched(sequences.query_starts), _as_launched(sequences.kv_lens)
         how = float(scoring.scale), scoring.window, float(scoring.soft_cap), scoring.causal
-        self.run(attention.attend, out, lse, query, cache.keys, cache.values, *where, selected, *how)
+        self.run(attention.attend, out, lse, query, cache.keys, cache.values, *where, sequences.visible, selected, *how)
         return Partial(out, lse)
 
     def attention(self, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Partial:
@@ -145,9 +149,9 @@ class ReferenceBackend(Backend):
         return self.paged_attention(query, one_block, Sequences(starts, lengths, nowhere, nowhere[0]), scoring)
 
     def merge(self, first: Partial, second: Partial) -> Partial:
-        lse = torch.logaddexp(first.lse, second.lse)
-        first_share, second_share = ((part.lse - lse).exp().nan_to_num(0.0)[..., None] for part in (first, second))
-        return Partial(torch.addcmul(first.out * first_share, second.out, second_share), lse)
+        out, lse = (empty(*tensor.shape, dtype=torch.float32) for tensor in (first.out, first.lse))
+        self.run(attention.merge, out, lse, first.out, first.lse, second.out, second.lse)
+        return Partial(out, lse)
 
     def latent_prolog(
         self, hidden: Tensor, positions: Tensor, prolog: LatentProlog, cache: KVCache, slots: Tensor
@@ -164,16 +168,24 @@ class ReferenceBackend(Backend):
         self.run(latent.finish_prolog, out[..., rank:], cache.keys, rope, down[:, -entry:], *norm, *angles, slots)
         return out, source
 
-    def select_tokens(self, query: Tensor, weights: Tensor, cache: KVCache, sequences: Sequences, out: Tensor) -> None:
+    def select_tokens(
+        self,
+        query: Tensor,
+        weights: Tensor,
+        cache: KVCache,
+        sequences: Sequences,
+        out: Tensor,
+        scores: Tensor | None = None,
+    ) -> None:
         longest = sequences.block_table.shape[1] * cache.keys.shape[2]
-        scores = empty(TOKENS_SCORED_AT_ONCE, longest + 8, dtype=torch.float32)  # and a vector to spare
+        scratch = empty(TOKENS_SCORED_AT_ONCE, longest + 8, dtype=torch.float32)  # and a vector to spare
         where = sequences.block_table, sequences.query_starts.device, sequences.kv_lens.device
-        self.run(latent.select_tokens, out, query, weights, cache.keys, *where, scores)
+        self.run(latent.select_tokens, out, scores, query, weights, cache.keys, *where, sequences.visible, scratch)
 
     def route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
         weights, ids = (empty(len(logits), routing.top_k, dtype=dtype) for dtype in (torch.float32, torch.int64))
         how = routing.sigmoid, routing.groups, routing.top_groups, routing.renormalize, float(routing.scale)
-        self.run(experts.route, weights, ids, logits, routing.bias, *how)
+        self.run(experts.route, weights, ids, logits, routing.bias, routing.local_ids, *how)
         return weights, ids
 
     def experts(

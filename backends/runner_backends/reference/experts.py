@@ -12,6 +12,7 @@ def route(
     ids: Tensor,
     logits: Tensor,
     bias: Tensor | None,
+    local_ids: Tensor | None,
     sigmoid: bool,
     groups: int,
     top_groups: int,
@@ -27,13 +28,15 @@ def route(
     ids.copy_(choice.flatten(1).topk(ids.shape[1]).indices)
     chosen = scores.gather(1, ids)
     weights.copy_(scale * (chosen / (chosen.sum(-1, keepdim=True) + 1e-20) if renormalize else chosen))
+    if local_ids is not None:
+        ids.copy_(local_ids[ids])
 
 
 def experts(
     out: Tensor, x: Tensor, weights: Tensor, ids: Tensor, gate_up: Weight, down: Weight, shared: Tensor | None
 ) -> None:
     total = torch.zeros(x.shape) if shared is None else shared.float().clone()
-    for expert in ids.unique().tolist():
+    for expert in ids[ids >= 0].unique().tolist():
         tokens, choices = torch.where(ids == expert)
         gate, up = F.linear(x[tokens].float(), gate_up.dequantized(expert)).chunk(2, dim=-1)
         total[tokens] += F.linear(F.silu(gate) * up, down.dequantized(expert)) * weights[tokens, choices, None]

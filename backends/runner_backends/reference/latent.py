@@ -30,22 +30,28 @@ def finish_prolog(
 
 def select_tokens(
     out: Tensor,
+    scores: Tensor | None,
     query: Tensor,
     weights: Tensor,
     keys: Tensor,
     table: Tensor,
     query_starts: Tensor,
     kv_lens: Tensor,
-    scores: Tensor,
+    seen: Tensor | None,
+    scratch: Tensor,
 ) -> None:
     """Positions come in rising order. Among equal scores the earlier position wins."""
     out.fill_(-1)
+    if scores is not None:
+        scores.fill_(-torch.inf)
     starts = query_starts.tolist()
     for request, length in enumerate(kv_lens.tolist()):
         cached = read_cache(keys, table[request], 0, length)[:, 0].float()
         for token in range(starts[request], starts[request + 1]):
-            visible = length - (starts[request + 1] - token - 1)
-            row = scores[0, :visible]
+            visible = length - (starts[request + 1] - token - 1) if seen is None else min(int(seen[token]), length)
+            row = scratch[0, :visible]
             row[:] = weights[token].float() @ torch.relu(query[token].float() @ cached[:visible].T)
-            best = row.argsort(descending=True, stable=True)[: out.shape[1]]
-            out[token, : len(best)] = best.sort().values
+            best = row.argsort(descending=True, stable=True)[: out.shape[1]].sort().values
+            out[token, : len(best)] = best
+            if scores is not None:
+                scores[token, : len(best)] = row[best]

@@ -15,11 +15,21 @@ from runner_strategies import DraftModule, Refusal
 
 
 def _share_with_mtp(head: Any, target: Any) -> None:
-    own, theirs = head.model.embed_tokens.weight, target.model.embed_tokens.weight
-    if own[0].isnan().any() or torch.equal(own, theirs):  # absent from the checkpoint, or a second copy
+    own, theirs = head.model.embed_tokens.weight, getattr(target.model.embed_tokens, "weight", None)
+    # Its own is absent from the checkpoint, or a second copy. A later pipeline stage has none to share.
+    if theirs is not None and (own[0].isnan().any() or torch.equal(own, theirs)):
         head.model.embed_tokens = target.model.embed_tokens
     for layer in head.model.layers.values():
         layer.shared_head.head = target.lm_head
+
+
+def _reads_layers(plugin: ModelProposer, spec: Any) -> bool:
+    return isinstance(plugin, Eagle3) and spec.speculator_config.uses_aux_hidden_states
+
+
+def prepare_target(plugin: ModelProposer, target: Any, config: VllmConfig, **_: Any) -> None:
+    if (spec := config.speculative_config) and _reads_layers(plugin, spec):
+        set_eagle3_aux_hidden_state_layers(target, spec, use_pp=plugin.ranks.pipeline.size > 1)
 
 
 def load_draft(
@@ -46,7 +56,6 @@ def load_draft(
         share_target_lm_head(head, target.lm_head, None)
     if (mapping := getattr(head, "draft_id_to_target_id", None)) is not None and not mapping.any():
         raise Refusal(f"the checkpoint {spec.model} has a reduced vocabulary, but lacks its d2t tensor")
-    if isinstance(plugin, Eagle3) and spec.speculator_config.uses_aux_hidden_states:
-        set_eagle3_aux_hidden_state_layers(target, spec)
+    if _reads_layers(plugin, spec):
         return DraftModule(head, lambda _, layers: head.combine_hidden_states(torch.cat(layers, dim=1)))
     return DraftModule(head, lambda hidden, _: hidden)

@@ -31,5 +31,5 @@ class GQALayer(CacheLayer):
     def attend(self, query: Tensor, keys: Tensor, values: Tensor, out: Tensor) -> None:
         """All four are [T, heads, size]."""
         sequences: Sequences = self.slot.value
-        self._backend.write_kv(self._cache, keys, values, sequences.slots)
-        self._backend.paged_attention(query, self._cache, sequences, self._scoring, out=out)
+        self.access.writer.write_kv(self._cache, keys, values, sequences.slots)
+        self.access.reader.paged_attention(query, self._cache, sequences, self._scoring, out=out)

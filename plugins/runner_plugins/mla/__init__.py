@@ -2,7 +2,7 @@ import os
 
 from attrs import field, frozen, validators
 
-from runner_plugins.mla.metadata import MLAMetadata, decode_part, prefill_part
+from runner_plugins.mla.metadata import MLAMetadata, prefill_part
 from runner_strategies import Backend, Batch, EngineTraits, ModelTraits, Plugin, Refusal, Sequences, hookimpl
 
 WORKSPACE_VARIABLE = "VLLM_MLA_CHUNKED_PREFILL_WORKSPACE_SIZE"
@@ -24,7 +24,7 @@ def _workspace_from_environment() -> int:
 
 
 def workspace_tokens(asked: int | None, engine: EngineTraits) -> int:
-    unit = engine.block_size * engine.decode_context_ranks
+    unit = engine.block_size * engine.layout.decode_context
     if tokens := _workspace_from_environment() if asked is None else asked:
         return -(-max(tokens, engine.max_requests * engine.block_size) // unit) * unit
     return min(-(-engine.max_model_len // unit), LARGEST_AUTOMATIC_WORKSPACE // unit) * unit
@@ -73,6 +73,7 @@ class MLA(Plugin):
     def _prefill_scratch(self, model: ModelTraits) -> int:
         """One chunk of context, gathered and expanded, and the float32 partial results that it is merged with."""
         heads, rank, plain, rope, value = _sizes(model)
+        heads //= self.engine.layout.tensor
         per_token = (rank + rope + heads * (2 * plain + rope + value)) * model.dtype.itemsize
         merging = 4 * 4 * self.engine.max_tokens * heads * value
         return min(self.workspace, self.engine.max_model_len) * per_token + merging
@@ -80,11 +81,9 @@ class MLA(Plugin):
     @hookimpl
     def build_metadata(self, batch: Batch, sequences: Sequences, captured: bool) -> MLAMetadata:
         # Expanding loops over lengths on the host, and needs weights that a decode-only node has released.
-        if captured or self.engine.decode_only:
-            return MLAMetadata(sequences, None)
+        if captured or self.engine.decode_only or sequences.pooled:
+            return MLAMetadata(sequences)
         absorbed = batch.num_decodes
         while absorbed < len(batch.rows) and batch.query_lens[absorbed] < self._long_query:
             absorbed += 1  # such as the tail of a cached prompt
-        return MLAMetadata(
-            decode_part(batch, sequences, absorbed), prefill_part(batch, sequences, absorbed, self.workspace)
-        )
+        return MLAMetadata(sequences, prefill_part(batch, sequences, absorbed, self.workspace))

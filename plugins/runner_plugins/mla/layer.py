@@ -24,29 +24,32 @@ class MLALayer(CacheLayer):
     def attend(self, hidden: Tensor, positions: Tensor, out: Tensor) -> None:
         """Fills `out`, [T, heads, value size]."""
         metadata: MLAMetadata = self.slot.value
-        if (decode := metadata.decode) is not None:
-            tokens = slice(len(decode.slots))
-            self._absorbed(hidden[tokens], positions[tokens], decode, out[tokens])
-        if (prefill := metadata.prefill) is not None:
-            self._expanded(hidden[prefill.tokens], positions[prefill.tokens], prefill, out[prefill.tokens])
+        sequences, prolog = metadata.sequences, self.weights.prolog
+        if metadata.prefill is not None:
+            self._attend_with_prefill(hidden, positions, sequences.slots, metadata.prefill, out)
+            return
+        if self._fused:
+            query, source = self.access.writer.latent_prolog(hidden, positions, prolog, self._cache, sequences.slots)
+        else:
+            heads, source = self._project(hidden, positions, prolog.down, prolog.query_up, sequences.slots)
+            query = self._absorb(heads)
+        self._attend_absorbed(query, sequences, self.select(hidden, source, positions), out)
 
     def select(self, hidden: Tensor, query_source: Tensor, positions: Tensor) -> Tensor | None:
         """The cached positions that each token attends to, or None for all."""
         return None
 
-    def _absorbed(self, hidden: Tensor, positions: Tensor, sequences: Sequences, out: Tensor) -> None:
+    def _absorb(self, heads: Tensor) -> Tensor:
         """Queries move into the latent space, so all heads read the one cached entry of each token."""
-        backend, prolog, sizes = self.backend, self.weights.prolog, self.sizes
-        if self._fused:
-            query, source = backend.latent_prolog(hidden, positions, prolog, self._cache, sequences.slots)
-        else:
-            heads, source = self._project(hidden, positions, prolog.down, prolog.query_up, sequences.slots)
-            query = hidden.new_empty(len(hidden), sizes.heads, sizes.rank + sizes.rope)
-            backend.linear_per_head(heads[..., : sizes.plain], prolog.absorb, query[..., : sizes.rank])
-            query[..., sizes.rank :] = heads[..., sizes.plain :]
-        selected = self.select(hidden, source, positions)
-        latents = backend.paged_attention(query, self._cache, sequences, self._scoring, selected=selected).out
-        backend.linear_per_head(latents, self.weights.value_up, out)
+        sizes = self.sizes
+        query = heads.new_empty(len(heads), sizes.heads, sizes.rank + sizes.rope)
+        self.backend.linear_per_head(heads[..., : sizes.plain], self.weights.prolog.absorb, query[..., : sizes.rank])
+        query[..., sizes.rank :] = heads[..., sizes.plain :]
+        return query
+
+    def _attend_absorbed(self, query: Tensor, sequences: Sequences, selected: Tensor | None, out: Tensor) -> None:
+        latents = self.access.reader.paged_attention(query, self._cache, sequences, self._scoring, selected=selected)
+        self.backend.linear_per_head(latents.out, self.weights.value_up, out)
 
     def _project(
         self, hidden: Tensor, positions: Tensor, down: AnyWeight, query_up: AnyWeight, slots: Tensor
@@ -60,14 +63,19 @@ class MLALayer(CacheLayer):
         backend.rotate(query[..., sizes.plain :], positions, prolog.rotary)
         backend.rotate(rope[:, None], positions, prolog.rotary)
         entry = torch.cat([backend.normalize(latent, prolog.latent_norm), rope], dim=1)
-        backend.write_kv(self._cache, entry[:, None], None, slots)
+        self.access.writer.write_kv(self._cache, entry[:, None], None, slots)
         return query, source
 
-    def _expanded(self, hidden: Tensor, positions: Tensor, part: PrefillPart, out: Tensor) -> None:
+    def _attend_with_prefill(
+        self, hidden: Tensor, positions: Tensor, slots: Tensor, part: PrefillPart, out: Tensor
+    ) -> None:
         """Latents become ordinary keys and values, which costs less when many queries share them."""
         expansion = self.weights.expansion
         assert expansion is not None, "a layer without prefill weights must get no prefill part"
-        queries, _ = self._project(hidden, positions, expansion.down, expansion.query_up, part.slots)
+        queries, _ = self._project(hidden, positions, expansion.down, expansion.query_up, slots)
+        if absorbed := part.requests[0].tokens.start:
+            self._attend_absorbed(self._absorb(queries[:absorbed]), part.absorbed, None, out[:absorbed])
+        out[part.requests[-1].tokens.stop :] = 0  # padding
         everything = evolve(self._scoring, causal=False)
         for request in part.requests:
             query = queries[request.tokens]
@@ -80,7 +88,7 @@ class MLALayer(CacheLayer):
 
     def _over(self, query: Tensor, blocks: Tensor, span: Span, latent_up: AnyWeight, scoring: Scoring) -> Partial:
         sizes = self.sizes
-        latent, rope = self.backend.read_keys(self._cache, blocks, *span).split([sizes.rank, sizes.rope], dim=2)
+        latent, rope = self.access.reader.read_keys(self._cache, blocks, *span).split([sizes.rank, sizes.rope], dim=2)
         expanded = self.backend.linear(latent, latent_up).view(len(latent), sizes.heads, -1)
         keys = torch.cat([expanded[..., : sizes.plain], rope.expand(-1, sizes.heads, -1)], dim=2)
         return self.backend.attention(query, keys, expanded[..., sizes.plain :], scoring)

@@ -24,4 +24,4 @@ class SFA(Plugin):
     @hookimpl
     def build_metadata(self, sequences: Sequences) -> MLAMetadata:
         """Each token has keys of its own, so there is nothing to gain by expanding them, even in prefill."""
-        return MLAMetadata(sequences, None)
+        return MLAMetadata(sequences)

@@ -28,14 +28,14 @@ class Indexer(CacheLayer):
     def select(self, hidden: Tensor, query_source: Tensor, positions: Tensor, out: Tensor) -> None:
         """The model also scales the scores, which cannot change their order."""
         backend, weights = self._backend, self._weights
-        sequences: Sequences = self.slot.value.decode
+        sequences: Sequences = self.slot.value.sequences
         key, gains = backend.linear(hidden, weights.key_and_gains).tensor_split([self._size], dim=1)
         key = backend.normalize(key, weights.key_norm)[:, None]
         query = backend.linear(query_source, weights.query).unflatten(1, (-1, self._size))
         backend.rotate(key, positions, weights.rotary)
         backend.rotate(query, positions, weights.rotary)
-        backend.write_kv(self._cache, key, None, sequences.slots)
-        backend.select_tokens(query, gains, self._cache, sequences, out)
+        self.access.writer.write_kv(self._cache, key, None, sequences.slots)
+        self.access.reader.select_tokens(query, gains, self._cache, sequences, out)
 
 
 class SFALayer(MLALayer):

@@ -7,7 +7,7 @@
 enum { CHUNK = 48, TASK_QUERIES = 64, FEW_QUERIES = 7, STRIP = 8 * LANES };
 
 typedef struct {
-    Tensor out, lse, query, keys, values, table, query_starts, kv_lens, selected;
+    Tensor out, lse, query, keys, values, table, query_starts, kv_lens, seen, selected;
     double scale;
     i64 window;
     double soft_cap;
@@ -148,8 +148,11 @@ static void describe_task(const Attention *a, Task *t, i64 index, i64 group) {
     t->count = MIN(TASK_QUERIES, limit - first);
     i64 chosen = 0;
     for (i64 q = 0; q < t->count; q++) {
-        const i64 offset = (first + q) / group, end = a->causal ? length - tokens + offset + 1 : length;
+        const i64 offset = (first + q) / group;
         t->token[q] = integer(&a->query_starts, t->sequence, 0) + offset;
+        const i64 end = a->seen.data ? MIN(integer(&a->seen, t->token[q], 0), length)
+                        : a->causal  ? length - tokens + offset + 1
+                                     : length;
         t->head[q] = t->kv_head * group + (first + q) % group;
         while (a->selected.data && chosen < a->selected.shape[1] && position_of(a, t, chosen) >= 0) chosen++;
         t->end[q] = a->selected.data ? chosen : MAX(end, 0);
@@ -186,5 +189,26 @@ KERNEL(attend, Attention) {
         /* Late tokens see the most keys: starting with them evens out the threads. */
         describe_task(a, &t, per_head - 1 - (task - before) % per_head, group);
         run_task(a, &t);
+    }
+}
+
+typedef struct {
+    Tensor out, lse, first, first_lse, second, second_lse;
+} Merge;
+
+KERNEL(merge, Merge) {
+    const i64 heads = a->out.shape[1], size = a->out.shape[2], padded = round_up(size, LANES);
+    float *row = scratch(2 * padded), *other = row + padded;
+#pragma omp for
+    for (i64 task = 0; task < a->out.shape[0] * heads; task++) {
+        const i64 token = task / heads, head = task % heads;
+        const float first = real(&a->first_lse, token, head), second = real(&a->second_lse, token, head);
+        const float top = MAX(MAX(first, second), -1e30f), x = expf(first - top), y = expf(second - top);
+        const float share = x + y ? 1 / (x + y) : 0;
+        widen(row, at(&a->first, token, head, 0), a->first.dtype, size);
+        widen(other, at(&a->second, token, head, 0), a->second.dtype, size);
+        for (i64 i = 0; i < size; i += LANES) VEC(row + i) = VEC(row + i) * (x * share) + VEC(other + i) * (y * share);
+        narrow(at(&a->out, token, head, 0), row, a->out.dtype, size);
+        *(float *)at(&a->lse, token, head, 0) = top + logf(x + y);
     }
 }

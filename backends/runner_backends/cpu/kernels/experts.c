@@ -2,7 +2,7 @@
 #include "tensor.h"
 
 typedef struct {
-    Tensor weights, ids, logits, bias;
+    Tensor weights, ids, logits, bias, local_ids;
     i64 sigmoid, groups, top_groups, renormalize;
     double scale;
 } Route;
@@ -44,7 +44,8 @@ KERNEL(route, Route) {
         }
         if (a->top_groups < a->groups) keep_best_groups(a, choice, choice + experts);
         for (i64 i = 0; i < count; i++) {
-            const i64 expert = *(i64 *)at(&a->ids, token, i, 0) = take_largest(choice, experts);
+            const i64 expert = take_largest(choice, experts);
+            *(i64 *)at(&a->ids, token, i, 0) = a->local_ids.data ? integer(&a->local_ids, expert, 0) : expert;
             chosen += weights[i] = scores[expert];
         }
         for (i64 i = 0; i < count; i++) weights[i] *= a->scale / (a->renormalize ? chosen + 1e-20f : 1);
@@ -55,21 +56,23 @@ typedef struct {
     Tensor order, starts, ids;
 } Sort;
 
-/* A counting sort of the flat choices `ids` by expert. */
+/* A counting sort of the flat choices `ids` by expert. Another rank's, -1, are left out. */
 KERNEL(sort_by_expert, Sort) {
 #pragma omp single
     {
         const i64 experts = a->starts.shape[0] - 1, count = a->ids.shape[0], *ids = (const i64 *)a->ids.data;
         i64 *order = (i64 *)a->order.data, *starts = (i64 *)a->starts.data;
         memset(starts, 0, (experts + 1) * sizeof(i64));
-        for (i64 i = 0; i < count; i++) starts[ids[i]]++;
+        for (i64 i = 0; i < count; i++)
+            if (ids[i] >= 0) starts[ids[i]]++;
         for (i64 expert = 1; expert <= experts; expert++) starts[expert] += starts[expert - 1];
-        for (i64 i = count - 1; i >= 0; i--) order[--starts[ids[i]]] = i;
+        for (i64 i = count - 1; i >= 0; i--)
+            if (ids[i] >= 0) order[--starts[ids[i]]] = i;
     }
 }
 
 typedef struct {
-    Tensor out, answers, weights, shared;
+    Tensor out, answers, weights, ids, shared;
 } Combine;
 
 KERNEL(combine_experts, Combine) {
@@ -80,6 +83,7 @@ KERNEL(combine_experts, Combine) {
         if (a->shared.data) widen(total, at(&a->shared, token, 0, 0), a->shared.dtype, size);
         else memset(total, 0, padded * sizeof(float));
         for (i64 choice = 0; choice < a->weights.shape[1]; choice++) {
+            if (integer(&a->ids, token, choice) < 0) continue;
             widen(row, at(&a->answers, token, choice, 0), a->answers.dtype, size);
             for (i64 i = 0; i < size; i += LANES) VEC(total + i) += VEC(row + i) * real(&a->weights, token, choice);
         }

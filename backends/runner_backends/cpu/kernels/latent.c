@@ -37,8 +37,8 @@ KERNEL(finish_prolog, FinishProlog) {
 enum { INDEX_CHUNK = 48, INDEX_SHARES = 8 };
 
 typedef struct {
-    Tensor out, query, weights, keys, table, query_starts, kv_lens;
-    Tensor scores; /* scratch for a round of tokens: [tokens, keys], padded to whole vectors */
+    Tensor out, scores, query, weights, keys, table, query_starts, kv_lens, seen;
+    Tensor scratch; /* for a round of tokens: [tokens, keys], padded to whole vectors */
 } Select;
 
 /* How many keys a token sees, and in which sequence. */
@@ -47,6 +47,7 @@ static i64 visible_keys(const Select *a, i64 token, i64 *sequence) {
     if (token >= integer(&a->query_starts, high, 0)) return 0;
     while (high - low > 1) *(integer(&a->query_starts, (low + high) / 2, 0) <= token ? &low : &high) = (low + high) / 2;
     *sequence = low;
+    if (a->seen.data) return MIN(integer(&a->seen, token, 0), integer(&a->kv_lens, low, 0));
     return integer(&a->kv_lens, low, 0) - (integer(&a->query_starts, low + 1, 0) - token - 1);
 }
 
@@ -94,20 +95,24 @@ static void keep_best(int32_t *out, i64 count, float *scores, i64 visible) {
 }
 
 KERNEL(select_tokens, Select) {
-    const i64 tokens = a->out.shape[0], count = a->out.shape[1], round = a->scores.shape[0];
+    const i64 tokens = a->out.shape[0], count = a->out.shape[1], round = a->scratch.shape[0];
     const i64 shares = tokens < round ? INDEX_SHARES : 1;
     for (i64 first = 0, sequence = 0; first < tokens; first += round) {
         const i64 members = MIN(round, tokens - first);
 #pragma omp for schedule(dynamic)
         for (i64 task = 0; task < members * shares; task++) {
             const i64 member = task / shares, share = task % shares, visible = visible_keys(a, first + member, &sequence);
-            if (visible > count)
+            if (visible > (a->scores.data ? 0 : count))
                 score_keys(a, first + member, sequence, visible * share / shares, visible * (share + 1) / shares,
-                           (float *)at(&a->scores, member, 0, 0));
+                           (float *)at(&a->scratch, member, 0, 0));
         }
 #pragma omp for schedule(dynamic)
-        for (i64 member = 0; member < members; member++)
-            keep_best((int32_t *)at(&a->out, first + member, 0, 0), count, (float *)at(&a->scores, member, 0, 0),
-                      visible_keys(a, first + member, &sequence));
+        for (i64 token = first; token < first + members; token++) {
+            int32_t *best = (int32_t *)at(&a->out, token, 0, 0);
+            float *scores = (float *)at(&a->scratch, token - first, 0, 0);
+            keep_best(best, count, scores, visible_keys(a, token, &sequence));
+            for (i64 i = 0; a->scores.data && i < count; i++)
+                *(float *)at(&a->scores, token, i, 0) = best[i] < 0 ? -INFINITY : scores[best[i]];
+        }
     }
 }

@@ -1,0 +1,78 @@
+"""vLLM's parallel configuration, and which sizes can work."""
+
+from collections.abc import Iterator
+from copy import copy
+
+from vllm.config import ModelConfig, ParallelConfig, VllmConfig
+
+from runner_strategies import Layout, Refusal
+
+LOCAL_REPLICAS = "runner_local_replicas"  # in additional_config, since vLLM hides it from a dense model's workers
+
+
+def layout_of(config: VllmConfig) -> Layout:
+    parallel = config.parallel_config
+    return Layout(
+        tensor=parallel.tensor_parallel_size,
+        pipeline=parallel.pipeline_parallel_size,
+        data=parallel.data_parallel_size if config.model_config.is_moe else 1,
+        prefill_context=parallel.prefill_context_parallel_size,
+        decode_context=parallel.decode_context_parallel_size,
+    )
+
+
+def config_for_layers(config: VllmConfig, shared_experts: str | None) -> VllmConfig:
+    """The configuration from which vLLM's models decide how to shard their layers."""
+    config = copy(config)
+    parallel = config.parallel_config = copy(config.parallel_config)
+    parallel.dcp_q_replicate = False  # some models' default; the dcp plugin gathers queries instead
+    if shared_experts is not None and parallel.tensor_parallel_size > 1:
+        # They keep shared experts whole when tensor ranks split the tokens, for which vLLM has no flag.
+        choice = {"use_sequence_parallel_moe": shared_experts == "data_parallel"}
+        parallel.__class__ = type(ParallelConfig.__name__, (ParallelConfig,), choice)
+    return config
+
+
+def unsupported_parallelism(config: VllmConfig) -> dict[str, object]:
+    parallel, spec = config.parallel_config, config.speculative_config
+    return {
+        "expert load balancing (--enable-eplb)": parallel.enable_eplb,
+        "micro-batching (--enable-dbo)": parallel.use_ubatching,
+        "--enable-fault-tolerance": parallel.enable_fault_tolerance,
+        f"--all2all-backend {parallel.all2all_backend}": parallel.all2all_backend != "allgather_reducescatter",
+        "--distributed-executor-backend external_launcher": parallel.distributed_executor_backend
+        == "external_launcher",
+        "a drafter on fewer tensor-parallel ranks than its target": spec
+        and spec.draft_tensor_parallel_size not in (None, parallel.tensor_parallel_size),
+    }
+
+
+def _misfits(model: ModelConfig, parallel: ParallelConfig, layout: Layout) -> Iterator[str]:
+    config, tensor, flag = model.hf_text_config, layout.tensor, "--tensor-parallel-size"
+    block = max((getattr(config, "quantization_config", None) or {}).get("weight_block_size") or [1])
+
+    def indivisible(what: str, ranks: int, flags: str, unit: int = 1) -> Iterator[str]:
+        if ranks > 1 and isinstance(size := getattr(config, what, None), int) and size % (ranks * unit):
+            whole = f" into whole 8-bit blocks of {unit}" if unit > 1 else ""
+            yield f"{ranks} ranks ({flags}) do not divide its {what} of {size}{whole}"
+
+    yield from indivisible("num_attention_heads", tensor, flag)
+    yield from indivisible("intermediate_size", tensor, flag, block)
+    if not model.use_mla and tensor % model.get_total_num_kv_heads():
+        yield from indivisible("num_key_value_heads", tensor, flag)
+    if model.is_moe:
+        ranks, flags = tensor * layout.data * layout.prefill_context, "tensor x data x prefill context"
+        if not parallel.enable_expert_parallel:
+            yield from indivisible("moe_intermediate_size", ranks, f"{flags}, without --enable-expert-parallel", block)
+        elif model.get_num_experts() < ranks:
+            yield f"{ranks} ranks ({flags}) are more than its {model.get_num_experts()} experts"
+
+
+def refuse_sizes(config: VllmConfig) -> None:
+    """vLLM would meet most of these in an assertion, while a worker loads its weights."""
+    layout, spec, target = layout_of(config), config.speculative_config, config.model_config
+    if layout.pipeline > (layers := target.get_total_num_hidden_layers()):
+        raise Refusal(f"--pipeline-parallel-size {layout.pipeline} is more than the {layers} layers of {target.model}")
+    for model in filter(None, [target, spec and spec.draft_model_config]):
+        for misfit in _misfits(model, config.parallel_config, layout):
+            raise Refusal(f"this layout cannot work for {model.model}: {misfit}")

@@ -1,0 +1,86 @@
+"""Several ranks fail with a message, and soon. `apart` fails a test that hangs."""
+
+import os
+import signal
+
+import pytest
+from vllm import LLM
+
+from support.checkpoints import tiny
+from support.engines import arguments_for, greedy
+from support.oracle import prompts
+from support.quantized import quantized
+from support.ranks import apart, layout, spread
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes", "plugins", "message"),
+    [
+        ("llama", {"pcp": 2}, [], "--prefill-context-parallel-size is above 1, so .* must hold"),
+        ("deepseek_v3", {"tp": 2, "dcp": 2}, [], "--decode-context-parallel-size is above 1, so .* must hold"),
+        ("llama", {"pcp": 2}, ["pcp", "dcp"], "'dcp' needs --decode-context-parallel-size above 1"),
+        ("llama", {"tp": 3}, None, "attention heads"),
+        ("llama", {"pp": 3}, None, "more than the 2 layers"),
+        ("deepseek_v3", {"pcp": 3}, None, "3 ranks .* do not divide its moe_intermediate_size of 32"),
+        ("qwen3_moe", {"pcp": 7, "ep": True}, None, "7 ranks .* are more than its 6 experts"),
+        ("deepseek_v3", {"tp": 2, "dcp": 2, "interleave": 3}, None, "divisible by cp_kv_cache_interleave_size"),
+    ],
+)
+@apart
+def test_what_cannot_work_is_refused(family, sizes, plugins, message):
+    profile = {} if plugins is None else {"strategies": {"context_parallel": plugins}}
+    with pytest.raises(Exception, match=message), spread(tiny(family), profile, sizes):
+        pass
+
+
+def test_a_shard_must_hold_whole_8_bit_blocks():
+    stored, _ = quantized(tiny("llama"), "block_fp8")
+    with pytest.raises(ValueError, match="intermediate_size of 80 into whole 8-bit blocks"):
+        LLM(**arguments_for(stored, **layout(tp=4)))
+
+
+@pytest.mark.parametrize(
+    ("second", "message"),
+    [
+        ("eager", "strategies.graph_update is 'host_params' on rank 0 and not set on rank 1"),
+        ("absent", "on rank 1, .*absent"),
+    ],
+)
+@apart
+def test_profiles_that_differ_between_ranks(second, message):
+    profiles = ["host-params", second]
+    os.register_at_fork(before=lambda: os.environ.update(RUNNER_PROFILE=profiles.pop(0) if profiles else "default"))
+    arguments = arguments_for(tiny("llama"), **layout(tp=2))
+    with pytest.raises(RuntimeError, match=message):
+        LLM(**{**arguments, "additional_config": {}})
+
+
+@pytest.mark.parametrize("sizes", [{"tp": 2}, {"pp": 2}, {"dp": 2, "ep": True}], ids=str)
+@apart
+def test_a_rank_that_dies_ends_the_engine(sizes):
+    def die_in_the_fifth_pass(worker):
+        if worker.rank + worker.selection.ranks.data.rank == 1:
+            path, passes = worker.runner.target, iter(range(4))
+            run = path._pass
+            path._pass = lambda *a: run(*a) if next(passes, None) is not None else os.kill(os.getpid(), signal.SIGKILL)
+
+    with spread(tiny("deepseek_v3"), None, sizes) as e:
+        e.on_ranks(die_in_the_fifth_pass)
+        with pytest.raises(Exception, match=r"(?i)worker failed|cancelled|executor failed|EngineCore encountered"):
+            e.generate(prompts(5), greedy(50))
+
+
+@apart
+def test_an_error_on_a_rank_that_does_not_answer_ends_the_engine():
+    profile = {"strategies": {"classify": ["fails_on_rank_1", "decode"]}}
+    with spread(tiny("llama"), profile, {"tp": 2}) as e, pytest.raises(RuntimeError):
+        e.generate(prompts(5))
+
+
+@apart
+def test_a_rank_that_stops_answering_ends_the_engine_at_the_timeout():
+    with spread(tiny("llama"), None, {"tp": 2}, distributed_timeout_seconds=3) as e:
+        os.kill(stopped := e.on_ranks(lambda _: os.getpid())[1], signal.SIGSTOP)
+        with pytest.raises(RuntimeError, match="Timed out"):
+            e.generate(prompts(5))
+        os.kill(stopped, signal.SIGKILL)

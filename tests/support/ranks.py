@@ -1,0 +1,142 @@
+"""Engines of several ranks. Each rank is a real process, forked so that it need not import vLLM again."""
+
+import asyncio
+import ctypes
+import fcntl
+import functools
+import gc
+import multiprocessing
+import os
+import signal
+import socket
+import struct
+import traceback
+from contextlib import contextmanager, suppress
+
+import pytest
+import torch
+from vllm import AsyncEngineArgs
+from vllm.v1.engine.async_llm import AsyncLLM
+
+from support.checkpoints import tiny
+from support.engines import Engine, arguments_for, engine, greedy
+
+NEW_NETWORK, NEW_USER = 0x40000000, 0x10000000
+SET_INTERFACE_FLAGS, UP = 0x8914, 0x1
+
+
+def _leave_the_network():
+    """torch's store and Ray listen on every interface, so they get a namespace that has only loopback."""
+    if ctypes.CDLL(None).unshare(NEW_NETWORK if os.geteuid() == 0 else NEW_NETWORK | NEW_USER):
+        pytest.skip("needs a network namespace")
+    with socket.socket() as any_socket:
+        fcntl.ioctl(any_socket, SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", UP))
+
+
+@functools.cache
+def _import_all():
+    """vLLM imports much on first use, which every fork would do again."""
+    with engine(tiny("deepseek_v3")) as e:
+        e.generate([[3]])
+
+
+def apart(test=None, *, seconds=150):
+    """Runs a test in a process group of its own, which is ended afterwards. A hang fails the test."""
+    if test is None:
+        return functools.partial(apart, seconds=seconds)
+
+    def child(pipe, arguments):
+        os.setsid()
+        gc.freeze()
+        gc.unfreeze = lambda: None  # collecting an earlier engine's process group would join threads that are gone
+        torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
+        try:
+            _leave_the_network()
+            test(**arguments)
+        except pytest.skip.Exception as reason:
+            pipe.send((pytest.skip, str(reason)))
+        except BaseException:
+            pipe.send((pytest.fail, traceback.format_exc()))
+        else:
+            pipe.send((None, None))
+
+    @functools.wraps(test)
+    def parent(**arguments):
+        _import_all()
+        reader, writer = multiprocessing.Pipe(duplex=False)
+        process = multiprocessing.get_context("fork").Process(target=child, args=(writer, arguments))
+        process.start()
+        writer.close()
+        try:
+            assert reader.poll(seconds), f"no result after {seconds} s"
+            outcome, text = reader.recv()
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.join()
+        if outcome:
+            outcome(text)
+
+    return parent
+
+
+def layout(tp=1, pp=1, dp=1, pcp=1, dcp=1, ep=False, interleave=None):
+    return {
+        "tensor_parallel_size": tp,
+        "pipeline_parallel_size": pp,
+        "data_parallel_size": dp,
+        "prefill_context_parallel_size": pcp,
+        "decode_context_parallel_size": dcp,
+        "enable_expert_parallel": ep,
+        "cp_kv_cache_interleave_size": interleave,
+    }
+
+
+class Replicas(Engine):
+    """A data-parallel deployment behind vLLM's own front end and coordinator."""
+
+    def __init__(self, arguments):
+        self._loop = asyncio.new_event_loop()
+        self.llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**arguments, disable_log_stats=True))
+        self._count = 0
+
+    def on_ranks(self, function, *arguments):
+        client = self.llm.engine_core
+
+        async def ask():
+            call = "collective_rpc", function, None, arguments, None
+            return await asyncio.gather(*(client._call_utility_async(*call, engine=e) for e in client.core_engines))
+
+        return [answer for replica in self._loop.run_until_complete(ask()) for answer in replica]
+
+    def generate(self, prompts, params=None, replicas=(0, 1)):
+        """Prompts go to `replicas` in turn."""
+        each = params if isinstance(params, list) else [params or greedy()] * len(prompts)
+
+        async def answer(index):
+            self._count += 1
+            prompt, replica = {"prompt_token_ids": prompts[index]}, replicas[index % len(replicas)]
+            stream = self.llm.generate(prompt, each[index], str(self._count), data_parallel_rank=replica)
+            return [output async for output in stream][-1]
+
+        async def answers():
+            return await asyncio.gather(*map(answer, range(len(prompts))))
+
+        return self._loop.run_until_complete(answers())
+
+
+@contextmanager
+def spread(model, profile=None, sizes=None, **overrides):
+    """An engine of any layout. Use it inside `apart`."""
+    overrides |= layout(**(sizes or {}))
+    if overrides["data_parallel_size"] == 1:
+        with engine(model, profile, **overrides) as running:
+            yield running
+        return
+    os.environ["VLLM_ALLOW_INSECURE_SERIALIZATION"] = "1"  # to send our own functions to the ranks
+    running = Replicas(arguments_for(model, profile, **overrides))
+    try:
+        running.poison()
+        yield running
+    finally:
+        running.llm.shutdown()

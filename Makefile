@@ -3,7 +3,7 @@ BIN := .venv/bin
 UV_VERSION := 0.13.15
 KERNELS := $(wildcard backends/runner_backends/cpu/kernels/*)
 
-.PHONY: demo test test-slow setup pin clean
+.PHONY: demo test test-slow pages matrix setup pin clean
 
 demo: setup
 	$(BIN)/runner-core generate "Explain in two sentences why the sky is blue."
@@ -13,6 +13,12 @@ test: setup
 
 test-slow: setup
 	$(BIN)/tox -e slow
+
+pages: setup
+	$(BIN)/python tests/pages/hook_reference.py
+
+matrix: setup
+	$(BIN)/tox -e matrix
 
 setup: .venv/.project
 

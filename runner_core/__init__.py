@@ -6,16 +6,19 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from runner_core.bridge.arguments import engine_args
     from runner_core.bridge.worker import Worker
+    from runner_core.conformance import check
 
-__all__ = ["Worker", "engine_args"]
+__all__ = ["Worker", "check", "engine_args"]
 
 WORKER = "runner_core.Worker"
 SCHEDULER = "runner_core.bridge.scheduler.make_scheduler"
-_HOMES = {"Worker": "runner_core.bridge.worker", "engine_args": "runner_core.bridge.arguments"}
+_IN_THE_BRIDGE = {"Worker": "worker", "engine_args": "arguments"}
 
 
 def __getattr__(name: str) -> Any:
     """Imports on first use, since vLLM is slow to import and most of this package runs without it."""
-    if name not in _HOMES:
+    if name == "check":
+        return import_module("runner_core.conformance").check
+    if name not in _IN_THE_BRIDGE:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    return getattr(import_module("runner_core.versions").import_bridge(_IN_THE_BRIDGE[name]), name)

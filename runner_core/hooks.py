@@ -1,10 +1,12 @@
 """The only module that calls pluggy."""
 
+from collections import Counter
 from collections.abc import Mapping
 
 import numpy as np
 import pluggy
 
+from runner_core.blame import PluginError, observed
 from runner_strategies import (
     Batch,
     CacheAccess,
@@ -34,6 +36,12 @@ class Hooks:
         except pluggy.PluginValidationError as error:
             raise Refusal(f"plugin '{manager.get_name(error.plugin)}' does not fit the hooks: {error}") from error
 
+        self._seconds: Counter[tuple[str, str]] = Counter()
+        for hook, caller in vars(manager.hook).items():
+            for own in caller.get_hookimpls():
+                if not (own.wrapper or own.hookwrapper):
+                    own.function = observed(own.plugin_name, hook, own.function, self._seconds)
+
         def alone(hook: str) -> dict[str, pluggy.HookCaller]:
             return {
                 name: manager.subset_hook_caller(hook, [other for other in plugins.values() if other is not plugin])
@@ -43,8 +51,16 @@ class Hooks:
 
         self._hook = manager.hook
         self._builders = alone("build_metadata")
+        self._classifiers = alone("classify")
         self._splitters = list(alone("split").values())
         self._cache_splitters = list(alone("split_cache").values())
+
+    def seconds(self) -> dict[str, dict[str, float]]:
+        """By plugin and hook."""
+        spent: dict[str, dict[str, float]] = {}
+        for (plugin, hook), seconds in self._seconds.items():
+            spent.setdefault(plugin, {})[hook] = seconds
+        return spent
 
     def serves_attention(self, model: ModelTraits) -> str | None:
         reason: str | None = self._hook.serves_attention(model=model)
@@ -52,8 +68,13 @@ class Hooks:
 
     def decoding(self, batch: Batch) -> np.ndarray[tuple[int], np.dtype[np.bool_]]:
         phases = np.zeros(len(batch.rows), dtype=np.int64)
-        for opinion in self._hook.classify(batch=batch):
-            phases = np.where(phases == Phase.UNDECIDED.value, opinion, phases)
+        for name, classifier in self._classifiers.items():
+            for opinion in classifier(batch=batch):
+                if np.shape(opinion) != phases.shape:
+                    raise PluginError(
+                        name, "classify", f"it gave {np.shape(opinion)} phases for {len(phases)} requests"
+                    )
+                phases = np.where(phases == Phase.UNDECIDED.value, opinion, phases)
         return np.equal(phases, Phase.DECODE.value)
 
     def split(self, batch: Batch) -> list[Share]:

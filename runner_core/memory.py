@@ -13,6 +13,7 @@ class Needs:
     """Bytes that are spoken for before the KV cache is sized."""
 
     weights: int  # in memory already
+    weight_copies: int = 0  # the part of those that is not in the checkpoint
     graphs: int
     activations: int
     logits: int
@@ -23,12 +24,13 @@ class Needs:
         return self.graphs + self.activations + self.logits + self.plugin_scratch
 
 
-def measure_needs(runner: Runner, weights: int) -> Needs:
+def measure_needs(runner: Runner, weights: int, weight_copies: int) -> Needs:
     engine = runner.selection.engine
     measured = [path.measure(engine.max_tokens) for path in runner.paths]
     sampled = min(engine.max_requests * (engine.max_drafts + 1), engine.max_tokens)
     return Needs(
         weights=weights,
+        weight_copies=weight_copies,
         graphs=sum(graphs for graphs, _ in measured),
         activations=sum(eager for _, eager in measured),
         logits=2 * 4 * sampled * engine.model.vocab_size,  # float32, and a copy for logprobs

@@ -1,13 +1,12 @@
 """How a batch goes through a model. The target and a draft model each have their own path."""
 
-from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Protocol
 
 import numpy as np
 import torch
-from attrs import evolve, frozen
+from attrs import define, evolve, field, frozen
 from torch import Tensor
 
 from runner_core.gather import Gathered
@@ -16,6 +15,8 @@ from runner_core.schedule import Schedule
 from runner_core.selection import Selection
 from runner_core.state import RequestState
 from runner_graph import Graph, GraphPlan, Shape
+from runner_graph.buffers import map_tensors
+from runner_graph.verification import require_equal
 from runner_strategies import Batch, CacheAccess, CacheLayer, GraphPool, MetadataSlot, ModelInputs, ModelOutput, Refusal
 
 
@@ -39,14 +40,25 @@ class CacheGroup:
     interleave: int | None = None  # positions that a decode-context rank stores in a turn; None if it stores all
 
 
+@define
+class Counts:
+    graph_replays: int = 0
+    eager_steps: dict[str, int] = field(factory=dict)  # by reason
+    verified_steps: int = 0
+    pass_tokens: int = 0
+    padding_tokens: int = 0
+
+
 class ModelPath:
-    def __init__(self, model: Model, plan: GraphPlan, state: RequestState, selection: Selection) -> None:
+    def __init__(self, name: str, model: Model, plan: GraphPlan, state: RequestState, selection: Selection) -> None:
+        self.name = name
         self.model = model
         self.max_len = model.max_len
         self.plan = plan
         self.graphs: dict[Shape, Graph] = {}
-        self.replays = 0
-        self.eager_steps: Counter[str] = Counter()
+        self.pool: GraphPool | None = None
+        self.counts = Counts()
+        self._verify_every = selection.profile.graph.verify
         self._state = state
         self._hooks = selection.hooks
         self._backend = selection.backend
@@ -77,16 +89,30 @@ class ModelPath:
         return self.model.logits(hidden)
 
     def _pass(self, batch: Batch, demand: Demand) -> ModelOutput:
-        shape = self.plan.choose(demand.shape)
+        shape, counts, tokens = self.plan.choose(demand.shape), self.counts, batch.num_tokens
         if isinstance(shape, Shape):
-            graph = self.graphs[shape]
-            self._hooks.update_graph(graph, self._graph_inputs(batch, shape, demand.longest))
-            output = graph.replay()
-            self.replays += 1
+            output = self._replay(shape, self._graph_inputs(batch, shape, demand.longest), tokens)
         else:
-            output = self._forward(self._inputs(batch, demand.shape, demand.longest, captured=False))
-            self.eager_steps[shape] += 1
-        return output.first(batch.num_tokens)
+            counts.eager_steps[shape] = counts.eager_steps.get(shape, 0) + 1
+            shape = demand.shape
+            output = self._forward(self._inputs(batch, shape, demand.longest, captured=False)).first(tokens)
+        counts.pass_tokens += shape.tokens
+        counts.padding_tokens += shape.tokens - tokens
+        return output
+
+    def _replay(self, shape: Shape, inputs: ModelInputs, tokens: int) -> ModelOutput:
+        graph = self.graphs[shape]
+        self.counts.graph_replays += 1
+        if verifying := self._verify_every and self.counts.graph_replays % self._verify_every == 0:
+            inputs = map_tensors(inputs, torch.clone)  # a drafter's may lie in the memory that the replay writes
+        self._hooks.update_graph(graph, inputs)
+        output = graph.replay().first(tokens)
+        if verifying:
+            require_equal(
+                output, self._forward(inputs).first(tokens), graph, inputs, f"the {self.name}'s graph {shape}"
+            )
+            self.counts.verified_steps += 1
+        return output
 
     def _inputs(self, batch: Batch, shape: Shape, longest: int, captured: bool) -> ModelInputs:
         gathered = Gathered(self._state, batch, shape, longest, self.model.max_len)
@@ -131,11 +157,10 @@ class ModelPath:
         example = self._graph_inputs(self._no_requests(), shape, longest=self._state.tokens.shape[1])
         return Graph(self._forward, example, pool, piecewise=self._piecewise, host_params=self._host_params)
 
-    def capture(self) -> int:
-        """Returns the bytes that the graphs share. The largest goes first, and the others fit in its place."""
-        pool = self._backend.graph_pool()
+    def capture(self) -> None:
+        """The largest goes first, and the others fit in its place."""
+        self.pool = pool = self._backend.graph_pool()
         self.graphs = {shape: self._capture(shape, pool) for shape in reversed(self.plan.shapes)}
-        return pool.size
 
     def idle(self) -> None:
         """A pass over nothing but padding."""
@@ -143,26 +168,27 @@ class ModelPath:
 
     def measure(self, max_tokens: int) -> tuple[int, int]:
         """Bytes for the graphs, and for the largest eager step. Both passes are recorded, not run."""
-        graphs, eager = self._backend.graph_pool(), self._backend.graph_pool()
+        graphs = self._backend.graph_pool()
         if self.plan.shapes:
             self._capture(self.plan.shapes[-1], graphs)
-        with suppress(Refusal):  # a model that cannot be recorded can still run without graphs
-            prompt = self._longest_prompt(tokens := -(-max_tokens // self._ranks.prefill_context.size))
-            inputs = self._inputs(prompt, Shape(tokens, 1), prompt.num_tokens, captured=False)
-            Graph(self._forward, inputs, eager)
-        return graphs.size, eager.size
+        return graphs.size, self.measure_prefill(-(-max_tokens // self._ranks.prefill_context.size))
 
-    def _longest_prompt(self, max_tokens: int) -> Batch:
-        tokens, zero = np.array([min(max_tokens, self.model.max_len)]), np.array([0])
-        return Batch(
+    def measure_prefill(self, tokens: int, cached: int = 0) -> int:
+        """Bytes for an eager pass over one prompt's chunk."""
+        pool, length, zero = self._backend.graph_pool(), np.array([min(tokens, self.max_len)]), np.array([0])
+        prompt = Batch(
             request_ids=[""],
             rows=np.array([self._state.padding_row]),
-            query_lens=tokens,
+            query_lens=length,
             draft_lens=zero,
-            prefill_lens=tokens,
+            prefill_lens=length + cached,
             anchors=torch.zeros_like(self._state.computed),
-            offsets=zero,
-            positions_bound=zero,
+            offsets=zero + cached,
+            positions_bound=zero + cached,
             exact=True,
             hidden=self.model.hidden_input,
         )
+        inputs = self._inputs(prompt, Shape(tokens, 1), prompt.num_tokens + cached, captured=False)
+        with suppress(Refusal):  # a model that cannot be recorded can still run without graphs
+            Graph(self._forward, inputs, pool)
+        return pool.size

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from attrs import evolve
+from attrs import asdict, evolve
 
 from runner_core.model_path import CacheGroup, Model, ModelPath
 from runner_core.pipeline import Pipeline
@@ -34,7 +34,9 @@ class Runner:
         self.selection = selection
         self.hooks = selection.hooks
         self.state = RequestState(engine, selection.backend, overlapped=overlapped)
-        self.target = ModelPath(model, selection.graph_plan(range(1, engine.max_drafts + 2)), self.state, selection)
+        self.target = ModelPath(
+            "target", model, selection.graph_plan(range(1, engine.max_drafts + 2)), self.state, selection
+        )
         self.sampler = Sampler(self.state, model.logits, engine.model.vocab_size, sampling or SamplerSettings())
         self.speculator = Speculator(selection, self.state, self.sampler, model, draft)
         self.pipeline = Pipeline(selection.ranks.pipeline, self.state, model.hidden_input)
@@ -128,11 +130,11 @@ class Runner:
             "backend": self.selection.backend_name,
             "plugins": list(self.selection.plugins),
             "plugin_stats": {name: own for name, plugin in self.selection.plugins.items() if (own := plugin.stats())},
+            "plugin_seconds": self.hooks.seconds(),
             "steps": self.steps,
             "graphs": len(graphs),
             "graph_callbacks": max((graph.callbacks for graph in graphs), default=0),
-            "graph_replays": self.target.replays,
-            "eager_steps": dict(self.target.eager_steps),
+            **asdict(self.target.counts),
             "preemptions": self.preemptions,
             "running_requests": len(self.state.rows),
             **self.speculator.stats(),

@@ -1,11 +1,13 @@
 """From a profile and an engine's traits to the plugins that will run, each with the reason for it."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from attrs import frozen
 
 from runner_core import registry
+from runner_core.blame import blamed
 from runner_core.hooks import Hooks
 from runner_core.profile.reading import load_profile
 from runner_core.profile.schema import Profile
@@ -27,15 +29,37 @@ class Decision:
     reason: str
 
 
+def choose_backend(profile: Profile) -> tuple[str, str]:
+    """Its name, and the reason."""
+    if profile.backend not in (None, "auto"):
+        return str(profile.backend), "named in the profile"
+    try:
+        registry.load("cpu", "backend")(registry.options_for("cpu", profile))
+    except Refusal as error:
+        logger.warning("Running on the slow reference backend: %s", error)
+        return "reference", str(error)
+    return "cpu", "the fastest for this machine"
+
+
 class Selection:
-    def __init__(self, profile: Profile, engine: EngineTraits, *, enforce_eager: bool = False) -> None:
+    def __init__(
+        self,
+        profile: Profile,
+        engine: EngineTraits,
+        *,
+        enforce_eager: bool = False,
+        classes: Mapping[str, type] | None = None,  # plugins that need not be installed
+    ) -> None:
+        self._classes = classes or {}
         self.profile = profile
         self.engine = engine
         self.decisions: list[Decision] = []
         self.plugins: dict[str, Plugin] = {}
         self.ranks = Ranks()
         self._defaults = load_profile("default").strategies
-        self.backend_name, self.backend = self._choose_backend()
+        self.backend_name, reason = choose_backend(profile)
+        self.backend: Backend = self._construct(self.backend_name, "backend")
+        self.decisions.append(Decision("backend", self.backend_name, reason))
         self.packing: Packing = profile.weights.packing or self.backend.default_packing
         self.graph_mode = self._choose_graph_mode(enforce_eager)
 
@@ -66,8 +90,12 @@ class Selection:
     def _make(self, name: str, role: str) -> Plugin:
         if name in self.plugins:
             return self.plugins[name]
-        plugin: Plugin = registry.load(name, role)(registry.options_for(name, self.profile), self.engine, self.backend)
+        plugin: Plugin = self._construct(name, role, self.engine, self.backend)
         return plugin
+
+    def _construct(self, name: str, role: str, *arguments: object) -> Any:
+        kind = self._classes.get(name) or registry.load(name, role)
+        return blamed(name, "its constructor", kind, registry.options_for(name, self.profile, kind), *arguments)
 
     def _add(self, role: str, name: str, reason: str, plugin: Plugin | None = None) -> None:
         self.plugins[name] = plugin or self._make(name, role)
@@ -77,20 +105,6 @@ class Selection:
         named = self.profile.strategies.classify
         for name in (self._defaults.classify or ()) if named is None else named:
             self._add("classify", name, "the default" if named is None else "named in the profile")
-
-    def _choose_backend(self) -> tuple[str, Backend]:
-        def make(name: str, reason: str) -> tuple[str, Backend]:
-            backend = registry.load(name, "backend")(registry.options_for(name, self.profile))
-            self.decisions.append(Decision("backend", name, reason))
-            return name, backend
-
-        if self.profile.backend not in (None, "auto"):
-            return make(str(self.profile.backend), "named in the profile")
-        try:
-            return make("cpu", "the fastest for this machine")
-        except Refusal as error:
-            logger.warning("Running on the slow reference backend: %s", error)
-            return make("reference", str(error))
 
     def _choose_graph_mode(self, enforce_eager: bool) -> GraphMode:
         named = self.profile.graph.mode

@@ -1,20 +1,20 @@
 """Asking the proposer for drafts after each step."""
 
-from collections import Counter
 from functools import partial
 from typing import Any
 
 import numpy as np
-from attrs import evolve
+from attrs import asdict, evolve
 from torch import Tensor
 
+from runner_core.blame import PluginError
 from runner_core.draft_budget import DraftBudget
-from runner_core.model_path import Model, ModelPath
+from runner_core.model_path import Counts, Model, ModelPath
 from runner_core.sampling.result import StepResult
 from runner_core.sampling.sampler import Sampler
 from runner_core.selection import Selection
 from runner_core.state import RequestState
-from runner_strategies import Batch, Drafts, Refusal, Verified
+from runner_strategies import Batch, Drafts, Verified
 
 
 class Speculator:
@@ -27,13 +27,14 @@ class Speculator:
         self._sampler = sampler
         self._hooks = selection.hooks
         self._proposer = proposer = selection.proposer
+        self._name = proposer.speculation.method if proposer else ""
         self._vocab_size = selection.engine.model.vocab_size
         self._unobserved: StepResult | None = None
         most, draft_cost = selection.engine.max_drafts, 0.0
         self.paths: list[ModelPath] = []
         if proposer and draft:
             plan = selection.graph_plan(range(1, most + proposer.extra_tokens + 2))
-            proposer.drafter = path = ModelPath(draft, plan, state, selection)
+            proposer.drafter = path = ModelPath("drafter", draft, plan, state, selection)
             draft_cost = draft.weight_bytes / (target.weight_bytes * selection.ranks.pipeline.size)
             self.paths.append(path)
         adaptive = bool(proposer and proposer.options.adaptive)
@@ -87,7 +88,8 @@ class Speculator:
     def _checked(self, drafts: Drafts, requests: int, count: int) -> Drafts:
         shape = tuple(drafts.tokens.shape)
         if len(shape) != 2 or shape[0] != requests or shape[1] > count:
-            raise Refusal(f"the proposer was asked for [{requests}, at most {count}] drafts, and gave {list(shape)}")
+            problem = f"it was asked for [{requests}, at most {count}] drafts, and gave {list(shape)}"
+            raise PluginError(self._name, "propose", problem)
         lengths = None if drafts.lengths is None else np.clip(drafts.lengths, 0, shape[1])
         return Drafts(drafts.tokens.clamp(0, self._vocab_size - 1), lengths)  # a wild id must not reach the model
 
@@ -104,6 +106,7 @@ class Speculator:
             "accepted": int(self.budget.accepted.sum()),
             "drafted_by_position": self.budget.drafted.tolist(),
             "accepted_by_position": self.budget.accepted.tolist(),
-            "draft_graph_replays": sum(path.replays for path in self.paths),
-            "draft_eager_steps": dict(sum((path.eager_steps for path in self.paths), Counter[str]())),
+            **{
+                f"draft_{key}": value for key, value in asdict(self.paths[0].counts if self.paths else Counts()).items()
+            },
         }

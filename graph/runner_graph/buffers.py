@@ -1,6 +1,6 @@
 """A graph's own copy of its inputs: any tree of tensors in attrs records and tuples."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
 import attrs
@@ -21,6 +21,18 @@ def map_tensors(tree: Tree, change: Callable[[Tensor], Tensor | None]) -> Tree:
         changes = {name: map_tensors(getattr(tree, name), change) for name in attrs.fields_dict(type(record))}
         return cast(Tree, attrs.evolve(record, **changes))
     return tree
+
+
+def leaves(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Each tensor, `Lengths` or plain value, with the way to it."""
+    if isinstance(tree, tuple):
+        for index, item in enumerate(tree):
+            yield from leaves(item, f"{path}[{index}]")
+    elif attrs.has(type(tree)) and not isinstance(tree, Lengths):
+        for field in attrs.fields(type(tree)):
+            yield from leaves(getattr(tree, field.name), f"{path}.{field.name}".lstrip("."))
+    else:
+        yield path, tree
 
 
 def copy_into(fixed: Any, fresh: Any, name: str = "inputs") -> None:

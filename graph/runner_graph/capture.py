@@ -33,6 +33,7 @@ class Graph:
         self.piecewise = piecewise
         self.host_params = host_params
         self.tasks: list[Task] = []
+        self.tasks_are_due = False  # inputs were copied in since the tasks last ran
         self._pool = pool
         self._pieces: list[DeviceGraph] = []
         self._steps: list[Task] = []
@@ -52,10 +53,12 @@ class Graph:
 
     def copy_inputs(self, inputs: ModelInputs) -> None:
         copy_into(self.inputs, inputs)
+        self.tasks_are_due = bool(self.tasks)
 
     def run_tasks(self) -> None:
         for task in self.tasks:
             task()
+        self.tasks_are_due = False
 
     def replay(self) -> ModelOutput:
         for step in self._steps:

@@ -18,6 +18,9 @@ class Shape:
     requests: int
     mixed: bool = False  # takes prefill too
 
+    def __str__(self) -> str:
+        return f"for {self.tokens} tokens of {self.requests} requests" + ", with prefill" * self.mixed
+
 
 def _up_to(sizes: Iterable[int], limit: int) -> set[int]:
     return {min(size, limit) for size in sizes}

@@ -10,14 +10,18 @@ from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheLaye
 from vllm.v1.kv_cache_layout import KVCacheLayout
 from vllm.v1.worker.utils import allocate_kv_cache
 
+from runner_core.bridge.models import Models
+from runner_core.memory import Needs, kv_bytes
 from runner_core.model_path import CacheGroup
-from runner_strategies import Backend, Refusal
+from runner_strategies import Backend, DeviceMemory, Refusal
 
 # In both, a layer's pages are [blocks, heads, block size, entry]. vLLM needs the second if only some are sharded.
 LAYOUTS = KVCacheLayout.LBHNC, KVCacheLayout.BLHNC
 
 
-def layer_configs(config: VllmConfig, owned: set[str], drafts: set[str]) -> dict[str, KVCacheLayerConfig]:
+def layer_configs(config: VllmConfig, models: Models) -> dict[str, KVCacheLayerConfig]:
+    drafts = {layer.name for layer in models.draft.layers} if models.draft else set()
+    owned = drafts | {layer.name for layer in models.target.layers}
     layers = get_layers_from_vllm_config(config, AttentionLayerBase)  # type: ignore[type-abstract]
     if orphans := sorted(set(layers) - owned):
         raise Refusal(f"no attention plugin takes {orphans[0]}, which is a {type(layers[orphans[0]]).__name__}")
@@ -66,6 +70,23 @@ def one_block(layers: Mapping[str, KVCacheLayerConfig], backend: Backend, config
         page = backend.allocate(spec.unpadded_page_size_bytes).view(spec.dtype)
         group.pages[name] = page.view(1, spec.num_heads, spec.block_size, -1)
     return list(by_manager.values())
+
+
+def size(
+    layers: Mapping[str, KVCacheLayerConfig], needs: Needs, memory: DeviceMemory, config: VllmConfig, share: float = 1
+) -> int:
+    """The cache's bytes, on a rank that holds this `share` of the layers' entries."""
+    # vLLM keeps a block for itself, and rounds groups of unequal size up to the largest.
+    reserved = sum(layer.spec.page_size_bytes for layer in layers.values())
+    one_request = int(share * (2 * reserved + sum(layer.max_memory_usage_bytes(config) for layer in layers.values())))
+    return kv_bytes(
+        needs,
+        memory,
+        one_request=one_request + one_request // 8,
+        all_requests=one_request * config.scheduler_config.max_num_seqs,
+        exact=config.cache_config.kv_cache_memory_bytes,
+        share=config.cache_config.gpu_memory_utilization,
+    )
 
 
 def allocate(plan: KVCacheConfig, backend: Backend, config: VllmConfig) -> list[CacheGroup]:

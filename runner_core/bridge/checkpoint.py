@@ -21,7 +21,11 @@ LISTED = 5
 def _marks(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     optional = {scale for layer in model.modules() if isinstance(layer, Attention) for scale in layer.parameters()}
     for name, parameter in model.named_parameters():
-        if parameter not in optional and (parameter.is_floating_point() or parameter.dtype == torch.int8):
+        if (
+            parameter not in optional
+            and not parameter.is_meta
+            and (parameter.is_floating_point() or parameter.dtype == torch.int8)
+        ):
             yield name, parameter.data[..., :MARKED_COLUMNS] if parameter.dim() > 1 else parameter.data.view(-1, 1)
 
 

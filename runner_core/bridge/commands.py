@@ -11,7 +11,6 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from runner_core.bridge.arguments import engine_args
 from runner_core.bridge.traits import select
-from runner_core.selection import Selection
 from runner_strategies import Refusal
 
 
@@ -35,10 +34,6 @@ def engine_flags(model: str, profile: str | None, flags: Sequence[str]) -> dict[
     return engine_args(profile, **{**given, "model": model})
 
 
-def dry_run(arguments: dict[str, Any]) -> Selection:
-    return select(EngineArgs(**arguments).create_engine_config())
-
-
 def serve(model: str, profile: str | None, flags: Sequence[str]) -> None:
     from vllm.entrypoints.cli.serve import ServeSubcommand
 
@@ -47,7 +42,9 @@ def serve(model: str, profile: str | None, flags: Sequence[str]) -> None:
     parsed = parser.parse_args(["serve", model, *flags])
     parsed.host = parsed.host or "127.0.0.1"
     arguments = engine_args(profile, **{**_given(parsed, parser.parse_args(["serve", model])), "model": model})
-    dry_run(arguments)  # here a refusal is one line; in the engine's process it would be a traceback
+    # Here a refusal is one line; in the engine's process it would be a traceback.
+    select(EngineArgs(**arguments).create_engine_config())
+    parsed.middleware = [*parsed.middleware, "runner_core.bridge.metrics.RunnerMetrics"]
     vars(parsed).update(arguments)
     command.validate(parsed)
     command.cmd(parsed)

@@ -5,7 +5,7 @@ from copy import copy
 
 from vllm.config import ModelConfig, ParallelConfig, VllmConfig
 
-from runner_strategies import Layout, Refusal
+from runner_strategies import Layout
 
 LOCAL_REPLICAS = "runner_local_replicas"  # in additional_config, since vLLM hides it from a dense model's workers
 
@@ -68,11 +68,11 @@ def _misfits(model: ModelConfig, parallel: ParallelConfig, layout: Layout) -> It
             yield f"{ranks} ranks ({flags}) are more than its {model.get_num_experts()} experts"
 
 
-def refuse_sizes(config: VllmConfig) -> None:
+def impossible_sizes(config: VllmConfig) -> Iterator[str]:
     """vLLM would meet most of these in an assertion, while a worker loads its weights."""
     layout, spec, target = layout_of(config), config.speculative_config, config.model_config
     if layout.pipeline > (layers := target.get_total_num_hidden_layers()):
-        raise Refusal(f"--pipeline-parallel-size {layout.pipeline} is more than the {layers} layers of {target.model}")
+        yield f"--pipeline-parallel-size {layout.pipeline} is more than the {layers} layers of {target.model}"
     for model in filter(None, [target, spec and spec.draft_model_config]):
         for misfit in _misfits(model, config.parallel_config, layout):
-            raise Refusal(f"this layout cannot work for {model.model}: {misfit}")
+            yield f"this layout cannot work for {model.model}: {misfit}"

@@ -1,18 +1,20 @@
 """Models and engine flags that are refused at start-up."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 from vllm.config import CompilationMode, VllmConfig
 
-from runner_core.bridge.layout import refuse_sizes, unsupported_parallelism
+from runner_core.bridge.layout import impossible_sizes, unsupported_parallelism
 from runner_core.bridge.speculation import unsupported_speculation
 from runner_strategies import Refusal
 
 
-def refuse_unsupported(config: VllmConfig) -> None:
+def unsupported(config: VllmConfig) -> Iterator[str]:
+    """A sentence for each thing that is refused."""
     model, cache = config.model_config, config.cache_config
     offload, mode = config.offload_config, config.compilation_config.mode
-    unsupported = {
+    features = {
         f"the encoder-decoder model {model.architecture}": model.is_encoder_decoder,
         f"the multimodal model {model.architecture}": model.is_multimodal_model or model.uses_mrope,
         f"pooling with {model.architecture}": model.runner_type == "pooling",
@@ -34,11 +36,15 @@ def refuse_unsupported(config: VllmConfig) -> None:
         "weight transfer (--weight-transfer-config)": config.weight_transfer_config,
         "torch.compile (--compilation-config)": mode not in (None, CompilationMode.NONE),
         "choosing a kernel with --attention-backend": config.attention_config.backend,
-        "vLLM's profiler (--profiler-config)": config.profiler_config.profiler,
+        "a profiler other than torch's (--profiler-config)": config.profiler_config.profiler not in (None, "torch"),
         "encoder-cache connectors (--ec-transfer-config)": config.ec_transfer_config,
         **unsupported_parallelism(config),
         **unsupported_speculation(config.speculative_config),
     }
-    if found := [name for name, asked in unsupported.items() if asked]:
-        raise Refusal(f"runner-core does not support {'; '.join(found)}")
-    refuse_sizes(config)
+    yield from (f"runner-core does not support {name}" for name, asked in features.items() if asked)
+    yield from impossible_sizes(config)
+
+
+def refuse_unsupported(config: VllmConfig) -> None:
+    if found := list(unsupported(config)):
+        raise Refusal("; ".join(found))

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import partial
 from importlib import import_module
 from typing import Any
 
 import torch
-from attrs import define
+from attrs import define, frozen
 from torch import Tensor, nn
 from vllm.config import ModelConfig, VllmConfig
 from vllm.distributed.parallel_state import single_pp_stage
@@ -15,14 +16,16 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, 
 from vllm.model_executor.models import ModelRegistry
 from vllm.model_executor.models.llama import LlamaForCausalLM
 
+from runner_core.blame import blamed
 from runner_core.bridge import quantization
 from runner_core.bridge.checkpoint import load_marked, refuse_missing
 from runner_core.bridge.layers import LayerMover
 from runner_core.bridge.layout import config_for_layers
 from runner_core.bridge.operands import VllmLoader
 from runner_core.bridge.stages import Stage
+from runner_core.packing import distinct_bytes
 from runner_core.selection import Selection
-from runner_strategies import CacheLayer, DraftModule, ModelInputs, ModelOutput, Plugin, Refusal
+from runner_strategies import CacheLayer, DraftModule, ModelInputs, ModelOutput, Refusal
 
 # vLLM would run these through transformers' code, whose rope and residual adds are not layers that we can move.
 LLAMA_SHAPED = {"LlamaForCausalLM": {}, "Qwen2ForCausalLM": {"qkv_bias": True}}
@@ -59,18 +62,30 @@ class VllmModel:
         return logits.float()
 
 
-def _adapter(plugin: Plugin | None, function: str) -> Callable[..., Any] | None:
-    if plugin is None or plugin.vllm_adapter is None:
+@frozen
+class Models:
+    target: VllmModel
+    draft: VllmModel | None
+    weight_bytes: int
+    copy_bytes: int  # of those, what the checkpoints do not have: second layouts and padding
+
+
+Load = Callable[..., nn.Module]  # (config, model's config, prefix) -> vLLM's model
+
+
+def _adapter(selection: Selection, name: str | None, function: str) -> Callable[..., Any] | None:
+    if name is None or (path := selection.plugins[name].vllm_adapter) is None:
         return None
-    return getattr(import_module(plugin.vllm_adapter), function, None)
+    found = getattr(blamed(name, "its vllm_adapter", import_module, path), function, None)
+    return found and partial(blamed, name, function, found)
 
 
-def _load(config: VllmConfig, model: ModelConfig, prefix: str = "") -> nn.Module:
+def _load(load: Load, config: VllmConfig, model: ModelConfig, prefix: str = "") -> nn.Module:
     architecture = model.architectures[0]
     if architecture in LLAMA_SHAPED and model.model_impl != "transformers":
         model.hf_config.update(LLAMA_SHAPED[architecture])
         ModelRegistry.register_model(architecture, LlamaForCausalLM)
-    return load_marked(config, model, prefix)
+    return load(config, model, prefix)
 
 
 def _bytes_read_in_a_step(module: nn.Module) -> int:
@@ -82,45 +97,50 @@ def _bytes_read_in_a_step(module: nn.Module) -> int:
     )
 
 
-def load_models(config: VllmConfig, selection: Selection) -> tuple[VllmModel, VllmModel | None, int]:
-    """The target, the drafter if there is one, and the bytes that their weights take."""
+def load_models(config: VllmConfig, selection: Selection, load: Load = load_marked) -> Models:
     quantization.register()
     config = config_for_layers(config, selection.profile.experts.shared)
-    for plugin in selection.plugins.values():
-        if register := _adapter(plugin, "register"):
+    for name in selection.plugins:
+        if register := _adapter(selection, name, "register"):
             register(config=config)
-    module = _load(config, config.model_config)
+    module = _load(load, config, config.model_config)
     refuse_missing(module, config.model_config.model)
     target = VllmModel(
         module, config, selection.attention, _bytes_read_in_a_step(module), selection.engine.max_model_len
     )
-    draft = _load_draft(config, selection, target)
+    draft = _load_draft(config, selection, target, partial(_load, load))
     if (pipeline := selection.ranks.pipeline).size > 1:
         target.stage = Stage(module, pipeline, selection.engine.model.dtype, selection.backend.device)
         target.hidden_input = target.stage.hidden_input
 
     loader = VllmLoader(selection.backend, selection.packing)
     mover, models = LayerMover(loader, selection.ranks), [target] if draft is None else [target, draft]
+    stored = _parameter_bytes(models)
     for model in models:
         plugin = selection.plugins[model.attention]
-        if (attach := _adapter(plugin, "attach")) is None:
+        if (attach := _adapter(selection, model.attention, "attach")) is None:
             raise Refusal(f"the attention plugin '{model.attention}' has no vllm_adapter with an attach function")
         loader.max_len = model.max_len
         model.layers = attach(plugin=plugin, model=model.module, loader=loader, config=config)
         mover.move(model.module)
-    unmoved = {parameter.data_ptr(): parameter.nbytes for model in models for parameter in model.module.parameters()}
-    return target, draft, loader.prepared_bytes + sum(unmoved.values())
+    weight_bytes = loader.prepared_bytes + _parameter_bytes(models)
+    return Models(target, draft, weight_bytes, max(weight_bytes - stored, 0))
 
 
-def _load_draft(config: VllmConfig, selection: Selection, target: VllmModel) -> VllmModel | None:
-    if prepare := _adapter(selection.proposer, "prepare_target"):
+def _parameter_bytes(models: Sequence[VllmModel]) -> int:
+    return distinct_bytes(parameter for model in models for parameter in model.module.parameters())
+
+
+def _load_draft(config: VllmConfig, selection: Selection, target: VllmModel, load_model: Load) -> VllmModel | None:
+    name = selection.engine.speculation and selection.engine.speculation.method
+    if prepare := _adapter(selection, name, "prepare_target"):
         prepare(plugin=selection.proposer, target=target.module, config=config)
-    load = _adapter(selection.proposer, "load_draft") if selection.ranks.pipeline.is_last else None
+    load = _adapter(selection, name, "load_draft") if selection.ranks.pipeline.is_last else None
     if load is None or selection.draft_attention is None or (spec := config.speculative_config) is None:
         return None
     draft_config = spec.draft_model_config
     with single_pp_stage():
-        loaded: DraftModule = load(plugin=selection.proposer, target=target.module, config=config, load=_load)
+        loaded: DraftModule = load(plugin=selection.proposer, target=target.module, config=config, load=load_model)
     refuse_missing(loaded.module, draft_config.model)
     # vLLM extends a head's rope table to the target's length, and then names no limit.
     max_len = min(

@@ -1,7 +1,5 @@
 """Reading weights, norms and rope tables out of vLLM's layers."""
 
-from weakref import WeakKeyDictionary, WeakSet
-
 import torch
 from torch import nn
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm, LayerNorm, RMSNorm
@@ -9,7 +7,8 @@ from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbedding, Ro
 from vllm.model_executor.layers.rotary_embedding.deepseek_scaling_rope import DeepseekScalingRotaryEmbedding
 
 from runner_core.bridge.quantization import EightBitMethod
-from runner_strategies import AnyWeight, Backend, Norm, Packing, Refusal, Rotary, Weight
+from runner_core.packing import Packer
+from runner_strategies import Norm, Refusal, Rotary, Weight
 
 PLAIN_ROTATIONS = (RotaryEmbedding.forward_native, DeepseekScalingRotaryEmbedding.forward_native)
 
@@ -27,18 +26,8 @@ def is_plain_rotary(layer: nn.Module) -> bool:
     return isinstance(layer, RotaryEmbeddingBase) and type(layer).forward_native in PLAIN_ROTATIONS
 
 
-class VllmLoader:
-    def __init__(self, backend: Backend, packing: Packing) -> None:
-        self.backend = backend
-        self.max_len = 0  # of the model that is being read
-        self._packing = packing
-        self._prepared: WeakSet[AnyWeight] = WeakSet()
-        self._packed: WeakKeyDictionary[Weight, AnyWeight] = WeakKeyDictionary()
-
-    @property
-    def prepared_bytes(self) -> int:
-        tensors = {t.data_ptr(): t for w in self._prepared for t in (w.values, w.scales) if t is not None}
-        return sum(tensor.nbytes for tensor in tensors.values())
+class VllmLoader(Packer):
+    max_len = 0  # of the model that is being read
 
     def take_weight(self, layer: nn.Module, name: str = "weight") -> Weight:
         def take(name: str) -> torch.Tensor:
@@ -52,14 +41,6 @@ class VllmLoader:
         if isinstance(method, EightBitMethod):
             return method.format.weight(values, take(name + method.format.scale_suffix), method.parts[name])
         return Weight(values)
-
-    def prepare(self, weight: Weight, *, always_pack: bool = False) -> AnyWeight:
-        wanted = self._packing == "always" or (self._packing == "quantized" and weight.scales is not None)
-        prepared = (self._packed.get(weight) or self.backend.pack(weight)) if wanted or always_pack else weight
-        if prepared is not weight:  # two paths that want it packed share one copy
-            self._packed[weight] = prepared
-        self._prepared.add(prepared)
-        return prepared
 
     def norm(self, layer: nn.Module) -> Norm:
         if isinstance(layer, RMSNorm | GemmaRMSNorm):

@@ -53,7 +53,9 @@ class Format:
     def weight(self, values: Tensor, scales: Tensor, parts: list[int]) -> Weight:
         """`values` is [matrices, outputs, inputs]."""
         if self.strategy == "tensor":
-            scales = scales.view(len(values), -1).repeat_interleave(torch.tensor(parts), dim=1)[..., None]
+            scales = torch.cat(
+                [s[:, None].expand(-1, n) for s, n in zip(scales.view(len(values), -1).T, parts, strict=True)], 1
+            )[..., None]
         block = self.block if self.strategy == "block" else (1, values.shape[2])
         return Weight(values, scales.view(len(values), *scales.shape[-2:]), block)
 

@@ -44,6 +44,10 @@ def _transfer_role(config: VllmConfig) -> str | None:
 def select(config: VllmConfig) -> Selection:
     """Chooses the plugins, or refuses, from the configuration alone."""
     refuse_unsupported(config)
+    return choose_plugins(config)
+
+
+def choose_plugins(config: VllmConfig) -> Selection:
     extra = config.additional_config
     engine = EngineTraits(
         model=_model(config.model_config),

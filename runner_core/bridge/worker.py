@@ -9,9 +9,12 @@ import torch
 from attrs import asdict
 from torch import nn
 from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.config.profiler import validate_profile_prefix
 from vllm.distributed import destroy_model_parallel
 from vllm.distributed.kv_transfer import ensure_kv_transfer_shutdown
+from vllm.distributed.utils import get_worker_rank_suffix
 from vllm.logger import init_logger
+from vllm.profiler.wrapper import WorkerProfiler, create_worker_profiler
 from vllm.tasks import SupportedTask
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
@@ -27,7 +30,7 @@ from runner_core.bridge.outputs import PendingOutput
 from runner_core.bridge.ranks import join_groups, select_together, share_machine
 from runner_core.bridge.requests import schedule_of
 from runner_core.bridge.traits import sampler_settings
-from runner_core.memory import kv_bytes, measure_needs
+from runner_core.memory import measure_needs
 from runner_core.runner import Runner
 from runner_core.schedule import Grammar
 from runner_strategies import Refusal
@@ -41,6 +44,7 @@ class Worker(WorkerBase):
         self._connector = NoConnector()
         self._memory: dict[str, int] = {}
         self._warm_up_seconds = 0.0
+        self._profiler: WorkerProfiler | None = None
         self._failure: Exception | None = None
 
     @contextmanager
@@ -92,17 +96,17 @@ class Worker(WorkerBase):
         if self._failure:
             return
         with self._starting(), set_current_vllm_config(self.vllm_config):
-            self._target, self._draft, self._memory["weights"] = load_models(self.vllm_config, self.selection)
+            self._models = load_models(self.vllm_config, self.selection)
             self.runner = Runner(
                 self.selection,
-                self._target,
-                self._draft,
+                self._models.target,
+                self._models.draft,
                 sampling=sampler_settings(self.vllm_config),
                 overlapped=bool(self.scheduler_config.async_scheduling),
             )
 
     def get_model(self) -> nn.Module:
-        module: nn.Module = self._target.module
+        module: nn.Module = self._models.target.module
         return module
 
     def get_supported_tasks(self) -> tuple[SupportedTask, ...]:
@@ -114,25 +118,14 @@ class Worker(WorkerBase):
     def get_kv_cache_layer_configs(self) -> dict[str, KVCacheLayerConfig]:
         if self._failure:  # this is the first thing that an engine asks
             raise self._failure
-        drafts = {layer.name for layer in self._draft.layers} if self._draft else set()
-        return cache.layer_configs(self.vllm_config, drafts | {layer.name for layer in self._target.layers}, drafts)
+        return cache.layer_configs(self.vllm_config, self._models)
 
     @torch.inference_mode()
     def determine_available_memory(self) -> int:
         started, backend, layers = time.perf_counter(), self.selection.backend, self.get_kv_cache_layer_configs()
         self.runner.bind(cache.one_block(layers, backend, self.vllm_config))
-        needs = measure_needs(self.runner, self._memory["weights"])
-        # vLLM keeps a block for itself, and rounds groups of unequal size up to the largest.
-        reserved = sum(layer.spec.page_size_bytes for layer in layers.values())
-        one_request = 2 * reserved + sum(layer.max_memory_usage_bytes(self.vllm_config) for layer in layers.values())
-        size = kv_bytes(
-            needs,
-            backend.memory(),
-            one_request=one_request + one_request // 8,
-            all_requests=one_request * self.scheduler_config.max_num_seqs,
-            exact=self.cache_config.kv_cache_memory_bytes,
-            share=self.cache_config.gpu_memory_utilization,
-        )
+        needs = measure_needs(self.runner, self._models.weight_bytes, self._models.copy_bytes)
+        size = cache.size(layers, needs, backend.memory(), self.vllm_config)
         self._memory = {**asdict(needs), "kv_cache": size}
         logger.info("Memory in MiB: %s", ", ".join(f"{key} {value >> 20}" for key, value in self._memory.items()))
         self._warm_up_seconds += time.perf_counter() - started
@@ -161,6 +154,8 @@ class Worker(WorkerBase):
 
     def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:
         with self._stepping():
+            if self._profiler:
+                self._profiler.step()
             if copies := scheduler_output.kv_cache_block_copies:
                 copy_kv_cache_blocks_inplace(self._pages, self._blocks, copies)
             self._connector.before_step(scheduler_output)
@@ -196,7 +191,26 @@ class Worker(WorkerBase):
             return repr(error)
         return None
 
+    def profile(
+        self, is_start: bool = True, profile_prefix: str | None = None, *, profiler_kwargs: Any = None, **bounds: Any
+    ) -> None:
+        if (settings := self.vllm_config.profiler_config).profiler is None:
+            raise Refusal("profiling needs --profiler-config.profiler=torch and --profiler-config.torch_profiler_dir")
+        validate_profile_prefix(profile_prefix)
+        name = "_".join(filter(None, [profile_prefix, get_worker_rank_suffix(self.rank)]))
+        self._profiler = self._profiler or create_worker_profiler(
+            settings, worker_name=name, local_rank=self.local_rank
+        )
+        if is_start:
+            self._profiler.set_output_name(name)
+            self._profiler.set_profiler_kwargs(profiler_kwargs)
+            self._profiler.start(**bounds)
+        else:
+            self._profiler.stop()
+
     def shutdown(self) -> None:
+        if self._profiler:
+            self._profiler.shutdown()
         ensure_kv_transfer_shutdown()
         destroy_model_parallel()
 

@@ -38,7 +38,7 @@ def _message(error: BaseException) -> str:
 def main(argv: Sequence[str] | None = None) -> int:
     parser = make_parser()
     options, vllm_flags = parser.parse_known_args(argv)
-    if vllm_flags and options.command == "plugins":
+    if vllm_flags and options.command in ("plugins", "check"):
         parser.error(f"unrecognized arguments: {' '.join(vllm_flags)}")
     _set_up_vllm(options.command, options.verbose or options.command in ("serve", "proxy"))
     try:

@@ -18,6 +18,7 @@ from rich.text import Text
 from runner_core import registry
 from runner_core.cli.parser import DEFAULT_MODEL
 from runner_core.profile.reading import builtin_profiles, load_profile
+from runner_core.versions import import_bridge
 from runner_strategies import Refusal
 
 
@@ -46,7 +47,7 @@ def _model(options: Namespace) -> str:
 def _start(model: str, options: Namespace, flags: list[str]) -> Any:
     load_profile(options.profile)
     with _progress("Importing vLLM"):
-        from runner_core.bridge import commands as vllm
+        vllm = import_bridge("commands")
     with _progress(f"Loading {model}"):
         return vllm.start({"use_tqdm_on_load": options.verbose, **vllm.engine_flags(model, options.profile, flags)})
 
@@ -84,9 +85,7 @@ def generate(options: Namespace, flags: list[str]) -> None:
 
 def serve(options: Namespace, flags: list[str]) -> None:
     load_profile(options.profile)
-    from runner_core.bridge import commands as vllm
-
-    vllm.serve(options.model, options.profile, flags)
+    import_bridge("commands").serve(options.model, options.profile, flags)
 
 
 def _urls(text: str) -> list[str]:
@@ -117,13 +116,41 @@ def proxy(options: Namespace, flags: list[str]) -> None:
 def explain(options: Namespace, flags: list[str]) -> None:
     load_profile(options.profile)
     with _progress("Reading the model's configuration"):
-        from runner_core.bridge import commands as vllm
+        arguments = import_bridge("commands").engine_flags(_model(options), options.profile, flags)
+        plan = import_bridge("planning").plan(arguments)
+    if plan.needs:
+        rows = [(decision.role, decision.name, decision.reason) for decision in plan.selection.decisions]
+        unused = {"context_parallel": "one rank computes every token", "proposer": "no speculation was asked for"}
+        rows += [(role, "none", reason) for role, reason in unused.items() if role not in [row[0] for row in rows]]
+        _print_table(["hook", "taken by", "why"], rows)
+        print()
+        _print_memory(plan)
+    if plan.refusals:
+        raise Refusal("\nrunner-core: ".join(plan.refusals))
 
-        selection = vllm.dry_run(vllm.engine_flags(_model(options), options.profile, flags))
-    rows = [(decision.role, decision.name, decision.reason) for decision in selection.decisions]
-    unused = {"context_parallel": "one rank computes every token", "proposer": "no speculation was asked for"}
-    rows += [(role, "none", reason) for role, reason in unused.items() if role not in [row[0] for row in rows]]
-    _print_table(["hook", "taken by", "why"], rows)
+
+def _print_memory(plan: Any) -> None:
+    needs = plan.needs
+    sizes = [
+        ("weights", needs.weights - needs.weight_copies, "as the checkpoint has them"),
+        ("packed copies", needs.weight_copies, "second layouts and padding"),
+        ("graphs", needs.graphs, "their shared pool"),
+        ("activations", needs.activations + needs.logits, "of a full step, with its logits"),
+        ("workspace", needs.plugin_scratch, "the plugins' scratch"),
+        ("KV cache", plan.kv_bytes, f"{plan.kv_tokens:,} tokens"),
+    ]
+    _print_table(["memory of a rank", "MiB", ""], [(name, f"{size / 2**20:,.1f}", note) for name, size, note in sizes])
+
+
+def check(options: Namespace, flags: list[str]) -> None:
+    from runner_core.conformance import reports
+
+    failed = False
+    for report in reports(options.plugins, options.backend, options.profile):
+        print(report, flush=True)
+        failed |= not report.passed
+    if failed:
+        sys.exit(1)
 
 
 def plugins(options: Namespace, flags: list[str]) -> None:

@@ -56,8 +56,12 @@ def make_parser() -> ArgumentParser:
     proxy.add_argument("--port", type=at_least(1), default=8000, help="(default: %(default)s)")
     proxy.add_argument("--max-body-mib", type=at_least(1), default=8, help="of a request (default: %(default)s)")
 
-    model_argument(command("explain", "Show which plugin takes each hook for a model, and why. Loads no weights."))
+    model_argument(command("explain", "Show the plugins, memory plan and refusals for a model. Loads no weights."))
     command("plugins", "List the installed plugins and the built-in profiles.", epilog=None)
+
+    check = command("check", "Test plugins or a backend against the reference. Needs no vLLM or model.", epilog=None)
+    check.add_argument("plugins", nargs="*", metavar="PLUGIN", help="(default: the backend, and those in the profile)")
+    check.add_argument("--backend", help="to run on (default: the profile's)")
 
     bench = command("bench", "Measure decode and prefill speed through vllm.LLM.")
     model_argument(bench)

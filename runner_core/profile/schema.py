@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from attrs import Attribute, asdict, field, frozen
+from attrs import Attribute, asdict, field, frozen, validators
 
 from runner_strategies import GraphMode, Packing
 
@@ -39,6 +39,7 @@ class GraphOptions:
     mode: GraphMode | None = None
     sizes: tuple[int, ...] | None = field(default=None, validator=_check_sizes)
     token_sizes: tuple[int, ...] | None = field(default=None, validator=_check_sizes)
+    verify: int | None = field(default=None, validator=validators.optional(validators.ge(0)))
 
 
 @frozen

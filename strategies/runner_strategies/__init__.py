@@ -24,11 +24,13 @@ from runner_strategies.operands import (
 )
 from runner_strategies.plugin import Plugin
 from runner_strategies.ranks import Group, Layout, Ranks
+from runner_strategies.sites import Attention, HeadSite, IndexerSite, LatentSite, LatentSizes, Prepare
 from runner_strategies.speculation import Drafter, Drafts, Proposer, ProposerOptions, Verified
 
 __all__ = [
     "Activation",
     "AnyWeight",
+    "Attention",
     "Backend",
     "Batch",
     "CacheAccess",
@@ -46,9 +48,13 @@ __all__ = [
     "GraphMode",
     "GraphPool",
     "Group",
+    "HeadSite",
+    "IndexerSite",
     "Ints",
     "KVCache",
     "LatentProlog",
+    "LatentSite",
+    "LatentSizes",
     "Layout",
     "Lengths",
     "Loader",
@@ -62,6 +68,7 @@ __all__ = [
     "Partial",
     "Phase",
     "Plugin",
+    "Prepare",
     "Proposer",
     "ProposerOptions",
     "Ranks",

@@ -94,7 +94,7 @@ class Backend(Component, ABC):
 
     @abstractmethod
     def pack(self, weight: Weight) -> AnyWeight:
-        """The weight in this backend's fastest layout."""
+        """The weight in this backend's fastest layout. One on the meta device stays there, for planning."""
 
     @abstractmethod
     def linear(

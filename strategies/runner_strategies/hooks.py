@@ -1,4 +1,8 @@
-"""The hooks. An implementation may take any subset of a hook's arguments."""
+"""An implementation is a method marked `@hookimpl`, and may take any subset of a hook's arguments.
+
+Hooks fire on the worker's own thread, on every rank that holds the model in question. Ranks that are given
+the same batch must answer alike, so an answer must not depend on time or chance.
+"""
 
 import pluggy
 
@@ -20,15 +24,17 @@ class Decisions:
     def classify(self, batch: Batch) -> Ints | None:
         """A `Phase` for each request, before the batch is ordered.
 
-        The first plugin in the profile to decide a request wins; one that nobody decides is prefill.
+        Fires once in each step that has tokens. The first plugin in the profile to decide a request wins;
+        one that nobody decides is prefill. A prompt with nothing cached must not be called decode.
         """
 
     @hookspec
     def split(self, batch: Batch) -> Share | None:
         """This rank's part of a classified batch, or None to keep all of it.
 
-        Plugins apply in the profile's order, each to the part that the one before it kept. The part may be
-        empty. The runner pads the parts of all ranks to one shape.
+        Fires before each pass of the target or a drafter. Plugins apply in the profile's order, each to the part
+        that the one before it kept. A part keeps decoding requests first, carries its rows of `batch.hidden`,
+        and may be empty. The runner pads the parts of all ranks to one shape.
         """
 
     @hookspec(firstresult=True)
@@ -37,26 +43,36 @@ class Decisions:
 
         Fires on the plugin that owns the layers, also once before each capture. When `captured`, the
         layers will be replayed: `sequences` is padded, and the result must be tensors and `Lengths`
-        in attrs records or tuples, with any other value equal to what it was at capture.
+        in attrs records or tuples, with any other value equal to what it was at capture. The batch may be
+        empty, and unless it is `exact`, its `positions_bound` may overshoot.
         """
 
     @hookspec
     def update_graph(self, graph: CapturedGraph, inputs: ModelInputs) -> None:
-        """Brings a graph up to date with a step, just before it is replayed."""
+        """Brings a graph up to date with a step, just before it is replayed.
+
+        Fires on the one graph-update plugin, for the target and for a drafter. `inputs` has the graph's shape.
+        """
 
     @hookspec(firstresult=True)
     def propose(self, verified: Verified, count: int) -> Drafts | None:
         """Up to `count` drafts for each request that sampled, or None for no drafts.
 
         Fires after every step, also with a `count` of 0, so that a draft model can keep its cache whole.
-        Drafts cannot change the output, only how fast it comes.
+        Drafts cannot change the output, only how fast it comes. Every id must be in the vocabulary. A request may
+        come with its start already cached, by a prefix hit or a connector, so earlier steps may not have shown it.
         """
 
 
 class StartUp:
+    """These fire before any step."""
+
     @hookspec(firstresult=True)
     def serves_attention(self, model: ModelTraits) -> str | None:
-        """Why this plugin takes the model's attention layers, or None to leave them to the next."""
+        """Why this plugin takes the model's attention layers, or None to leave them to the next.
+
+        Fires for the target and for a draft model, before weights load and before the process groups exist.
+        """
 
     @hookspec
     def split_cache(self, access: CacheAccess, interleave: int | None) -> CacheAccess | None:

@@ -10,6 +10,8 @@ from runner_strategies.ranks import ContextAxis, Ranks
 if TYPE_CHECKING:
     from runner_strategies.backend import Backend
 
+CONTRACT = 1  # the version of the hooks and records; it rises only when a plugin would have to change
+
 Role = Literal["backend", "classify", "attention", "context_parallel", "proposer", "graph_update"]
 
 
@@ -22,6 +24,7 @@ class Component:
     """Anything that a profile can name. Its entry point in `runner_core.plugins` gives the name."""
 
     role: ClassVar[Role]
+    contract: ClassVar[int] = 1  # the version that it was written for; one that does not say is from the first
     Options: ClassVar[type[Any]] = NoOptions  # an attrs class, and the schema of [plugins.NAME]
 
     def __init__(self, options: Any) -> None:

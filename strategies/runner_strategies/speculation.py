@@ -1,7 +1,7 @@
 """What a proposer is given and what it returns."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Literal, Protocol
 
 from attrs import field, frozen, validators
 from torch import Tensor
@@ -71,6 +71,9 @@ class Proposer(Plugin):
 
     role = "proposer"
     Options: ClassVar[type[Any]] = ProposerOptions
+    # What its adapter loads: a head that continues the target's hidden states, or a model that reads only tokens.
+    drafter_kind: ClassVar[Literal["head", "model"] | None] = None
+    learns: ClassVar[bool] = False  # whether a request's drafts may depend on other requests
     extra_tokens: ClassVar[int] = 0  # by which the drafter's queries are longer than the target's
     drafter: Drafter | None = None
     rests = False  # whether the drafter does nothing in a step without drafts

@@ -97,15 +97,15 @@ def test_preparing_weights_twice_is_harmless_and_both_paths_share_them():
     with engine(tiny("deepseek_v3")) as e:
         selection = e.runner.selection
         loader = VllmLoader(selection.backend, "always")
-        for module in mla_adapter.latent_modules(e.worker.get_model()):
-            assert module.prepare(loader, torch.float32, fused=True, expands=True) is module.layer.weights
-            assert module.layer.weights.expansion.query_up is module.layer.weights.prolog.query_up
+        layers = mla_adapter.attach(selection.plugins["mla"], e.worker.get_model(), loader)
+        assert layers == e.runner.target.model.layers
+        assert all(layer.weights.expansion.query_up is layer.weights.prolog.query_up for layer in layers)
         assert_matches(tiny("deepseek_v3"), e.generate(prompts(70)))
 
 
 def test_sfa_keeps_no_prefill_weights_and_shared_layers_no_index_cache():
     with engine(tiny("glm_dsa")) as e:
-        layers = [module.layer for module in mla_adapter.latent_modules(e.worker.get_model())]
+        layers = [module.layers[0] for module in mla_adapter.latent_modules(e.worker.get_model())]
         assert [layer.weights.expansion for layer in layers] == [None] * 4
         assert [layer.indexer is not None for layer in layers] == [True, False, True, False]
         assert len(e.worker._pages) == 4 + 2

@@ -89,7 +89,7 @@ def test_an_idle_replica_joins_one_that_drafts_near_the_length_limit(adaptive):
 
 
 def _shared_expert_outputs(worker):
-    layers = worker.get_model().model.layers[1], worker._draft.module.model.layers["2"].mtp_block
+    layers = worker.get_model().model.layers[1], worker._models.draft.module.model.layers["2"].mtp_block
     return [layer.mlp.experts.shared.gate_up_proj.quant_method.linear.operand.outputs for layer in layers]
 
 

@@ -4,20 +4,21 @@ import hashlib
 from pathlib import Path
 
 import torch
-from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorMetadata
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorMetadata, SupportsHMA
 
 
 class Transfers(KVConnectorMetadata):
     def __init__(self, items):
-        self.items = items  # (folder, blocks) for each new request
+        self.items = items  # (folder, blocks of each cache group) for each new request
 
 
-class LayerByLayer(KVConnectorBase_V1):
+class LayerByLayer(KVConnectorBase_V1, SupportsHMA):
     """A producer saves each prompt's blocks to files; a consumer loads a layer only when it is waited for."""
 
     def __init__(self, vllm_config, role, kv_cache_config):
         super().__init__(vllm_config, role, kv_cache_config)
         self.loads = self._kv_transfer_config.kv_role == "kv_consumer"
+        self.groups = {name: i for i, group in enumerate(kv_cache_config.kv_cache_groups) for name in group.layer_names}
 
     def folder(self, prompt):
         root = self._kv_transfer_config.get_from_extra_config("shared_storage_path", "/nonexistent")
@@ -27,6 +28,12 @@ class LayerByLayer(KVConnectorBase_V1):
         """Producer and consumer must have the same layout, but a prompt may go to any replica."""
         return f"{layer_name}.{self._vllm_config.parallel_config.rank}"
 
+    def transfers(self, layer_name):
+        return [(folder, blocks[self.groups[layer_name]]) for folder, blocks in self._get_connector_metadata().items]
+
+    def request_finished_all_groups(self, request, block_ids):
+        return False, None
+
     def get_num_new_matched_tokens(self, request, num_computed_tokens):
         stored = self.loads and self.folder(request.prompt_token_ids).exists()
         return (request.num_prompt_tokens - 1 - num_computed_tokens if stored else 0), False
@@ -35,7 +42,7 @@ class LayerByLayer(KVConnectorBase_V1):
         pass
 
     def build_connector_meta(self, scheduler_output):
-        items = [(self.folder(new.prompt_token_ids), new.block_ids[0]) for new in scheduler_output.scheduled_new_reqs]
+        items = [(self.folder(new.prompt_token_ids), new.block_ids) for new in scheduler_output.scheduled_new_reqs]
         return Transfers([item for item in items if item[0].exists() or not self.loads])
 
     def register_kv_caches(self, kv_caches):
@@ -45,12 +52,12 @@ class LayerByLayer(KVConnectorBase_V1):
         pass
 
     def wait_for_layer_load(self, layer_name):
-        for folder, blocks in self._get_connector_metadata().items if self.loads else ():
+        for folder, blocks in self.transfers(layer_name) if self.loads else ():
             stored = torch.load(folder / self.file(layer_name))[: len(blocks)]
             self.pages[layer_name][blocks[: len(stored)]] = stored
 
     def save_kv_layer(self, layer_name, kv_layer, attn_metadata, **_):
-        for folder, blocks in () if self.loads else self._get_connector_metadata().items:
+        for folder, blocks in () if self.loads else self.transfers(layer_name):
             folder.mkdir(parents=True, exist_ok=True)
             torch.save(kv_layer[blocks], folder / self.file(layer_name))
 
@@ -65,4 +72,4 @@ class Failing(LayerByLayer):
         pass
 
     def get_block_ids_with_load_errors(self):
-        return {block for _, blocks in self._get_connector_metadata().items for block in blocks}
+        return {block for _, blocks in self._get_connector_metadata().items for block in blocks[0]}

@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from attrs import evolve
 
 from runner_strategies import Drafts, Phase, Plugin, Proposer, Share, hookimpl, starts_of
 
@@ -105,3 +106,41 @@ class FailsOnRank1(Plugin):
     def classify(self, batch):
         if self.ranks.tensor.rank == 1:
             raise ArithmeticError("only here")
+
+
+class Raises(Plugin):
+    role = "classify"
+
+    @hookimpl
+    def classify(self, batch):
+        raise KeyError("lost")
+
+
+class TooFewPhases(Plugin):
+    role = "classify"
+
+    @hookimpl
+    def classify(self, batch):
+        return np.zeros(1)
+
+
+class RaisesAtOnce(AllPrefill):
+    def __init__(self, *arguments):
+        raise ZeroDivisionError
+
+
+class LostAdapter(AllPrefill):
+    vllm_adapter = "an_adapter_that_does_not_exist"
+
+
+class FromTheFuture(AllPrefill):
+    contract = 2
+
+
+class KeepsLengths(Plugin):
+    role = "graph_update"
+
+    @hookimpl
+    def update_graph(self, graph, inputs):
+        stale = evolve(inputs.metadata[0], kv_lens=graph.inputs.metadata[0].kv_lens)
+        graph.copy_inputs(evolve(inputs, metadata=(stale,)))

@@ -86,6 +86,14 @@ FAMILIES = {
             "norm_topk_prob": True,
         },
     ),
+    "glm4_moe": (
+        "glm4_moe",
+        {
+            **{key: DEEPSEEK[key] for key in ("n_routed_experts", "num_experts_per_tok", "moe_intermediate_size")},
+            "num_key_value_heads": 1,
+            "head_dim": 16,
+        },
+    ),
     "llama": ("llama", {}),
     "llama_mqa": ("llama", {"num_key_value_heads": 1, "tie_word_embeddings": True, "rope_parameters": LLAMA3_ROPE}),
     "qwen2": (

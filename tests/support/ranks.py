@@ -52,13 +52,13 @@ def apart(test=None, *, seconds=150):
         torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
         try:
             _leave_the_network()
-            test(**arguments)
+            result = test(**arguments)
         except pytest.skip.Exception as reason:
             pipe.send((pytest.skip, str(reason)))
         except BaseException:
             pipe.send((pytest.fail, traceback.format_exc()))
         else:
-            pipe.send((None, None))
+            pipe.send((None, result))
 
     @functools.wraps(test)
     def parent(**arguments):
@@ -69,13 +69,12 @@ def apart(test=None, *, seconds=150):
         writer.close()
         try:
             assert reader.poll(seconds), f"no result after {seconds} s"
-            outcome, text = reader.recv()
+            outcome, result = reader.recv()
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.join()
-        if outcome:
-            outcome(text)
+        return outcome(result) if outcome else result
 
     return parent
 
@@ -101,13 +100,8 @@ class Replicas(Engine):
         self._count = 0
 
     def on_ranks(self, function, *arguments):
-        client = self.llm.engine_core
-
-        async def ask():
-            call = "collective_rpc", function, None, arguments, None
-            return await asyncio.gather(*(client._call_utility_async(*call, engine=e) for e in client.core_engines))
-
-        return [answer for replica in self._loop.run_until_complete(ask()) for answer in replica]
+        asking = self.llm.engine_core.call_utility_all_async("collective_rpc", function, None, arguments, None)
+        return [answer for replica in self._loop.run_until_complete(asking) for answer in replica]
 
     def generate(self, prompts, params=None, replicas=(0, 1)):
         """Prompts go to `replicas` in turn."""

@@ -22,7 +22,9 @@ def _panels(values: Tensor, arena: Arena) -> Tensor:
         source = values.unflatten(1, (-1, 2, PANEL // 2)).permute(0, 1, 4, 3, 2)
     else:
         source = values.unflatten(1, (-1, PANEL)).transpose(2, 3)
-    packed = arena.empty_like(torch.empty(source.shape, dtype=source.dtype, device="meta")).copy_(source)
+    packed = torch.empty(source.shape, dtype=source.dtype, device="meta")
+    if not source.is_meta:
+        packed = arena.empty_like(packed).copy_(source)
     return packed.view(matrices, -1, inputs, PANEL).view(dtype)
 
 

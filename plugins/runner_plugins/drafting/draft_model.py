@@ -13,6 +13,7 @@ EVERYTHING = -1
 class DraftModel(FromCheckpoint):
     """Drafts with a smaller model that has the same vocabulary."""
 
+    drafter_kind = "model"
     extra_tokens = 1
 
     def __init__(self, options: Any, engine: EngineTraits, backend: Backend) -> None:

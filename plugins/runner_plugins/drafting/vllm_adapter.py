@@ -17,7 +17,7 @@ from runner_strategies import DraftModule, Refusal
 def _share_with_mtp(head: Any, target: Any) -> None:
     own, theirs = head.model.embed_tokens.weight, getattr(target.model.embed_tokens, "weight", None)
     # Its own is absent from the checkpoint, or a second copy. A later pipeline stage has none to share.
-    if theirs is not None and (own[0].isnan().any() or torch.equal(own, theirs)):
+    if theirs is not None and (own.is_meta or own[0].isnan().any() or torch.equal(own, theirs)):
         head.model.embed_tokens = target.model.embed_tokens
     for layer in head.model.layers.values():
         layer.shared_head.head = target.lm_head
@@ -49,12 +49,13 @@ def load_draft(
         return DraftModule(load(config, config.model_config, prefix="draft_model"))
 
     head: Any = load(config, spec.draft_model_config)
+    mapping = getattr(head, "draft_id_to_target_id", None)  # of a reduced vocabulary
     if isinstance(plugin, MTP):
         _share_with_mtp(head, target)
     else:
         maybe_share_target_embed(head, head.model, target.model)
-        share_target_lm_head(head, target.lm_head, None)
-    if (mapping := getattr(head, "draft_id_to_target_id", None)) is not None and not mapping.any():
+        share_target_lm_head(head, target.lm_head, None, can_share=mapping is None)
+    if mapping is not None and not (mapping.is_meta or mapping.any()):
         raise Refusal(f"the checkpoint {spec.model} has a reduced vocabulary, but lacks its d2t tensor")
     if _reads_layers(plugin, spec):
         return DraftModule(head, lambda _, layers: head.combine_hidden_states(torch.cat(layers, dim=1)))

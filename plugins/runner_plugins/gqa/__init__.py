@@ -1,12 +1,21 @@
 from torch import Tensor
 
-from runner_strategies import Backend, CacheLayer, ModelTraits, Plugin, Scoring, Sequences, hookimpl
+from runner_strategies import (
+    Attention,
+    Backend,
+    CacheLayer,
+    HeadSite,
+    LatentSite,
+    ModelTraits,
+    Prepare,
+    Sequences,
+    hookimpl,
+)
 
 
-class GQA(Plugin):
+class GQA(Attention):
     """Multi-head, grouped-query and multi-query attention, with sliding window and soft cap."""
 
-    role = "attention"
     vllm_adapter = "runner_plugins.gqa.vllm_adapter"
 
     @hookimpl
@@ -17,19 +26,22 @@ class GQA(Plugin):
     def build_metadata(self, sequences: Sequences) -> Sequences:
         return sequences
 
+    def make_layers(self, site: HeadSite | LatentSite, prepare: Prepare) -> list[CacheLayer]:
+        assert isinstance(site, HeadSite)
+        return [GQALayer(site, self.backend)]
+
 
 class GQALayer(CacheLayer):
-    def __init__(self, name: str, backend: Backend, key_size: int, value_size: int, scoring: Scoring) -> None:
-        super().__init__(name)
+    def __init__(self, site: HeadSite, backend: Backend) -> None:
+        super().__init__(site.name)
         self._backend = backend
-        self._sizes = key_size, value_size
-        self._scoring = scoring
+        self._site = site
 
     def bind(self, pages: Tensor) -> None:
-        self._cache = self._backend.kv_cache(pages, *self._sizes)
+        self._cache = self._backend.kv_cache(pages, self._site.key_size, self._site.value_size)
 
     def attend(self, query: Tensor, keys: Tensor, values: Tensor, out: Tensor) -> None:
         """All four are [T, heads, size]."""
         sequences: Sequences = self.slot.value
         self.access.writer.write_kv(self._cache, keys, values, sequences.slots)
-        self.access.reader.paged_attention(query, self._cache, sequences, self._scoring, out=out)
+        self.access.reader.paged_attention(query, self._cache, sequences, self._site.scoring, out=out)

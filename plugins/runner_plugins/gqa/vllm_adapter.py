@@ -1,4 +1,4 @@
-"""Puts a `GQALayer` behind each of vLLM's `Attention` layers."""
+"""Puts a plugin's layer behind each of vLLM's `Attention` layers."""
 
 from typing import Any
 
@@ -6,12 +6,12 @@ from torch import Tensor, nn
 from vllm.model_executor.layers.attention import Attention
 
 from runner_graph import between_pieces
-from runner_plugins.gqa import GQA, GQALayer
-from runner_strategies import CacheLayer, Refusal, Scoring
+from runner_strategies import Attention as AttentionPlugin
+from runner_strategies import CacheLayer, HeadSite, Loader, Refusal, Scoring
 
 
 class _Impl:
-    def __init__(self, layer: GQALayer, pending: object) -> None:
+    def __init__(self, layer: Any, pending: object) -> None:
         vars(self).update(vars(pending))  # the sizes, which vLLM reads here
         self._layer = layer
 
@@ -21,7 +21,7 @@ class _Impl:
         between_pieces(self._layer.attend, query, key, value, output)
 
 
-def attach(plugin: GQA, model: nn.Module, **_: Any) -> list[CacheLayer]:
+def attach(plugin: AttentionPlugin, model: nn.Module, loader: Loader, **_: Any) -> list[CacheLayer]:
     layers: list[CacheLayer] = []
     for module in model.modules():
         if not isinstance(module, Attention):
@@ -33,7 +33,9 @@ def attach(plugin: GQA, model: nn.Module, **_: Any) -> list[CacheLayer]:
         if asked:
             raise Refusal(f"{module.layer_name} uses {', '.join(asked)}, which the gqa plugin does not support")
         scoring = Scoring(scale=module.impl.scale, window=module.sliding_window or 0, soft_cap=soft_cap)
-        layer = GQALayer(module.layer_name, plugin.backend, module.head_size, module.head_size_v, scoring)
-        module.impl = _Impl(layer, module.impl)  # type: ignore[assignment]
-        layers.append(layer)
+        own = plugin.make_layers(
+            HeadSite(module.layer_name, module.head_size, module.head_size_v, scoring), loader.prepare
+        )
+        module.impl = _Impl(own[0], module.impl)  # type: ignore[assignment]
+        layers += own
     return layers

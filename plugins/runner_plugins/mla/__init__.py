@@ -1,9 +1,24 @@
 import os
 
-from attrs import field, frozen, validators
+from attrs import evolve, field, frozen, validators
 
+from runner_plugins.mla.layer import MLALayer
 from runner_plugins.mla.metadata import MLAMetadata, prefill_part
-from runner_strategies import Backend, Batch, EngineTraits, ModelTraits, Plugin, Refusal, Sequences, hookimpl
+from runner_plugins.mla.weights import prepare_weights
+from runner_strategies import (
+    Attention,
+    Backend,
+    Batch,
+    CacheLayer,
+    EngineTraits,
+    HeadSite,
+    LatentSite,
+    ModelTraits,
+    Prepare,
+    Refusal,
+    Sequences,
+    hookimpl,
+)
 
 WORKSPACE_VARIABLE = "VLLM_MLA_CHUNKED_PREFILL_WORKSPACE_SIZE"
 LARGEST_AUTOMATIC_WORKSPACE = 64 * 1024
@@ -41,10 +56,9 @@ def _queries_that_repay_expanding(model: ModelTraits) -> int:
     return rank * (plain + value) // max(2 * rank - plain - value, 1)
 
 
-class MLA(Plugin):
+class MLA(Attention):
     """DeepSeek's latent attention: absorbed decode, and expanded prefill in a bounded workspace."""
 
-    role = "attention"
     Options = MLAOptions
     vllm_adapter = "runner_plugins.mla.vllm_adapter"
 
@@ -63,6 +77,14 @@ class MLA(Plugin):
         self._long_query = _queries_that_repay_expanding(model)
         self.workspace = workspace_tokens(self.options.workspace_tokens, self.engine)
         return f"{model.architecture} caches a latent of rank {model.config['kv_lora_rank']}"
+
+    def make_layers(self, site: HeadSite | LatentSite, prepare: Prepare) -> list[CacheLayer]:
+        assert isinstance(site, LatentSite)
+        weights = prepare_weights(site, prepare, fused=self.options.fused_prolog, expands=True)
+        if self.engine.decode_only:
+            self.released_bytes += weights.prefill_only_bytes
+            weights = evolve(weights, expansion=None)
+        return [MLALayer(site.name, self.backend, weights, site.scale, fused=self.options.fused_prolog)]
 
     def scratch_bytes(self) -> int:
         return 0 if self.engine.decode_only else max(map(self._prefill_scratch, self.served))

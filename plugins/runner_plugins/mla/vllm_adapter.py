@@ -1,10 +1,9 @@
 """Takes the place of vLLM's latent attention wrapper, which is handed all of a layer's projections."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
 import torch
-from attrs import evolve
 from torch import Tensor, nn
 from vllm.config import VllmConfig, get_current_vllm_config
 from vllm.logger import init_logger
@@ -17,10 +16,7 @@ from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_interface import KVCacheLayerConfig, MLAAttentionSpec
 
 from runner_graph import between_pieces
-from runner_plugins.mla import MLA
-from runner_plugins.mla.layer import MLALayer
-from runner_plugins.mla.weights import Originals, Prepared, Sizes, prepare_weights
-from runner_strategies import CacheLayer, Loader, Refusal
+from runner_strategies import Attention, CacheLayer, LatentSite, LatentSizes, Loader, Refusal
 
 logger = init_logger("vllm.runner_plugins.mla")
 
@@ -46,8 +42,6 @@ class LatentCache(AttentionLayerBase):
 
 
 class LatentAttention(MultiHeadLatentAttentionWrapper):
-    layer: MLALayer
-
     def __init__(
         self,
         hidden_size: int,
@@ -68,32 +62,31 @@ class LatentAttention(MultiHeadLatentAttentionWrapper):
         nn.Module.__init__(self)
         if mla_modules.g_proj is not None or mla_modules.rotary_emb is None:
             raise Refusal(f"{prefix} has an output gate or no rope, which the mla plugin does not support")
-        self.sizes = Sizes(
+        self.sizes = LatentSizes(
             heads=num_heads, rank=kv_lora_rank, plain=qk_nope_head_dim, rope=qk_rope_head_dim, value=v_head_dim
         )
         self.scale = scale
         self.parts: Any = mla_modules  # they stay children of the model's own attention module
         self.cache_name = f"{prefix}.attn"
         self.shares_index = skip_topk
-        self.prepared: Prepared | None = None
+        self.layers: Sequence[Any] = ()  # the plugin's
         LatentCache(self.cache_name, kv_lora_rank + qk_rope_head_dim, get_current_vllm_config())
 
-    def prepare(self, loader: Loader, dtype: torch.dtype, *, fused: bool, expands: bool) -> Prepared:
-        """Takes the weights out of vLLM's layers, the first time."""
-        if self.prepared is None:
-            parts = self.parts
-            originals = Originals(
-                sizes=self.sizes,
-                dtype=dtype,
-                down=loader.take_weight(parts.fused_qkv_a_proj or parts.kv_a_proj_with_mqa),
-                query_norm=parts.q_a_layernorm and loader.norm(parts.q_a_layernorm),
-                query_up=loader.take_weight(parts.q_b_proj or parts.q_proj),
-                latent_norm=loader.norm(parts.kv_a_layernorm),
-                latent_up=loader.take_weight(parts.kv_b_proj),
-                rotary=loader.rotary(parts.rotary_emb),
-            )
-            self.prepared = prepare_weights(originals, loader.prepare, fused=fused, expands=expands)
-        return self.prepared
+    def take_site(self, loader: Loader, dtype: torch.dtype) -> LatentSite:
+        """Takes the weights out of vLLM's layers."""
+        parts = self.parts
+        return LatentSite(
+            name=self.cache_name,
+            sizes=self.sizes,
+            dtype=dtype,
+            scale=self.scale,
+            down=loader.take_weight(parts.fused_qkv_a_proj or parts.kv_a_proj_with_mqa),
+            query_norm=parts.q_a_layernorm and loader.norm(parts.q_a_layernorm),
+            query_up=loader.take_weight(parts.q_b_proj or parts.q_proj),
+            latent_norm=loader.norm(parts.kv_a_layernorm),
+            latent_up=loader.take_weight(parts.kv_b_proj),
+            rotary=loader.rotary(parts.rotary_emb),
+        )
 
     def forward(
         self, positions: Tensor, hidden_states: Tensor, llama_4_scaling: Tensor | None = None, skip_o_proj: bool = False
@@ -101,7 +94,7 @@ class LatentAttention(MultiHeadLatentAttentionWrapper):
         if llama_4_scaling is not None:
             raise Refusal("the mla plugin does not support llama_4_scaling")
         out = hidden_states.new_empty(len(hidden_states), self.sizes.heads, self.sizes.value)
-        between_pieces(self.layer.attend, hidden_states, positions, out)
+        between_pieces(self.layers[0].attend, hidden_states, positions, out)
         result: Tensor = out.flatten(1) if skip_o_proj else self.parts.o_proj(out.flatten(1))[0]
         return result
 
@@ -115,16 +108,10 @@ def latent_modules(model: nn.Module) -> Iterator[LatentAttention]:
     return (module for module in model.modules() if isinstance(module, LatentAttention))
 
 
-def attach(plugin: MLA, model: nn.Module, loader: Loader, **_: Any) -> list[CacheLayer]:
-    layers: list[CacheLayer] = []
-    fused = plugin.options.fused_prolog
+def attach(plugin: Attention, model: nn.Module, loader: Loader, **_: Any) -> list[CacheLayer]:
     for module in latent_modules(model):
-        weights = module.prepare(loader, plugin.engine.model.dtype, fused=fused, expands=True)
-        if plugin.engine.decode_only:
-            plugin.released_bytes += weights.prefill_only_bytes
-            module.prepared = weights = evolve(weights, expansion=None)
-        module.layer = MLALayer(module.cache_name, plugin.backend, weights, module.scale, fused=fused)
-        layers.append(module.layer)
-    if plugin.released_bytes:
-        logger.info("This node only decodes, so %d bytes of prefill weights were released.", plugin.released_bytes)
-    return layers
+        if not module.layers:
+            module.layers = plugin.make_layers(module.take_site(loader, plugin.engine.model.dtype), loader.prepare)
+    if released := plugin.stats().get("released_bytes"):
+        logger.info("This node only decodes, so %d bytes of prefill weights were released.", released)
+    return [layer for module in latent_modules(model) for layer in module.layers]

@@ -1,36 +1,8 @@
-"""One layer's weights: as the checkpoint has them, and as each path wants them."""
+"""One layer's weights, as each path wants them."""
 
-from typing import Protocol
-
-import torch
 from attrs import astuple, frozen
 
-from runner_strategies import AnyWeight, LatentProlog, Norm, Rotary, Weight
-
-
-class Prepare(Protocol):
-    def __call__(self, weight: Weight, *, always_pack: bool = False) -> AnyWeight: ...
-
-
-@frozen(kw_only=True)
-class Sizes:
-    heads: int
-    rank: int  # of the latent
-    plain: int  # of a head's query and key, without the rope part
-    rope: int
-    value: int
-
-
-@frozen(eq=False, kw_only=True)
-class Originals:
-    sizes: Sizes
-    dtype: torch.dtype
-    down: Weight
-    query_norm: Norm | None
-    query_up: Weight
-    latent_norm: Norm
-    latent_up: Weight  # to each head's plain key and value
-    rotary: Rotary
+from runner_strategies import AnyWeight, LatentProlog, LatentSite, LatentSizes, Prepare, Weight
 
 
 @frozen(eq=False)
@@ -44,7 +16,7 @@ class Expansion:
 
 @frozen(eq=False)
 class Prepared:
-    sizes: Sizes
+    sizes: LatentSizes
     prolog: LatentProlog
     value_up: AnyWeight  # per head: latent to value
     expansion: Expansion | None
@@ -56,21 +28,21 @@ class Prepared:
         return sum(tensor.nbytes for weight in own for tensor in (weight.values, weight.scales) if tensor is not None)
 
 
-def prepare_weights(originals: Originals, prepare: Prepare, *, fused: bool, expands: bool) -> Prepared:
-    """Changes nothing in `originals`, and keeps of them only what a path reads."""
-    sizes = originals.sizes
+def prepare_weights(site: LatentSite, prepare: Prepare, *, fused: bool, expands: bool) -> Prepared:
+    """Changes nothing in `site`, and keeps of it only what a path reads."""
+    sizes = site.sizes
     # Absorbing sums over what the checkpoint's scales run along, so these two are not kept at 8 bits.
-    by_head = originals.latent_up.dequantized().to(originals.dtype).view(sizes.heads, -1, sizes.rank)
+    by_head = site.latent_up.dequantized().to(site.dtype).view(sizes.heads, -1, sizes.rank)
     prolog = LatentProlog(
-        down=prepare(originals.down, always_pack=fused),
-        query_norm=originals.query_norm,
-        query_up=prepare(originals.query_up, always_pack=fused),
+        down=prepare(site.down, always_pack=fused),
+        query_norm=site.query_norm,
+        query_up=prepare(site.query_up, always_pack=fused),
         absorb=prepare(Weight(by_head[:, : sizes.plain].mT.contiguous()), always_pack=fused),
-        latent_norm=originals.latent_norm,
-        rotary=originals.rotary,
+        latent_norm=site.latent_norm,
+        rotary=site.rotary,
         heads=sizes.heads,
     )
     expansion = None
     if expands:
-        expansion = Expansion(prepare(originals.down), prepare(originals.query_up), prepare(originals.latent_up))
+        expansion = Expansion(prepare(site.down), prepare(site.query_up), prepare(site.latent_up))
     return Prepared(sizes, prolog, prepare(Weight(by_head[:, sizes.plain :].contiguous())), expansion)

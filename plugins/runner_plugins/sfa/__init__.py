@@ -1,7 +1,9 @@
 from attrs import frozen
 
 from runner_plugins.mla.metadata import MLAMetadata
-from runner_strategies import ModelTraits, Plugin, Sequences, hookimpl
+from runner_plugins.mla.weights import prepare_weights
+from runner_plugins.sfa.layer import Indexer, SFALayer
+from runner_strategies import Attention, CacheLayer, HeadSite, LatentSite, ModelTraits, Prepare, Sequences, hookimpl
 
 
 @frozen
@@ -9,10 +11,9 @@ class SFAOptions:
     fused_prolog: bool = True
 
 
-class SFA(Plugin):
+class SFA(Attention):
     """DeepSeek's sparse attention: latent attention over the tokens that an indexer selects."""
 
-    role = "attention"
     Options = SFAOptions
     vllm_adapter = "runner_plugins.sfa.vllm_adapter"
 
@@ -25,3 +26,12 @@ class SFA(Plugin):
     def build_metadata(self, sequences: Sequences) -> MLAMetadata:
         """Each token has keys of its own, so there is nothing to gain by expanding them, even in prefill."""
         return MLAMetadata(sequences)
+
+    def make_layers(self, site: HeadSite | LatentSite, prepare: Prepare) -> list[CacheLayer]:
+        assert isinstance(site, LatentSite)
+        assert site.selection is not None
+        weights = prepare_weights(site, prepare, fused=self.options.fused_prolog, expands=False)
+        layer = SFALayer(site.name, self.backend, weights, site.scale, fused=self.options.fused_prolog)
+        layer.selection = site.selection
+        layer.indexer = None if site.indexer is None else Indexer(site.indexer, self.backend, prepare)
+        return [layer] if layer.indexer is None else [layer, layer.indexer]

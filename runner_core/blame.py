@@ -1,0 +1,57 @@
+"""Putting a plugin's name to its errors and its time."""
+
+from collections import Counter
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any, TypeVar
+
+from torch.autograd import profiler
+
+from runner_strategies import Refusal
+
+Result = TypeVar("Result")
+
+
+class PluginError(Refusal):
+    def __init__(self, plugin: str, place: str, problem: object) -> None:
+        super().__init__(plugin, place, problem if isinstance(problem, str) else _described(problem))
+
+    def __str__(self) -> str:
+        return "plugin '{}' failed in {}: {}".format(*self.args)
+
+
+def _described(error: object) -> str:
+    return str(error) if isinstance(error, Refusal) else f"{type(error).__name__}: {error}"
+
+
+def blamed(plugin: str, place: str, function: Callable[..., Result], /, *arguments: Any, **keywords: Any) -> Result:
+    """A call at start-up, where a plugin's own refusal is already meant for the user."""
+    try:
+        return function(*arguments, **keywords)
+    except Refusal:
+        raise
+    except Exception as error:
+        raise PluginError(plugin, place, error) from error
+
+
+def observed(
+    plugin: str, hook: str, function: Callable[..., Result], seconds: Counter[tuple[str, str]]
+) -> Callable[..., Result]:
+    """A hook implementation that is timed, and has a span while torch's profiler runs."""
+    key, span = (plugin, hook), f"{hook}: {plugin}"
+
+    def call(*arguments: Any) -> Result:
+        started = perf_counter()
+        try:
+            if not profiler._is_profiler_enabled:
+                return function(*arguments)
+            with profiler.record_function(span):
+                return function(*arguments)
+        except PluginError:  # a proposer's draft model calls other plugins
+            raise
+        except Exception as error:
+            raise PluginError(plugin, hook, error) from error
+        finally:
+            seconds[key] += perf_counter() - started  # type: ignore[assignment]
+
+    return call

@@ -1,0 +1,82 @@
+"""The toy model as the runner sees it: the backend's operations around an attention plugin's layers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from attrs import evolve
+from torch import Tensor
+
+from runner_core.blame import blamed
+from runner_core.conformance import weights as toy
+from runner_core.packing import Packer
+from runner_core.selection import Selection
+from runner_graph import between_pieces
+from runner_graph.buffers import map_tensors
+from runner_strategies import Attention, CacheLayer, HeadSite, ModelInputs, ModelOutput, Refusal, Routing
+
+ROUTING = Routing(top_k=toy.CHOSEN_EXPERTS)
+
+
+class ToyModel:
+    def __init__(self, checkpoint: toy.Checkpoint, selection: Selection, attention: str, *, is_head: bool) -> None:
+        plugin, backend, engine = selection.plugins[attention], selection.backend, selection.engine
+        if not isinstance(plugin, Attention):
+            raise Refusal(f"plugin '{attention}' must subclass runner_strategies.Attention to be checked")
+        self.attention = attention
+        self.max_len = checkpoint.max_len
+        self.weight_bytes = len(checkpoint.blocks) ** 4  # only the ratio matters: a drafter is cheap
+        self.hidden_input = torch.zeros(0, toy.WIDTH, device=backend.device) if is_head else None
+        self.layers: Sequence[CacheLayer] = []
+        self.entries: dict[str, tuple[int, int]] = {}  # each cache's heads, and the size of an entry
+        self._backend = backend
+        self._weights = weights = map_tensors(checkpoint, lambda tensor: tensor.to(backend.device))
+        self._attending: list[Any] = []
+
+        prepare = Packer(backend, selection.packing).prepare
+        matrices = [weights.embedding, weights.join, weights.head]
+        most_tokens = engine.max_tokens + engine.max_requests
+        selected = torch.zeros(most_tokens, toy.SELECTED, dtype=torch.int32, device=backend.device)
+        for block in weights.blocks:
+            site = block.site
+            if isinstance(site, HeadSite):
+                self.entries[site.name] = toy.KV_HEADS, site.key_size + site.value_size
+            else:
+                self.entries[site.name] = 1, site.sizes.rank + site.sizes.rope
+                if site.indexer:
+                    self.entries[site.indexer.name] = 1, toy.INDEX_SIZE
+                    site = evolve(site, selection=selected)
+            layers = blamed(attention, "make_layers", plugin.make_layers, site, prepare)
+            self.layers = [*self.layers, *layers]
+            self._attending.append(layers[0])
+            matrices += block.query_key_value, block.output, block.router, block.gate_up, block.down
+        self._prepared = {weight: prepare(weight) for weight in matrices}
+
+    def forward(self, inputs: ModelInputs) -> ModelOutput:
+        backend, weights, prepared = self._backend, self._weights, self._prepared
+        hidden = backend.embed(inputs.token_ids, prepared[weights.embedding])
+        if inputs.hidden is not None:
+            hidden = backend.linear(torch.cat([hidden, inputs.hidden], dim=1), prepared[weights.join])
+        change = torch.zeros_like(hidden)
+        for block, layer in zip(weights.blocks, self._attending, strict=True):
+            x, hidden = backend.add_normalize(change, hidden, block.attention_norm)
+            change = backend.linear(self._attend(block, layer, x, inputs.positions).flatten(1), prepared[block.output])
+            x, hidden = backend.add_normalize(change, hidden, block.expert_norm)
+            routed = backend.route(backend.linear(x, prepared[block.router], dtype=torch.float32), ROUTING)
+            change = backend.experts(x, *routed, prepared[block.gate_up], prepared[block.down], None)
+        hidden, _ = backend.add_normalize(change, hidden, weights.norm)
+        return ModelOutput(hidden, hidden)
+
+    def _attend(self, block: toy.Block, layer: Any, x: Tensor, positions: Tensor) -> Tensor:
+        if not isinstance(block.site, HeadSite):
+            out = x.new_empty(len(x), toy.HEADS, block.site.sizes.value)
+            between_pieces(layer.attend, x, positions, out)
+            return out
+        heads = self._backend.linear(x, self._prepared[block.query_key_value]).unflatten(1, (-1, toy.HEAD_SIZE))
+        self._backend.rotate(heads[:, : toy.HEADS + toy.KV_HEADS], positions, block.rotary)
+        out = x.new_empty(len(x), toy.HEADS, toy.HEAD_SIZE)
+        between_pieces(layer.attend, *heads.split([toy.HEADS, toy.KV_HEADS, toy.KV_HEADS], dim=1), out)
+        return out
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._backend.linear(hidden, self._prepared[self._weights.head], dtype=torch.float32)

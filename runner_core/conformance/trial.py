@@ -1,0 +1,154 @@
+"""Running one case, and judging every step of it."""
+
+import traceback
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from runner_core.conformance import oracle
+from runner_core.conformance.cases import Case, Request
+from runner_core.conformance.rig import DRAFTER_MAX_LEN, Rig, Subject
+from runner_core.conformance.scheduler import SAMPLING, Job, Scheduler
+from runner_core.conformance.weights import VOCABULARY
+from runner_core.sampling.result import StepResult
+from runner_core.schedule import NewRequest, Schedule
+from runner_strategies import Batch, Drafts, Group, Verified
+
+TOLERANCE = 1e-3  # of a logprob
+MOST_STEPS = 400
+DRAFTS_REPEATED = 12
+BYTES_PER_CACHED_TOKEN = 128  # that a pass may take without declaring them
+
+
+class Fault(Exception):
+    """The runner went on, and something was wrong."""
+
+
+class Trial:
+    def __init__(self, subject: Subject, case: Case, group: Group) -> None:
+        self._subject = subject
+        self._case = case
+        self._group = group
+        self._rig = rig = Rig(subject, case, group)
+        self._scheduler = Scheduler(case, rig.block_size, rig.blocks)
+        self._drafted: list[tuple[str, list[int], list[int]]] = []  # who, after which tokens, what
+        self._propose = rig.runner.hooks.propose
+        rig.runner.hooks.propose = self._checked_propose  # type: ignore[method-assign]
+
+    def run(self) -> None:
+        scheduler = self._scheduler
+        while scheduler.waiting or scheduler.running:
+            try:
+                self._step()
+            except Fault as fault:
+                raise Fault(f"in step {scheduler.step}, {fault}") from None
+            assert scheduler.step < MOST_STEPS, "the kit's scheduler is stuck"
+        proposer = self._rig.selection.proposer
+        if proposer and not proposer.learns and (proposer.drafter or self._subject.kind.role == "proposer"):
+            self._repeat_drafts()
+
+    def _step(self) -> None:
+        rig, scheduler = self._rig, self._scheduler
+        schedule = scheduler.schedule()
+        rig.spoil(scheduler.released)
+        scheduler.released = []
+        before = {name: pages.clone() for name, pages in rig.pages.items()}
+        rig.runner.execute(schedule)
+        if not schedule.tokens:
+            return
+        result = rig.runner.sample()
+        batch, drafts = result.batch, rig.runner.state.pending_drafts()
+        jobs = [scheduler.running[request_id] for request_id in batch.request_ids]
+        self._judge_phases(batch, jobs, schedule)
+        self._judge_writes(before, jobs)
+        for index, (job, tokens) in enumerate(zip(jobs, result.tokens(), strict=True)):
+            self._judge_tokens(job, tokens, result, index)
+            computed = int(batch.query_lens[index] - result.rejected_on_host()[index])
+            job.drafts = drafts[job.request_id]
+            scheduler.update(job, computed, schedule.tokens[job.request_id] - computed, tokens)
+            if tokens and not job.done:
+                self._drafted.append((job.name, list(job.tokens), list(job.drafts)))
+
+    def _checked_propose(self, verified: Verified, count: int) -> Drafts | None:
+        drafts = self._propose(verified, count)
+        if drafts is not None and ((drafts.tokens < 0) | (drafts.tokens >= VOCABULARY)).any():
+            raise Fault(f"the drafts {drafts.tokens.tolist()} are not all ids below {VOCABULARY}")
+        return drafts
+
+    def _judge_phases(self, batch: Batch, jobs: list[Job], schedule: Schedule) -> None:
+        hears_of_transfers = self._subject.kind.role == "classify" and hasattr(self._subject.kind, "request_receiving")
+        for index, job in enumerate(jobs):
+            decodes = job.computed >= job.admitted_with or (hears_of_transfers and job.request_id in schedule.receiving)
+            if index < batch.num_decodes and job.computed == 0:
+                raise Fault(f"the fresh prompt of {job.name} was classified as decode")
+            if index >= batch.num_decodes and decodes:
+                raise Fault(f"{job.name} has only its newest token to compute, but was classified as prefill")
+
+    def _judge_writes(self, before: dict[str, Tensor], jobs: list[Job]) -> None:
+        """Block 0 belongs to nobody. A drafter may go back over its request's past."""
+        for name, pages in self._rig.pages.items():
+            first = [job.computed // self._rig.block_size * (name in self._rig.target.entries) for job in jobs]
+            allowed = {0}.union(*(job.blocks[start:] for job, start in zip(jobs, first, strict=True)))
+            changed = (pages.view(torch.uint8) != before[name].view(torch.uint8)).flatten(1).any(1).nonzero().flatten()
+            if stray := set(changed.tolist()) - allowed:
+                raise Fault(f"block {min(stray)} of the cache {name} changed, though no token of the step goes there")
+
+    def _judge_tokens(self, job: Job, tokens: list[int], result: StepResult, index: int) -> None:
+        if not tokens or result.logprobs is None:
+            return
+        scores, start = result.logprobs.wait(), result.logprob_starts[index]
+        expected = oracle.logprobs(self._rig.checkpoint, (*job.tokens, *tokens[:-1]))[-len(tokens) :]
+        for offset, (token, row) in enumerate(zip(tokens, expected, strict=True)):
+            ids, values = scores.ids[start + offset].long(), scores.values[start + offset]
+            where = f"token {len(job.tokens) + offset} of {job.name}"
+            if not torch.allclose(values, row[ids], rtol=0, atol=TOLERANCE):
+                raise Fault(f"{where} has the logprobs {_rounded(values)}, and the reference {_rounded(row[ids])}")
+            if row[token] < row.max() - TOLERANCE:
+                raise Fault(f"{where} is {token}, and the reference's is {int(row.argmax())}")
+
+    def _repeat_drafts(self) -> None:
+        """Drafts cannot change the output, so they are compared with those of the same text alone and in one piece."""
+        plain = Case(self._case.family, (Request(1, 1),), proposer=self._case.proposer, drafts=self._case.drafts)
+        proposer: Any = self._rig.selection.proposer
+        for name, tokens, drafts in self._drafted[:: len(self._drafted) // DRAFTS_REPEATED + 1]:
+            if proposer.drafter and drafts and len(tokens) - 1 + len(drafts) > DRAFTER_MAX_LEN:
+                raise Fault(f"{name} got drafts after {len(tokens)} tokens, beyond the drafter's {DRAFTER_MAX_LEN}")
+            alone = _drafts_alone(Rig(self._subject, plain, self._group), tokens)
+            may_be_fewer = self._case.adaptive or proposer.drafter
+            if drafts != (alone[: len(drafts)] if may_be_fewer else alone):
+                raise Fault(f"{name} got the drafts {drafts} after {len(tokens)} tokens, but {alone} when it ran alone")
+
+
+def _judge_scratch(subject: Subject, case: Case, group: Group) -> None:
+    rig = Rig(subject, case, group, case.context)
+    short, long = (rig.runner.target.measure_prefill(case.chunk, cached) for cached in (0, case.context - case.chunk))
+    declared = rig.selection.plugins[subject.name].scratch_bytes()
+    if long - short > declared + BYTES_PER_CACHED_TOKEN * case.context:
+        raise Fault(f"the context makes a pass take {long - short} more bytes, but scratch_bytes is {declared}")
+
+
+def _drafts_alone(rig: Rig, tokens: list[int]) -> list[int]:
+    prompt = NewRequest("alone", tokens[:-1], len(tokens) - 1, 0, [list(range(1, rig.blocks // 2 + 1))], SAMPLING)
+    rig.runner.execute(Schedule(tokens={"alone": len(prompt.tokens)}, added=[prompt]))
+    rig.runner.sample()
+    return rig.runner.state.pending_drafts()["alone"]
+
+
+def _rounded(values: Tensor) -> list[float]:
+    return [round(value, 3) for value in values.tolist()]
+
+
+@torch.inference_mode()
+def failure_of(subject: Subject, case: Case, group: Group) -> str | None:
+    try:
+        if case.context:
+            _judge_scratch(subject, case, group)
+        else:
+            Trial(subject, case, group).run()
+    except Fault as fault:
+        return str(fault)
+    except Exception as error:
+        place = traceback.extract_tb((error.__cause__ or error).__traceback__)[-1]
+        return f"{type(error).__name__}: {error} ({place.filename}:{place.lineno})"
+    return None

@@ -1,0 +1,34 @@
+"""Which vLLM this release was tested with. Imports none of it, since another may not import as we expect."""
+
+import warnings
+from functools import cache
+from importlib import import_module
+from importlib.metadata import PackageNotFoundError, version
+from types import ModuleType
+
+TESTED_VLLM = "0.35"
+
+
+def untested_vllm() -> str | None:
+    """What to tell the user, if anything."""
+    advice = f"runner-core is tested with vLLM {TESTED_VLLM} only; install 'vllm=={TESTED_VLLM}.*'"
+    try:
+        installed = version("vllm")
+    except PackageNotFoundError:
+        return f"vLLM is not installed. {advice}"
+    return None if installed.split(".")[:2] == TESTED_VLLM.split(".") else f"vLLM {installed} is installed. {advice}"
+
+
+@cache
+def import_bridge(module: str) -> ModuleType:
+    """Another vLLM gets a warning, and a plain error if the bridge does not fit it."""
+    advice = untested_vllm()
+    try:
+        imported = import_module(f"runner_core.bridge.{module}")
+    except (ImportError, AttributeError, TypeError) as error:
+        if advice is None:
+            raise
+        raise RuntimeError(f"{advice} ({error})") from error
+    if advice:
+        warnings.warn(advice, stacklevel=3)
+    return imported

@@ -1,0 +1,73 @@
+"""A model's attention, described without vLLM, and the plugins that put layers there."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+from attrs import frozen
+from torch import Tensor
+
+from runner_strategies.attention import CacheLayer
+from runner_strategies.operands import AnyWeight, Norm, Rotary, Scoring, Weight
+from runner_strategies.plugin import Plugin
+
+
+@frozen(eq=False)
+class HeadSite:
+    """Keys and values for each head. Its layer gets `attend(query, keys, values, out)`, all [T, heads, size]."""
+
+    name: str  # of its cache, whose entry is a key and then a value
+    key_size: int
+    value_size: int
+    scoring: Scoring
+
+
+@frozen(kw_only=True)
+class LatentSizes:
+    heads: int
+    rank: int  # of the latent
+    plain: int  # of a head's query and key, without the rope part
+    rope: int
+    value: int
+
+
+@frozen(eq=False, kw_only=True)
+class IndexerSite:
+    name: str  # of its cache, whose entry is one key
+    query: Weight
+    key_and_gains: Weight  # one key for all heads, then a gain for each
+    key_norm: Norm
+    rotary: Rotary
+
+
+@frozen(eq=False, kw_only=True)
+class LatentSite:
+    """DeepSeek's attention. Its layer gets `attend(hidden, positions, out)`, and fills [T, heads, value size]."""
+
+    name: str  # of its cache, whose entry is the latent and then the rope key
+    sizes: LatentSizes
+    dtype: torch.dtype
+    scale: float
+    down: Weight  # to [query rank +] latent rank + rope size
+    query_norm: Norm | None
+    query_up: Weight
+    latent_norm: Norm
+    latent_up: Weight  # to each head's plain key and value
+    rotary: Rotary
+    indexer: IndexerSite | None = None  # in a sparse model, unless the layer shares the index of one before it
+    selection: Tensor | None = None  # [most tokens, k] int32, one buffer for all of a sparse model's layers
+
+
+class Prepare(Protocol):
+    def __call__(self, weight: Weight, *, always_pack: bool = False) -> AnyWeight:
+        """The weight packed or not, as the profile's packing policy says."""
+
+
+class Attention(Plugin):
+    """Implements `serves_attention` and `build_metadata`. Its `vllm_adapter` finds the sites in vLLM's model."""
+
+    role = "attention"
+
+    def make_layers(self, site: HeadSite | LatentSite, prepare: Prepare) -> Sequence[CacheLayer]:
+        """A layer for each of the site's caches. The first is the one that attends."""
+        raise NotImplementedError

@@ -1,0 +1,62 @@
+"""Runs the whole matrix, and writes docs/compatibility.md from the results."""
+
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from importlib.metadata import version
+from multiprocessing import get_context
+from pathlib import Path
+
+import conftest  # noqa: F401  the tests' environment, which must be set before vLLM is imported
+import pytest
+
+from support.matrix import AXES, EQUAL, cells, outcome, pairs_of
+
+PAGE = Path(__file__).parents[2] / "docs/compatibility.md"
+
+
+def result_of(cell):
+    try:
+        result = outcome(cell=cell)
+    except (Exception, pytest.fail.Exception, pytest.skip.Exception) as error:
+        print(error, file=sys.stderr)
+        result = f"FAILED: {str(error).strip().splitlines()[-1]}"
+    print(*cell.values(), result, sep=", ", flush=True)
+    return result
+
+
+def page(results):
+    reasons = list(dict.fromkeys(result for _, result in results if result != EQUAL))
+    every_pair = set().union(*(pairs_of(cell) for cell, _ in results))
+    equal = [cell for cell, result in results if result == EQUAL]
+    marks = {
+        tuple(cell.values())[:3]: "yes" if result == EQUAL else f"note {reasons.index(result) + 1}"
+        for cell, result in results
+    }
+    layouts = AXES["parallelism"]
+    lines = [
+        "# Compatibility",
+        "",
+        f"`make matrix` writes this page. It ran {len(results)} engines of vLLM {version('vllm')} on the `cpu` backend,",
+        "with tiny random float32 models and up to two ranks. **Yes** means transformers' tokens, its logprobs within",
+        "1e-3, and counters that show graphs, drafts, cache hits and transfers taking place where they were on.",
+        "",
+        "There is one run for each attention, proposer and parallelism. Graph mode, update strategy, PD (through a file",
+        "connector), async scheduling, chunking and the prefix cache vary between them, so that every pair of values occurs.",
+        f"{len(equal)} runs were equal, and they cover {len(set().union(*map(pairs_of, equal)))} of the {len(every_pair)} pairs.",
+        "",
+        f"| Attention | Proposer | {' | '.join(layouts)} |",
+        "|---" * (2 + len(layouts)) + "|",
+    ]
+    for attention in AXES["attention"]:
+        for proposer in AXES["proposer"]:
+            row = " | ".join(marks[attention, proposer, layout] for layout in layouts)
+            lines.append(f"| `{attention}` | {proposer} | {row} |")
+    lines += [""] * bool(reasons) + [f"{number}. {reason}" for number, reason in enumerate(reasons, 1)]
+    return "\n".join(lines) + "\n"
+
+
+if __name__ == "__main__":
+    with ProcessPoolExecutor(2, get_context("fork")) as pool:
+        results = list(zip(cells(), pool.map(result_of, cells()), strict=True))
+    PAGE.write_text(page(results))
+    sys.exit(any(result.startswith("FAILED") for _, result in results))

@@ -1,0 +1,110 @@
+"""The combinations of features, and running one of them through real vLLM."""
+
+import random
+import re
+import tempfile
+from contextlib import ExitStack
+from itertools import combinations, product
+
+from support import drafters
+from support.checkpoints import tiny
+from support.engines import greedy
+from support.oracle import assert_matches, prompts
+from support.ranks import apart, spread
+from support.transfers import connector, decode_profile
+
+LAYOUTS = {
+    "one rank": {},
+    "TP": {"tp": 2},
+    "PP": {"pp": 2},
+    "DP + EP": {"dp": 2, "ep": True},
+    "DCP": {"tp": 2, "dcp": 2},
+    "PCP": {"pcp": 2},
+    "PCP + DCP": {"pcp": 2, "dcp": 2},
+}
+AXES = {
+    "attention": ["gqa", "mla", "sfa"],
+    "proposer": ["none", "ngram", "mtp", "eagle", "eagle3", "draft_model"],
+    "parallelism": list(LAYOUTS),
+    "graph mode": ["none", "full_decode_only", "piecewise", "full"],
+    "update": ["static_buffers", "host_params"],
+    "PD": [False, True],
+    "async": [False, True],
+    "chunking": [False, True],
+    "prefix cache": [False, True],
+}
+EQUAL = "equal"
+
+
+def pairs_of(cell):
+    return set(combinations(cell.items(), 2))
+
+
+def cells():
+    """One for each triple of the first three axes. The other axes take the values that add most new pairs."""
+    rng, seen, chosen = random.Random(0), set(), []
+    for triple in product(*list(AXES.values())[:3]):
+        others = list(product(*list(AXES.values())[3:]))
+        rng.shuffle(others)
+        candidates = (dict(zip(AXES, triple + rest, strict=True)) for rest in others)
+        chosen.append(max(candidates, key=lambda cell: len(pairs_of(cell) - seen)))
+        seen |= pairs_of(chosen[-1])
+    return chosen
+
+
+def _models(attention, proposer):
+    """The target, the same as transformers loads it, and the proposer's options."""
+    family = {"gqa": "qwen3_moe", "mla": "deepseek_v3", "sfa": "deepseek_v32"}[attention]
+    if proposer == "mtp":
+        pair = drafters.mtp("glm4_moe" if attention == "gqa" else family)
+        return pair.target, pair.oracle, {}
+    changes = {"num_key_value_heads": 1} if attention == "gqa" else {}  # so that two tensor ranks share it
+    target = tiny(family, num_hidden_layers=8 if proposer == "eagle3" else 2, **changes)
+    if proposer in ("none", "ngram"):
+        return target, target, {"min_match": 1} if proposer == "ngram" else {}
+    pair = drafters.draft_model(draft="llama") if proposer == "draft_model" else getattr(drafters, proposer)()
+    return target, target, pair.options
+
+
+def _reason(error):
+    text = str(error.errors()[0]["ctx"]["error"] if hasattr(error, "errors") else error)
+    return re.sub(r"^Worker failed with error '|', please check the stack trace.*", "", text)
+
+
+@apart
+def outcome(cell):
+    """EQUAL, or the reason for which start-up refused. Anything else is a failure, and raises."""
+    proposer, sizes = cell["proposer"], LAYOUTS[cell["parallelism"]]
+    target, oracle, options = _models(cell["attention"], proposer)
+    profile = {"strategies": {"graph_update": cell["update"]}, "graph": {"mode": cell["graph mode"], "sizes": [1, 4]}}
+    profile["graph"]["token_sizes"] = [16, 64]
+    if proposer != "none":
+        profile["strategies"]["proposer"] = proposer
+        profile["plugins"] = {proposer: {**options, "tokens": 2, "adaptive": False}}
+    flags = {
+        "async_scheduling": cell["async"],
+        "enable_prefix_caching": cell["prefix cache"],
+        "enable_chunked_prefill": cell["chunking"],
+        "max_num_batched_tokens": 64 if cell["chunking"] else 256,
+    }
+    inputs = prompts(33, 1, 90)
+    with ExitStack() as stack:
+        try:
+            if cell["PD"]:
+                folder = stack.enter_context(tempfile.TemporaryDirectory())
+                with spread(target, profile, sizes, kv_transfer_config=connector(folder, "kv_producer"), **flags) as e:
+                    e.generate(inputs[:1], greedy(1))
+                profile, flags["kv_transfer_config"] = decode_profile(profile), connector(folder, "kv_consumer")
+            e = stack.enter_context(spread(target, profile, sizes, **flags))
+        except (ValueError, RuntimeError) as error:
+            if isinstance(error, ValueError) or "Worker failed with error" in str(error):
+                return f"refused: {_reason(error)}"
+            raise
+        outputs = e.generate(inputs, greedy(8)) + e.generate(inputs[2:], greedy(3))
+        stats = e.on_ranks("runner_stats")
+    assert_matches(oracle, outputs)
+    assert cell["attention"] in stats[0]["plugins"]
+    assert (outputs[0].num_cached_tokens == 32, outputs[3].num_cached_tokens > 0) == (cell["PD"], cell["prefix cache"])
+    assert any(own["graph_replays"] for own in stats) == (cell["graph mode"] != "none")
+    assert any(own["drafted"] for own in stats) == (proposer != "none")
+    return EQUAL

@@ -1,0 +1,60 @@
+"""The kit passes our plugins, and catches each broken one for the right reason."""
+
+import sys
+
+import pytest
+
+import broken_plugins
+import runner_core
+from runner_core import conformance, registry
+from support.processes import run
+
+OURS = [name for name, (entry, *_) in registry.installed().items() if entry.module.startswith("runner_")]
+WRONG_NUMBERS, OTHER_DRAFTS = "has the logprobs", "when it ran alone"
+
+
+@pytest.mark.parametrize("name", OURS)
+def test_our_plugins_pass(name):
+    runner_core.check(name)
+
+
+@pytest.mark.parametrize(
+    ("name", "symptom"),
+    {
+        "PrefillTakenForDecode": "fresh prompt .* classified as decode",
+        "PaddingSlotWraps": f"no token of the step goes there|{WRONG_NUMBERS}",
+        "DraftsAdvancePadding": "cache drafter.0 changed",
+        "StaleAfterTheBatchShrinks": OTHER_DRAFTS,
+        "StaleHostLengths": WRONG_NUMBERS,
+        "MasksByMultiplying": r"logprobs \[nan",
+        "IgnoresTheDraftersLimit": "beyond the drafter's",
+        "SlotBufferTooSmall": "failed in build_metadata: RuntimeError",
+        "UnbudgetedScratch": "scratch_bytes is 0",
+        "AssumesEvenQueries": WRONG_NUMBERS,
+        "LaterDraftsReadAnotherRequest": OTHER_DRAFTS,
+        "DraftStepsShareLengths": OTHER_DRAFTS,
+        "StateMissingAfterHandOff": f"{OTHER_DRAFTS}\n.*received=True",
+        "StateMissingAfterPrefixHit": f"{OTHER_DRAFTS}\n.*cached=",
+        "StateOutlivesPreemption": f"{OTHER_DRAFTS}\n.*preempted_after=",
+        "PlaceholdersAsDrafts": "not all ids",
+        "RecomputedTokenTakenForPrefill": "classified as prefill\n.*received=True",
+        "DraftsPassTheLengthLimit": "failed in propose: IndexError",
+        "EmptyShardSpoilsTheMerge": r"on rank ., .*logprobs \[nan",
+        "StaleLengthsAfterRejection": f"{WRONG_NUMBERS}.*\n.*overlapped=True",
+    }.items(),
+)
+def test_a_broken_plugin_is_caught(name, symptom, monkeypatch):
+    monkeypatch.setattr(conformance, "SHRINKING_SECONDS", 0)
+    with pytest.raises(AssertionError, match=symptom):
+        runner_core.check(getattr(broken_plugins, name))
+
+
+def test_the_failing_case_is_the_smallest():
+    with pytest.raises(AssertionError, match=r"case: Case\(family='gqa', requests=\(Request\(prompt=2, output=1, rec"):
+        runner_core.check(broken_plugins.RecomputedTokenTakenForPrefill)
+
+
+def test_the_command_needs_no_vllm():
+    script = "import sys; sys.modules['vllm'] = None; from runner_core.cli import main; sys.exit(main(sys.argv[1:]))"
+    result = run(sys.executable, "-c", script, "check", "--profile", "ngram", HF_HUB_OFFLINE="1")
+    assert (result.returncode, result.stdout) == (0, "cpu: passed\nngram: passed\n")

@@ -1,0 +1,26 @@
+"""Docs that repeat the code are equal to it."""
+
+import ast
+from pathlib import Path
+
+from pages import hook_reference
+
+ROOT = Path(__file__).parents[2]
+EXAMPLE = ROOT / "plugins/example/runner_example"
+
+
+def test_the_hook_reference_is_current():
+    assert hook_reference.PAGE.read_text() == hook_reference.page(), "run `make pages`"
+
+
+def test_the_tutorial_shows_the_examples_proposer():
+    code = (EXAMPLE / "propose.py").read_text()
+    assert f"```python\n{code}```" in (ROOT / "docs/plugins.md").read_text()
+    assert len(code.splitlines()) < 30
+
+
+def test_the_example_imports_only_the_contracts():
+    nodes = [node for path in EXAMPLE.glob("*.py") for node in ast.walk(ast.parse(path.read_text()))]
+    imported = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
+    imported |= {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
+    assert imported == {"runner_strategies", "attrs", "numpy", "torch"}

@@ -37,6 +37,13 @@ class Vllm:
     def stats_by_rank(self):
         return self.llm.collective_rpc("runner_stats")
 
+    def worker_mib(self):
+        """The peak of the engine's own process."""
+        import psutil
+
+        statuses = [Path(f"/proc/{child.pid}/status").read_text() for child in psutil.Process().children()]
+        return max(int(status.split("VmHWM:")[1].split()[0]) for status in statuses) / 1024
+
     def cache_tokens(self):
         return self.llm.llm_engine.vllm_config.cache_config.kv_cache_size_tokens
 

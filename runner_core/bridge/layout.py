@@ -73,6 +73,6 @@ def impossible_sizes(config: VllmConfig) -> Iterator[str]:
     layout, spec, target = layout_of(config), config.speculative_config, config.model_config
     if layout.pipeline > (layers := target.get_total_num_hidden_layers()):
         yield f"--pipeline-parallel-size {layout.pipeline} is more than the {layers} layers of {target.model}"
-    for model in filter(None, [target, spec and spec.draft_model_config]):
+    for model in filter(None, [target, spec.draft_model_config if spec else None]):
         for misfit in _misfits(model, config.parallel_config, layout):
             yield f"this layout cannot work for {model.model}: {misfit}"

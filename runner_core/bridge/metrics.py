@@ -44,7 +44,7 @@ class RunnerMetrics:
         self._by_engine: list[list[Mapping[str, Any]]] = []
         self._asking: asyncio.Future[None] | None = None
         self._registry = CollectorRegistry()
-        self._registry.register(self)  # type: ignore[arg-type]
+        self._registry.register(self)
 
     def collect(self) -> list[CounterMetricFamily]:
         families = {

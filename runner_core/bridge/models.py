@@ -132,7 +132,7 @@ def _parameter_bytes(models: Sequence[VllmModel]) -> int:
 
 
 def _load_draft(config: VllmConfig, selection: Selection, target: VllmModel, load_model: Load) -> VllmModel | None:
-    name = selection.engine.speculation and selection.engine.speculation.method
+    name = selection.proposer.speculation.method if selection.proposer else None
     if prepare := _adapter(selection, name, "prepare_target"):
         prepare(plugin=selection.proposer, target=target.module, config=config)
     load = _adapter(selection, name, "load_draft") if selection.ranks.pipeline.is_last else None

@@ -78,7 +78,7 @@ def _plan_memory(config: VllmConfig, selection: Selection, result: Plan) -> None
 
     def build(config: VllmConfig, model: Any, prefix: str = "") -> torch.nn.Module:
         with set_default_torch_dtype(model.dtype), torch.device("meta"):
-            module = initialize_model(config, model_config=model, prefix=prefix)
+            module: torch.nn.Module = initialize_model(config, model_config=model, prefix=prefix)
         shares.append(_rank_share(module, layout))
         return module
 

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterator, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 from attrs import NOTHING, evolve, fields, frozen
 
@@ -14,9 +14,9 @@ MAX_REQUESTS = 4
 MODES: tuple[GraphMode, ...] = "full_decode_only", "full", "full_decode_only", "piecewise", "none"
 
 
-def _call(record: object) -> str:
+def _call(record: Any) -> str:
     """The constructor call that makes the record, without defaults."""
-    values = ((field.name, getattr(record, field.name), field.default) for field in fields(type(record)))  # type: ignore[misc]
+    values = ((field.name, getattr(record, field.name), field.default) for field in fields(type(record)))
     return f"{type(record).__name__}({', '.join(f'{k}={v!r}' for k, v, default in values if v != default)})"
 
 
@@ -83,16 +83,18 @@ def draw(
     )
 
 
+def _back_to_defaults(record: Any) -> list[dict[str, Any]]:
+    return [{f.name: f.default} for f in fields(type(record)) if f.default not in (NOTHING, getattr(record, f.name))]
+
+
 def simpler(case: Case, keep: str | None) -> Iterator[Case]:
     """Cases one step smaller, the boldest first. The field `keep` names what is being checked."""
     requests = case.requests
     for index in range(len(requests) if len(requests) > 1 else 0):
         yield evolve(case, requests=requests[:index] + requests[index + 1 :])
-    for field in fields(Case):
-        if field.default not in (NOTHING, getattr(case, field.name)) and field.name != keep:
-            yield evolve(case, **{field.name: field.default})
+    yield from (evolve(case, **change) for change in _back_to_defaults(case) if keep not in change)
     for index, request in enumerate(requests):
-        changes = [{f.name: f.default} for f in fields(Request) if f.default not in (NOTHING, getattr(request, f.name))]
+        changes = _back_to_defaults(request)
         for name in ("output", "prompt"):
             value = getattr(request, name)
             changes += [{name: less} for less in sorted({1, value // 2, value - 1}) if 0 < less < value]

@@ -29,8 +29,8 @@ def _rotated(x: Tensor, rotary: Rotary) -> Tensor:
 
 
 def _attention(query: Tensor, keys: Tensor, values: Tensor, scale: float, visible: Tensor) -> Tensor:
-    by_head = (x.transpose(0, 1) for x in (query, keys, values))
-    return F.scaled_dot_product_attention(*by_head, visible, scale=scale, enable_gqa=True).transpose(0, 1)  # type: ignore[call-arg, misc]
+    query, keys, values = (x.transpose(0, 1) for x in (query, keys, values))
+    return F.scaled_dot_product_attention(query, keys, values, visible, scale=scale, enable_gqa=True).transpose(0, 1)
 
 
 def _selected(site: IndexerSite, x: Tensor, low_query: Tensor, causal: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ def _serve(rank: int, folder: str, subject: Subject, pipe: Connection) -> None:
     if sys.platform == "linux":
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
-    dist.init_process_group("gloo", store=dist.FileStore(f"{folder}/store", 2), rank=rank, world_size=2)
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
     both = Group(rank, 2, dist.group.WORLD, dist.group.WORLD)
     while True:
         pipe.send(failure_of(subject, pipe.recv(), both))
@@ -54,7 +54,7 @@ class Pair:
             for pipe in pending:
                 pipe.send(case)
             while pending and (ready := wait(pending, GRACE if failure else PATIENCE)):
-                pipe = ready[0]
+                pipe = next(pipe for pipe in pending if pipe in ready)
                 if answer := pipe.recv():
                     failure = failure or f"on rank {pending[pipe]}, {answer}"
                 del pending[pipe]

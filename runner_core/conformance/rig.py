@@ -58,7 +58,7 @@ def _profile(subject: Subject, case: Case) -> Profile:
         named[role] = (name, "pcp") if len(subject.axes(case)) > 1 else (name,)
     elif role == "classify":
         named[role] = tuple(dict.fromkeys([name, "decode"]))
-    options: dict[Any, dict[str, Any]] = {"mla": {"workspace_tokens": 1}} | subject.profile.plugins  # type: ignore[operator]
+    options: dict[Any, dict[str, Any]] = {"mla": {"workspace_tokens": 1}} | subject.profile.plugins
     if case.proposer:
         options[case.proposer] = options.get(case.proposer, {}) | {"tokens": case.drafts, "adaptive": case.adaptive}
     graph = GraphOptions(mode=case.graphs, sizes=(2, MAX_REQUESTS), token_sizes=(16,))
@@ -75,7 +75,9 @@ class Rig:
             if drafter_kind := kind.drafter_kind:
                 small = checkpoint("drafter", case.family, 1, DRAFTER_MAX_LEN)
             settings = kind.with_defaults(kind.vllm_settings(registry.options_for(name, profile, kind)))
-            speculation = Speculation(method=name, tokens=case.drafts, model=small and small.traits, settings=settings)
+            speculation = Speculation(
+                method=name, tokens=case.drafts, model=small.traits if small else None, settings=settings
+            )
         engine = EngineTraits(
             model=self.checkpoint.traits,
             max_requests=MAX_REQUESTS,
@@ -90,7 +92,9 @@ class Rig:
         if isinstance(selection.proposer, Scripted):
             selection.proposer.model = self.checkpoint
         self.target = ToyModel(self.checkpoint, selection, selection.attention, is_head=False)
-        draft = small and ToyModel(small, selection, str(selection.draft_attention), is_head=drafter_kind == "head")
+        draft = None
+        if small and selection.draft_attention:
+            draft = ToyModel(small, selection, selection.draft_attention, is_head=drafter_kind == "head")
         self.runner = Runner(selection, self.target, draft, overlapped=case.overlapped)
 
         shares = engine.layout.decode_context

@@ -6,12 +6,22 @@ from importlib.metadata import version
 from multiprocessing import get_context
 from pathlib import Path
 
-import conftest  # noqa: F401  the tests' environment, which must be set before vLLM is imported
 import pytest
 
+import conftest  # noqa: F401  the tests' environment, which must be set before vLLM is imported
 from support.matrix import AXES, EQUAL, cells, outcome, pairs_of
 
 PAGE = Path(__file__).parents[2] / "docs/compatibility.md"
+METHOD = """# Compatibility
+
+`make matrix` writes this page. It ran {runs} combinations through vLLM {vllm} on the `cpu` backend, with tiny random
+float32 models and up to two ranks. **Yes** means transformers' tokens, its logprobs within 1e-3, and counters that
+show graphs, drafts, cache hits and transfers taking place where they were on.
+
+There is one run for each attention, proposer and parallelism. Graph mode, update strategy, PD (through a file
+connector), async scheduling, chunking and the prefix cache vary between them, so that every pair of values occurs.
+{equal} runs were equal, and they cover {covered} of the {all} pairs.
+"""
 
 
 def result_of(cell):
@@ -33,17 +43,9 @@ def page(results):
         for cell, result in results
     }
     layouts = AXES["parallelism"]
+    covered = len(set().union(*map(pairs_of, equal)))
     lines = [
-        "# Compatibility",
-        "",
-        f"`make matrix` writes this page. It ran {len(results)} engines of vLLM {version('vllm')} on the `cpu` backend,",
-        "with tiny random float32 models and up to two ranks. **Yes** means transformers' tokens, its logprobs within",
-        "1e-3, and counters that show graphs, drafts, cache hits and transfers taking place where they were on.",
-        "",
-        "There is one run for each attention, proposer and parallelism. Graph mode, update strategy, PD (through a file",
-        "connector), async scheduling, chunking and the prefix cache vary between them, so that every pair of values occurs.",
-        f"{len(equal)} runs were equal, and they cover {len(set().union(*map(pairs_of, equal)))} of the {len(every_pair)} pairs.",
-        "",
+        METHOD.format(runs=len(results), vllm=version("vllm"), equal=len(equal), covered=covered, all=len(every_pair)),
         f"| Attention | Proposer | {' | '.join(layouts)} |",
         "|---" * (2 + len(layouts)) + "|",
     ]

@@ -49,6 +49,7 @@ def case(name, sizes, profile=None, flags=None):
         case("mtp-sfa", {"pp": 2}, flags=SYNC),
         case("eagle", {"pp": 2}),
         case("eagle3", {"pp": 3}),
+        case("eagle-for-mla", {"pp": 2}),
         case("llama", {"dp": 2}),
         case("deepseek_v32", {"dp": 2}, PIECEWISE),
         case("mtp-mla", {"dp": 2, "ep": True}),

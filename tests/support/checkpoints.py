@@ -90,6 +90,7 @@ FAMILIES = {
         "glm4_moe",
         {
             **{key: DEEPSEEK[key] for key in ("n_routed_experts", "num_experts_per_tok", "moe_intermediate_size")},
+            "first_k_dense_replace": 0,
             "num_key_value_heads": 1,
             "head_dim": 16,
         },

@@ -87,8 +87,8 @@ def mtp(family):
 
 
 @cache
-def eagle():
-    target, donor = tiny("llama"), random_model("llama", seed=2, num_hidden_layers=1)
+def eagle(family="llama"):
+    target, donor = tiny(family), random_model("llama", seed=2, num_hidden_layers=1)
     block, fc = donor.model.layers[0], randomize(nn.Linear(128, 64, bias=False))
     block.input_layernorm = nn.Identity()
     tensors = {"fc.weight": fc.weight.detach()} | {f"layers.0.{k}": v for k, v in block.state_dict().items()}
@@ -139,6 +139,7 @@ PAIRS = {
     "mtp-mla": lambda: mtp("deepseek_v3"),
     "mtp-sfa": lambda: mtp("deepseek_v32"),
     "eagle": eagle,
+    "eagle-for-mla": lambda: eagle("deepseek_v3"),
     "eagle3": eagle3,
     "draft_model": draft_model,
     "gqa-drafts-for-mla": lambda: draft_model("deepseek_v3", "llama"),

@@ -97,7 +97,8 @@ def outcome(cell):
                 profile, flags["kv_transfer_config"] = decode_profile(profile), connector(folder, "kv_consumer")
             e = stack.enter_context(spread(target, profile, sizes, **flags))
         except (ValueError, RuntimeError) as error:
-            if isinstance(error, ValueError) or "Worker failed with error" in str(error):
+            deliberate = isinstance(error, ValueError) or "Worker failed with error" in str(error)
+            if deliberate and " failed in " not in str(error):
                 return f"refused: {_reason(error)}"
             raise
         outputs = e.generate(inputs, greedy(8)) + e.generate(inputs[2:], greedy(3))

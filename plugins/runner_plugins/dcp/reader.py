@@ -102,5 +102,5 @@ class ShardedReader:
         interleave, turn = self.shard.interleave, self.shard.ranks * self.shard.interleave
         first, last = start // turn, -(-end // turn)
         own = self.inner.read_keys(cache, blocks, first * interleave, last * interleave)
-        turns = all_gather(own, self.group).unflatten(1, (-1, interleave)).transpose(0, 1)
+        turns: Tensor = all_gather(own, self.group).unflatten(1, (-1, interleave)).transpose(0, 1)
         return turns.flatten(0, 2)[start - first * turn : end - first * turn]

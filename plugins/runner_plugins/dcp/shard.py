@@ -23,7 +23,8 @@ class Shard:
     def held_below(self, end: Numbers) -> Numbers:
         """How many of the positions before `end` are stored here."""
         turn = self.ranks * self.interleave
-        return end // turn * self.interleave + (end % turn - self.rank * self.interleave).clip(0, self.interleave)
+        of_last_turn: Numbers = (end % turn - self.rank * self.interleave).clip(0, self.interleave)
+        return end // turn * self.interleave + of_last_turn
 
     def owner(self, position: Tensor) -> Tensor:
         return position // self.interleave % self.ranks

@@ -1,6 +1,6 @@
 """The drafting loop."""
 
-from typing import Any
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ class ModelProposer(Proposer):
     """By default the model is a head: at each position it reads a hidden state and the token after it."""
 
     vllm_adapter = "runner_plugins.drafting.vllm_adapter"
-    drafter_kind = "head"
+    drafter_kind: ClassVar[Literal["head", "model"]] = "head"
 
     def __init__(self, options: Any, engine: EngineTraits, backend: Backend) -> None:
         super().__init__(options, engine, backend)

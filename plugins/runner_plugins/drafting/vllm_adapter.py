@@ -7,17 +7,22 @@ from typing import Any
 import torch
 from torch import nn
 from vllm.config import VllmConfig
-from vllm.v1.worker.gpu.spec_decode.eagle.eagle3_utils import set_eagle3_aux_hidden_state_layers
+from vllm.model_executor.model_loader import DefaultModelLoader, get_model_loader
+from vllm.model_executor.models.utils import PPMissingLayer
+from vllm.v1.worker.gpu.spec_decode.eagle.eagle3_utils import (
+    get_eagle3_aux_layers_from_config,
+    set_eagle3_aux_hidden_state_layers,
+)
 from vllm.v1.worker.gpu.spec_decode.eagle.utils import maybe_share_target_embed, share_target_lm_head
 
 from runner_plugins.drafting import MTP, DraftModel, Eagle3, ModelProposer
+from runner_plugins.drafting.stages import LayerTaps
 from runner_strategies import DraftModule, Refusal
 
 
 def _share_with_mtp(head: Any, target: Any) -> None:
-    own, theirs = head.model.embed_tokens.weight, getattr(target.model.embed_tokens, "weight", None)
-    # Its own is absent from the checkpoint, or a second copy. A later pipeline stage has none to share.
-    if theirs is not None and (own.is_meta or own[0].isnan().any() or torch.equal(own, theirs)):
+    own, theirs = head.model.embed_tokens.weight, target.model.embed_tokens.weight
+    if own.is_meta or own[0].isnan().any() or torch.equal(own, theirs):  # absent from the checkpoint, or a second copy
         head.model.embed_tokens = target.model.embed_tokens
     for layer in head.model.layers.values():
         layer.shared_head.head = target.lm_head
@@ -28,8 +33,26 @@ def _reads_layers(plugin: ModelProposer, spec: Any) -> bool:
 
 
 def prepare_target(plugin: ModelProposer, target: Any, config: VllmConfig, **_: Any) -> None:
-    if (spec := config.speculative_config) and _reads_layers(plugin, spec):
-        set_eagle3_aux_hidden_state_layers(target, spec, use_pp=plugin.ranks.pipeline.size > 1)
+    if not ((spec := config.speculative_config) and _reads_layers(plugin, spec)):
+        return
+    if plugin.ranks.pipeline.size == 1:
+        set_eagle3_aux_hidden_state_layers(target, spec)
+    else:  # few of vLLM's models pass them on by themselves
+        taps = get_eagle3_aux_layers_from_config(spec) or target.get_eagle3_default_aux_hidden_state_layers()
+        LayerTaps(target, taps, plugin.ranks)
+
+
+def _lend_embedding(head: Any, target: Any, config: VllmConfig) -> None:
+    """A head without an embedding uses its target's, which a later pipeline stage may have to read for it."""
+    own = head.model.embed_tokens
+    if isinstance(target.model.embed_tokens, PPMissingLayer):
+        target.model.embed_tokens = own
+        if (
+            isinstance(loader := get_model_loader(config.load_config), DefaultModelLoader)
+            and own.weight[0].isnan().any()
+        ):
+            weights = loader.get_all_weights(config.model_config, target)
+            own.weight_loader(own.weight, next(value for name, value in weights if name == "model.embed_tokens.weight"))
 
 
 def load_draft(
@@ -49,6 +72,7 @@ def load_draft(
         return DraftModule(load(config, config.model_config, prefix="draft_model"))
 
     head: Any = load(config, spec.draft_model_config)
+    _lend_embedding(head, target, config)
     mapping = getattr(head, "draft_id_to_target_id", None)  # of a reduced vocabulary
     if isinstance(plugin, MTP):
         _share_with_mtp(head, target)

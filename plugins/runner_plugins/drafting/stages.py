@@ -1,0 +1,53 @@
+"""Carrying the layers' outputs that an Eagle3 head reads through a pipeline, whatever the model."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from runner_graph import all_gather
+from runner_strategies import Ranks
+
+NAME = "aux_hidden_states_{:04}"  # the runner passes tensors of such names on to the last stage
+
+
+class LayerTaps:
+    """Hooks on one stage's model. Tap i is the residual stream after i layers."""
+
+    def __init__(self, target: Any, taps: Sequence[int], ranks: Ranks) -> None:
+        decoder, self._ranks, self._tokens = target.model, ranks, 0
+        self._found: dict[str, Tensor] = {}
+        first, end = decoder.start_layer, decoder.end_layer
+        if first == 0 and 0 in taps:
+            decoder.embed_tokens.register_forward_hook(partial(self._keep, 0))
+        for tap in (tap for tap in taps if first < tap <= end):
+            decoder.layers[tap - 1].register_forward_hook(partial(self._keep, tap))
+        self._earlier = [NAME.format(tap) for tap in taps if tap <= first]
+        self._make_empty, target.make_empty_intermediate_tensors = (
+            target.make_empty_intermediate_tensors,
+            self._expected,
+        )
+        target.register_forward_pre_hook(self._begin)
+        target.register_forward_hook(self._finish)
+
+    def _expected(self, *arguments: Any) -> Any:
+        expected = self._make_empty(*arguments)
+        expected.tensors |= dict.fromkeys(self._earlier, expected["hidden_states"])
+        return expected
+
+    def _begin(self, _: nn.Module, inputs: tuple[Any, ...]) -> None:
+        self._tokens, self._found = len(inputs[1]), {}
+
+    def _keep(self, tap: int, _: nn.Module, __: object, output: Tensor | tuple[Tensor, Tensor]) -> None:
+        stream = output[0] + output[1] if isinstance(output, tuple) else output.clone()
+        if len(stream := stream.flatten(0, -2)) != self._tokens:  # each tensor rank has a slice of the tokens
+            stream = all_gather(stream, self._ranks.tensor).flatten(0, 1)[: self._tokens]
+        self._found[NAME.format(tap)] = stream
+
+    def _finish(self, _: nn.Module, __: object, output: Any) -> Any:
+        found, self._found = self._found, {}
+        if self._ranks.pipeline.is_last:
+            return output, list(found.values())
+        output.tensors |= found
+        return output

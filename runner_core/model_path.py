@@ -11,7 +11,7 @@ from torch import Tensor
 
 from runner_core.gather import Gathered
 from runner_core.lockstep import Demand, agree
-from runner_core.schedule import Schedule
+from runner_core.schedule import BlockIds, Schedule
 from runner_core.selection import Selection
 from runner_core.state import RequestState
 from runner_graph import Graph, GraphPlan, Shape
@@ -141,7 +141,7 @@ class ModelPath:
 
     def bind(self, groups: Sequence[CacheGroup]) -> None:
         self._slots, self._accesses = {}, {}
-        for layer in self.model.layers:
+        for layer in reversed(self.model.layers):
             index = next(index for index, group in enumerate(groups) if layer.name in group.pages)
             if index not in self._slots:
                 direct = CacheAccess(self._backend, self._backend)
@@ -149,6 +149,14 @@ class ModelPath:
                 self._slots[index] = MetadataSlot()
             layer.slot, layer.access = self._slots[index], self._accesses[index]
             layer.bind(groups[index].pages[layer.name])
+
+    def receive(self, blocks: BlockIds) -> None:
+        """Tells each layer of a new request's blocks that were filled elsewhere."""
+        by_slot = {
+            slot: self._backend.upload(np.array(blocks[group], dtype=np.int64)) for group, slot in self._slots.items()
+        }
+        for layer in self.model.layers:
+            layer.receive(by_slot[layer.slot])
 
     def _no_requests(self) -> Batch:
         return evolve(self._state.batch(Schedule(tokens={})), hidden=self.model.hidden_input)

@@ -95,6 +95,9 @@ class Runner:
                 self.hooks.request_finished(request.request_id, row)
             row = self.state.add(request)
             self.sampler.add(row, request)
+            if request.computed and self.selection.engine.decode_only:
+                for path in self.paths:
+                    path.receive(request.blocks)
             self.hooks.request_added(request.request_id, row)
         for progress in schedule.continuing:
             if self.state.update(progress):
@@ -121,7 +124,6 @@ class Runner:
 
     def warm_up(self) -> None:
         for path in self.paths:
-            path.idle()
             path.capture()
 
     def stats(self) -> dict[str, Any]:

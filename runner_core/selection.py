@@ -29,10 +29,12 @@ class Decision:
     reason: str
 
 
-def choose_backend(profile: Profile) -> tuple[str, str]:
+def choose_backend(profile: Profile, device: str = "cpu") -> tuple[str, str]:
     """Its name, and the reason."""
     if profile.backend not in (None, "auto"):
         return str(profile.backend), "named in the profile"
+    if device != "cpu":
+        return device, "vLLM's platform"
     try:
         registry.load("cpu", "backend")(registry.options_for("cpu", profile))
     except Refusal as error:
@@ -48,6 +50,7 @@ class Selection:
         engine: EngineTraits,
         *,
         enforce_eager: bool = False,
+        device: str = "cpu",  # the type that the platform runs on
         classes: Mapping[str, type] | None = None,  # plugins that need not be installed
     ) -> None:
         self._classes = classes or {}
@@ -57,8 +60,9 @@ class Selection:
         self.plugins: dict[str, Plugin] = {}
         self.ranks = Ranks()
         self._defaults = load_profile("default").strategies
-        self.backend_name, reason = choose_backend(profile)
+        self.backend_name, reason = choose_backend(profile, device)
         self.backend: Backend = self._construct(self.backend_name, "backend")
+        self.backend.check_engine(engine)
         self.decisions.append(Decision("backend", self.backend_name, reason))
         self.packing: Packing = profile.weights.packing or self.backend.default_packing
         self.graph_mode = self._choose_graph_mode(enforce_eager)
@@ -146,6 +150,10 @@ class Selection:
         named = self.profile.strategies.graph_update
         name = named or self.backend.default_graph_update
         self._add("graph_update", name, "named in the profile" if named else f"the default of {self.backend_name}")
+        if self.backend.needs_host_params and not self.plugins[name].host_params and self.graph_mode != "none":
+            raise Refusal(
+                f"the {self.backend_name} backend's graphs need a graph update like host_params, not '{name}'"
+            )
         return self.plugins[name]
 
     def _choose_proposer(self) -> Proposer | None:

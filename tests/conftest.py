@@ -7,6 +7,7 @@ os.environ.update(
     VLLM_ENABLE_V1_MULTIPROCESSING="0",  # importing vLLM takes far longer than starting a tiny engine
     VLLM_LOGGING_LEVEL="ERROR",
     RUNNER_PLATFORM="cpu",
+    TRITON_INTERPRET="1",
     RAY_USAGE_STATS_ENABLED="0",
     RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # on any system, this keeps Ray on 127.0.0.1
     CUDA_VISIBLE_DEVICES="",  # with the next, torch never asks CUDA's driver, after which vLLM would not fork

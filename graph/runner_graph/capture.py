@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runner_graph.buffers import copy_into, map_tensors
-from runner_strategies import DeviceGraph, GraphPool, ModelInputs, ModelOutput
+from runner_graph.buffers import copy_into, leaves, map_tensors
+from runner_strategies import DeviceGraph, GraphPool, Lengths, ModelInputs, ModelOutput
 
 Task = Callable[[], None]
 
@@ -30,6 +30,9 @@ class Graph:
         host_params: bool = False,
     ) -> None:
         self.inputs = map_tensors(example, torch.clone)
+        for _, leaf in leaves(self.inputs):
+            if isinstance(leaf, Lengths):
+                leaf.on_host()  # a launch may ask, and nothing can be fetched during a capture
         self.piecewise = piecewise
         self.host_params = host_params
         self.tasks: list[Task] = []

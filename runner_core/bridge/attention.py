@@ -38,6 +38,11 @@ class PendingAttention(AttentionImpl[Any]):
 class PendingAttentionBackend(AttentionBackend):
     supported_dtypes: ClassVar[list[torch.dtype]] = [torch.float32, torch.bfloat16, torch.float16]
 
+    @classmethod
+    def validate_configuration(cls, *_: Any, **__: Any) -> list[str]:
+        """The plugin that takes a layer over judges it."""
+        return []
+
     @staticmethod
     def get_name() -> str:
         return "CUSTOM"

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, cast
 
 import torch
+from attrs import evolve
 from torch import Tensor, nn
 from vllm.model_executor.layers.activation import GELU, GeluAndMul, GELUTanh, NewGELU, SiluAndMul
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
@@ -132,7 +133,10 @@ class LayerMover:
 
     def _linear(self, layer: Any) -> BackendLinear:
         if layer.weight not in self._tied:
-            self._tied[layer.weight] = self._loader.prepare(self._loader.take_weight(layer))
+            weight = self._loader.take_weight(layer)
+            if isinstance(layer, VocabParallelEmbedding) and not isinstance(layer, ParallelLMHead):
+                weight = evolve(weight, use="lookup")
+            self._tied[layer.weight] = self._loader.prepare(weight)
         bias = None if isinstance(layer, ParallelLMHead) else getattr(layer, "bias", None)
         return BackendLinear(self._backend, self._tied[layer.weight], bias)
 

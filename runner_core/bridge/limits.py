@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from vllm.config import CompilationMode, VllmConfig
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from runner_core.bridge.layout import impossible_sizes, unsupported_parallelism
 from runner_core.bridge.speculation import unsupported_speculation
@@ -35,7 +36,8 @@ def unsupported(config: VllmConfig) -> Iterator[str]:
         "weight offloading (--cpu-offload-gb)": offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size,
         "weight transfer (--weight-transfer-config)": config.weight_transfer_config,
         "torch.compile (--compilation-config)": mode not in (None, CompilationMode.NONE),
-        "choosing a kernel with --attention-backend": config.attention_config.backend,
+        "choosing a kernel with --attention-backend": config.attention_config.backend
+        not in (None, AttentionBackendEnum.CUSTOM),
         "a profiler other than torch's (--profiler-config)": config.profiler_config.profiler not in (None, "torch"),
         "encoder-cache connectors (--ec-transfer-config)": config.ec_transfer_config,
         **unsupported_parallelism(config),

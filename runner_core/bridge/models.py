@@ -74,7 +74,7 @@ Load = Callable[..., nn.Module]  # (config, model's config, prefix) -> vLLM's mo
 
 
 def _adapter(selection: Selection, name: str | None, function: str) -> Callable[..., Any] | None:
-    if name is None or (path := selection.plugins[name].vllm_adapter) is None:
+    if name is None or (path := selection.plugins.get(name, selection.backend).vllm_adapter) is None:
         return None
     found = getattr(blamed(name, "its vllm_adapter", import_module, path), function, None)
     return found and partial(blamed, name, function, found)
@@ -100,9 +100,9 @@ def _bytes_read_in_a_step(module: nn.Module) -> int:
 def load_models(config: VllmConfig, selection: Selection, load: Load = load_marked) -> Models:
     quantization.register()
     config = config_for_layers(config, selection.profile.experts.shared)
-    for name in selection.plugins:
+    for name in (selection.backend_name, *selection.plugins):
         if register := _adapter(selection, name, "register"):
-            register(config=config)
+            register(config=config, backend=selection.backend)
     module = _load(load, config, config.model_config)
     refuse_missing(module, config.model_config.model)
     target = VllmModel(

@@ -15,16 +15,18 @@ from vllm.model_executor.layers.linear import LinearBase, ReplicatedLinear
 from vllm.model_executor.layers.rotary_embedding import _ROPE_DICT
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.model_loader.utils import initialize_model
+from vllm.platforms import current_platform
 from vllm.utils.network_utils import get_file_store_init_method
 from vllm.utils.torch_utils import set_default_torch_dtype
 
-from runner_core.bridge import cache
+from runner_core.bridge import cache, cuda_platform
 from runner_core.bridge.limits import unsupported
 from runner_core.bridge.models import load_models
 from runner_core.bridge.ranks import join_groups
 from runner_core.bridge.speculation import restore_target_length
 from runner_core.bridge.traits import choose_plugins
 from runner_core.memory import Needs, measure_needs
+from runner_core.profile.schema import Name
 from runner_core.runner import Runner
 from runner_core.selection import Selection
 from runner_strategies import Layout, Refusal
@@ -50,6 +52,8 @@ def plan(arguments: dict[str, Any]) -> Plan:
     # With our worker's name, the platform would stop at its first refusal.
     config = EngineArgs(**{**arguments, "worker_cls": "none"}).create_engine_config()
     restore_target_length(config)
+    if current_platform.is_cuda():
+        cuda_platform.adopt(config)
     result = Plan(list(unsupported(config)))
     with result.noting_refusal():
         result.selection = choose_plugins(config)
@@ -74,7 +78,10 @@ def _rank_share(model: torch.nn.Module, layout: Layout) -> float:
 
 def _plan_memory(config: VllmConfig, selection: Selection, result: Plan) -> None:
     """Measures the whole model on one rank, and divides weights and cache among the real ones."""
-    layout, shares = selection.engine.layout, []
+    layout, shares, backend = selection.engine.layout, [], selection.backend
+    if backend.device.type != "cpu":  # a device's own graphs cannot record weights that have no memory
+        stand_in = evolve(selection.profile, backend=Name("reference"))
+        selection = Selection(stand_in, selection.engine, enforce_eager=config.model_config.enforce_eager)
 
     def build(config: VllmConfig, model: Any, prefix: str = "") -> torch.nn.Module:
         with set_default_torch_dtype(model.dtype), torch.device("meta"):
@@ -99,7 +106,7 @@ def _plan_memory(config: VllmConfig, selection: Selection, result: Plan) -> None
     model = config.model_config
     head_shares = 1 if model.use_mla else min(layout.tensor, model.get_total_num_kv_heads())
     kv_share = 1 / (head_shares * layout.decode_context * layout.pipeline)
-    memory = selection.backend.memory()
+    memory = backend.memory()
     memory = evolve(memory, free=max(memory.free - needs.weights, 0))
     result.kv_bytes = cache.size(layers, needs, memory, alone, kv_share)
     per_token = sum(layer.spec.page_size_bytes / layer.spec.block_size for layer in layers.values())

@@ -13,6 +13,15 @@ if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
 
+def needed_scheduler(config: "VllmConfig") -> str | None:
+    """Where vLLM's own would make one of the mistakes that `corrections` names."""
+    if config.scheduler_config.async_scheduling:
+        recomputes = config.kv_transfer_config and config.kv_transfer_config.kv_load_failure_policy == "recompute"
+        return "runner_core.bridge.corrections.AsyncCorrected" if recomputes else None
+    drafts_in_pipeline = config.speculative_config and config.parallel_config.pipeline_parallel_size > 1
+    return "runner_core.bridge.corrections.Corrected" if drafts_in_pipeline else None
+
+
 class HostPlatform(Platform):
     """vLLM is still being imported when this class is made, so its methods import what they need."""
 
@@ -94,12 +103,8 @@ class HostPlatform(Platform):
             refuse_unsupported(vllm_config)
             if (replicas := vllm_config.parallel_config.data_parallel_size_local) > 1:
                 cast(dict[str, Any], vllm_config.additional_config)[LOCAL_REPLICAS] = replicas
-            transfer, scheduler = vllm_config.kv_transfer_config, vllm_config.scheduler_config
-            if transfer and transfer.kv_load_failure_policy == "recompute" and scheduler.async_scheduling:
-                scheduler.scheduler_cls = scheduler.scheduler_cls or "runner_core.bridge.corrections.AsyncCorrected"
-            pipelined = vllm_config.parallel_config.pipeline_parallel_size > 1
-            if pipelined and vllm_config.speculative_config and not scheduler.async_scheduling:
-                scheduler.scheduler_cls = scheduler.scheduler_cls or "runner_core.bridge.corrections.Corrected"
+            scheduler = vllm_config.scheduler_config
+            scheduler.scheduler_cls = scheduler.scheduler_cls or needed_scheduler(vllm_config)
 
     @classmethod
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:

@@ -12,10 +12,11 @@ import torch
 import torch.distributed as dist
 from attrs import asdict
 from torch import Tensor
-from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.config import ParallelConfig, VllmConfig, set_current_vllm_config
 from vllm.distributed import parallel_state as groups
 from vllm.distributed.device_communicators.base_device_communicator import DeviceCommunicatorBase
 from vllm.platforms import current_platform
+from vllm.platforms.interface import set_assigned_physical_gpu_ids
 from vllm.utils.torch_utils import OMP_NUM_THREADS_SET_BY_VLLM, available_cpu_count
 
 import runner_graph
@@ -45,8 +46,21 @@ class ReplayableCommunicator(DeviceCommunicatorBase):
         return runner_graph.reduce_scatter(input_.unflatten(dim, (self.world_size, -1)).movedim(dim, 0), self._group)
 
 
+def _take_device(parallel: ParallelConfig, local_rank: int) -> int:
+    """Returns the rank among all on this machine, other replicas' included."""
+    if parallel.assigned_physical_gpu_ids is not None:
+        set_assigned_physical_gpu_ids(parallel.assigned_physical_gpu_ids)
+    index = current_platform.logical_device_id_to_visible_device_id(
+        local_rank := parallel.get_local_gpu_index(local_rank)
+    )
+    current_platform.set_device(torch.device(current_platform.device_type, index))
+    return local_rank
+
+
 def join_groups(config: VllmConfig, rank: int, local_rank: int, address: str) -> Ranks:
     parallel, config = config.parallel_config, config_for_groups(config)
+    if current_platform.device_type != "cpu":
+        local_rank = _take_device(parallel, local_rank)
     timeout = timedelta(seconds=seconds) if (seconds := parallel.distributed_timeout_seconds) else None
     with set_current_vllm_config(config):
         groups.init_distributed_environment(
@@ -62,6 +76,9 @@ def join_groups(config: VllmConfig, rank: int, local_rank: int, address: str) ->
     def ours(group: groups.GroupCoordinator) -> Group:
         if group.world_size == 1:  # a handle would keep the group's threads alive after an in-process engine has ended
             return Group()
+        if not isinstance(group.device_communicator, ReplayableCommunicator):  # vLLM's own, on CUDA
+            group.device_communicator = ReplayableCommunicator(group.cpu_group, group.device, group.device_group)
+        group.use_custom_op_call = False
         return Group(group.rank_in_group, group.world_size, group.device_group, group.cpu_group)
 
     return Ranks(

@@ -1,11 +1,14 @@
 """vLLM's configuration, reduced to what the core and the plugins may know."""
 
 from vllm.config import ModelConfig, VllmConfig
+from vllm.platforms import current_platform
 
 from runner_core import SCHEDULER
+from runner_core.bridge.activation import how_to_choose
 from runner_core.bridge.arguments import KV_ROLES
 from runner_core.bridge.layout import layout_of
 from runner_core.bridge.limits import refuse_unsupported
+from runner_core.bridge.platform import HostPlatform
 from runner_core.profile.reading import load_profile
 from runner_core.sampling.options import SamplerSettings, ThinkingMarkers
 from runner_core.selection import Selection
@@ -57,6 +60,7 @@ def choose_plugins(config: VllmConfig) -> Selection:
         block_size=config.cache_config.block_size,
         speculation=_speculation(config),
         layout=layout_of(config),
+        prefix_caching=bool(config.cache_config.enable_prefix_caching),
         decode_only=_transfer_role(config) == KV_ROLES["decode"],
     )
     profile = load_profile(extra.get("runner_profile") if isinstance(extra, dict) else None)
@@ -65,7 +69,14 @@ def choose_plugins(config: VllmConfig) -> Selection:
             f'the profile\'s disaggregation.role = "{role}" needs --scheduler-cls {SCHEDULER} and a '
             f"--kv-transfer-config with kv_role {KV_ROLES[role]}; runner-core serve and engine_args set both"
         )
-    return Selection(profile, engine, enforce_eager=config.model_config.enforce_eager)
+    platform = current_platform
+    if not (isinstance(platform, HostPlatform) or platform.is_cuda()):
+        raise Refusal(f"runner-core cannot run on vLLM's {platform.device_name} platform: {how_to_choose()}")
+    selection = Selection(profile, engine, enforce_eager=config.model_config.enforce_eager, device=platform.device_type)
+    if selection.backend.device.type != platform.device_type:
+        name = selection.backend_name
+        raise Refusal(f"the {name} backend cannot run on the {platform.device_name} platform: {how_to_choose()}")
+    return selection
 
 
 def sampler_settings(config: VllmConfig) -> SamplerSettings:

@@ -10,10 +10,11 @@ from attrs import asdict
 from torch import nn
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.config.profiler import validate_profile_prefix
-from vllm.distributed import destroy_model_parallel
+from vllm.distributed import destroy_distributed_environment, destroy_model_parallel
 from vllm.distributed.kv_transfer import ensure_kv_transfer_shutdown
 from vllm.distributed.utils import get_worker_rank_suffix
 from vllm.logger import init_logger
+from vllm.platforms import current_platform
 from vllm.profiler.wrapper import WorkerProfiler, create_worker_profiler
 from vllm.tasks import SupportedTask
 from vllm.utils.torch_utils import set_random_seed
@@ -23,7 +24,7 @@ from vllm.v1.outputs import AsyncModelRunnerOutput, DraftTokenIds, ModelRunnerOu
 from vllm.v1.worker.utils import copy_kv_cache_blocks_inplace
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
-from runner_core.bridge import cache
+from runner_core.bridge import cache, cuda_platform
 from runner_core.bridge.connector import Connector, NoConnector
 from runner_core.bridge.models import load_models
 from runner_core.bridge.outputs import PendingOutput
@@ -40,6 +41,8 @@ logger = init_logger("vllm.runner_core")
 
 class Worker(WorkerBase):
     def __init__(self, vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> None:
+        if current_platform.is_cuda():
+            cuda_platform.adopt(vllm_config)
         super().__init__(vllm_config, *args, **kwargs)
         self._connector = NoConnector()
         self._memory: dict[str, int] = {}
@@ -57,6 +60,7 @@ class Worker(WorkerBase):
                 self._failure = error
                 return
             self.shutdown()  # vLLM does not, and the next engine in this process would inherit the groups
+            destroy_distributed_environment()
             raise
 
     @contextmanager
@@ -82,12 +86,7 @@ class Worker(WorkerBase):
             selection.join(ranks)
             for decision in selection.decisions:
                 logger.info("%s: %s (%s)", decision.role, decision.name, decision.reason)
-            self.device, platform = selection.backend.device, self.current_platform
-            if not platform.is_out_of_tree() or self.device.type != platform.device_type:
-                raise Refusal(
-                    f"the {selection.backend_name} backend cannot run on vLLM's {platform.device_name} platform; "
-                    "set RUNNER_PLATFORM=cpu"
-                )
+            self.device = selection.backend.device
             share_machine(self.vllm_config, selection)
             set_random_seed(self.model_config.seed)
 
@@ -124,6 +123,8 @@ class Worker(WorkerBase):
     def determine_available_memory(self) -> int:
         started, backend, layers = time.perf_counter(), self.selection.backend, self.get_kv_cache_layer_configs()
         self.runner.bind(cache.one_block(layers, backend, self.vllm_config))
+        for path in self.runner.paths:
+            path.idle()  # libraries and process groups start on first use, which they cannot do in a capture
         needs = measure_needs(self.runner, self._models.weight_bytes, self._models.copy_bytes)
         size = cache.size(layers, needs, backend.memory(), self.vllm_config)
         self._memory = {**asdict(needs), "kv_cache": size}

@@ -12,7 +12,7 @@ USAGE_ERROR, INTERRUPTED = 2, 130
 
 def _set_up_vllm(command: str, verbose: bool) -> None:
     """vLLM reads these when it is imported. What the user has set stays."""
-    settings = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "RUNNER_PLATFORM": "cpu"}
+    settings = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
     if sys.platform == "linux":
         settings["GLOO_SOCKET_IFNAME"] = "lo"
     if command == "generate":  # one process starts sooner, and its errors reach us whole

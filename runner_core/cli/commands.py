@@ -1,5 +1,6 @@
 """One function for each command. vLLM is imported only after the profile has been found valid."""
 
+import os
 import signal
 import sys
 import time
@@ -44,8 +45,14 @@ def _model(options: Namespace) -> str:
     return str(options.model or options.model_flag or DEFAULT_MODEL)
 
 
+def _choose_platform(options: Namespace) -> None:
+    """Before vLLM is imported. An accelerator is used only when the profile names it; CUDA has vLLM's own platform."""
+    if (backend := load_profile(options.profile).backend) != "cuda":
+        os.environ.setdefault("RUNNER_PLATFORM", "npu" if backend == "npu" else "cpu")
+
+
 def _start(model: str, options: Namespace, flags: list[str]) -> Any:
-    load_profile(options.profile)
+    _choose_platform(options)
     with _progress("Importing vLLM"):
         vllm = import_bridge("commands")
     with _progress(f"Loading {model}"):
@@ -84,7 +91,7 @@ def generate(options: Namespace, flags: list[str]) -> None:
 
 
 def serve(options: Namespace, flags: list[str]) -> None:
-    load_profile(options.profile)
+    _choose_platform(options)
     import_bridge("commands").serve(options.model, options.profile, flags)
 
 
@@ -114,7 +121,7 @@ def proxy(options: Namespace, flags: list[str]) -> None:
 
 
 def explain(options: Namespace, flags: list[str]) -> None:
-    load_profile(options.profile)
+    _choose_platform(options)
     with _progress("Reading the model's configuration"):
         arguments = import_bridge("commands").engine_flags(_model(options), options.profile, flags)
         plan = import_bridge("planning").plan(arguments)

@@ -10,6 +10,7 @@ from attrs import asdict, evolve, frozen
 
 from runner_core import registry
 from runner_core.conformance.cases import Case, Family, draw, simpler
+from runner_core.conformance.operations import wrong_operations
 from runner_core.conformance.pair import Pair
 from runner_core.conformance.rig import SCRIPTED, Subject
 from runner_core.conformance.trial import failure_of
@@ -37,7 +38,7 @@ class Report:
     def __str__(self) -> str:
         if self.passed:
             return f"{self.name}: passed"
-        return f"{self.name}: FAILED: {self.failure}\n  smallest failing case: {self.case}"
+        return f"{self.name}: FAILED: {self.failure}" + (f"\n  smallest failing case: {self.case}" if self.case else "")
 
 
 def _families(subject: Subject) -> Sequence[Family]:
@@ -52,13 +53,18 @@ def _families(subject: Subject) -> Sequence[Family]:
 def _cases(subject: Subject) -> list[Case]:
     role = subject.kind.role
     updates = [subject.name] if role == "graph_update" else [None, "host_params"]
-    proposers = [subject.name] if role == "proposer" else [SCRIPTED, "mtp", None]
+    drafting = "ngram" if subject.sizes.lead else SCRIPTED  # which would ask the oracle too often for long texts
+    proposers = [subject.name] if role == "proposer" else [drafting, "mtp", None]
     families = _families(subject)
     long_contexts = [Case(family, (), chunk=16, context=1024) for family in families if role == "attention"]
-    return [draw(index, families, updates, proposers) for index in range(SCHEDULES)] + long_contexts
+    return [draw(index, families, updates, proposers, subject.sizes.lead) for index in range(SCHEDULES)] + long_contexts
 
 
 def _search(subject: Subject, run: Callable[[Case], str | None]) -> Report:
+    if subject.kind.role == "backend":
+        backend = subject.kind(registry.options_for(subject.name, subject.profile, subject.kind))
+        if wrong := list(wrong_operations(backend, registry.load("reference")(None))):
+            return Report(subject.name, failure="\n  ".join(["these operations differ from the reference:", *wrong]))
     for case in _cases(subject):
         if failure := run(case):
             return _shrunk(Report(subject.name, case, failure), subject, run)

@@ -9,7 +9,7 @@ from attrs import NOTHING, evolve, fields, frozen
 from runner_strategies import GraphMode
 
 Family = Literal["gqa", "mla", "sfa"]
-MAX_LEN = 40
+MAX_LEN, LONG_PROMPT = 40, 30
 MAX_REQUESTS = 4
 MODES: tuple[GraphMode, ...] = "full_decode_only", "full", "full_decode_only", "piecewise", "none"
 
@@ -51,7 +51,7 @@ class Case:
 
 
 def draw(
-    index: int, families: Sequence[Family], updates: Sequence[str | None], proposers: Sequence[str | None]
+    index: int, families: Sequence[Family], updates: Sequence[str | None], proposers: Sequence[str | None], lead: int
 ) -> Case:
     """The choices take turns, and the schedule is random with `index` as its seed."""
     rng = random.Random(index)
@@ -59,6 +59,7 @@ def draw(
     def request() -> Request:
         prompt = rng.choice([1, 2, 3, 4, 5, 9, 13, 17, 22, 30, MAX_LEN - 3, MAX_LEN - 1])
         output = min(rng.randint(2, 12), MAX_LEN - prompt)
+        prompt += lead * (prompt >= LONG_PROMPT)
         return Request(
             prompt,
             output,
@@ -72,7 +73,7 @@ def draw(
     return Case(
         families[index % len(families)],
         tuple(request() for _ in range(6)),
-        chunk=rng.choice([7, 16, 16, 64]),
+        chunk=rng.choice([7, 16, 16, 64]) + lead // 5 * 4,
         graphs=MODES[index % len(MODES)],
         update=updates[index // 2 % len(updates)],
         proposer=proposers[index // len(families) % len(proposers)],

@@ -11,15 +11,14 @@ from runner_core import registry
 from runner_core.conformance import oracle
 from runner_core.conformance.cases import MAX_LEN, MAX_REQUESTS, Case
 from runner_core.conformance.toy import ToyModel
-from runner_core.conformance.weights import Checkpoint, checkpoint
+from runner_core.conformance.weights import LARGE, SMALL, Checkpoint, Sizes, checkpoint
 from runner_core.model_path import CacheGroup
 from runner_core.profile.schema import GraphOptions, Profile, Strategies
 from runner_core.runner import Runner
-from runner_core.selection import Selection
+from runner_core.selection import Selection, choose_backend
 from runner_strategies import Drafts, EngineTraits, Group, Layout, Proposer, Ranks, Speculation, Verified, hookimpl
 
-BLOCK_SIZE = 4
-DRAFTER_MAX_LEN = 24
+DRAFTER_FALLS_SHORT = 16  # of the target's context
 SCRIPTED = "scripted_drafts"
 
 
@@ -45,6 +44,11 @@ class Subject:
     kind: Any  # its class
     profile: Profile  # the user's, for the backend and each plugin's options
 
+    @property
+    def sizes(self) -> Sizes:
+        backend = self.kind if self.kind.role == "backend" else registry.load(choose_backend(self.profile)[0])
+        return SMALL if SMALL.dtype in backend.dtypes and backend.block_size is None else LARGE
+
     def axes(self, case: Case) -> list[str]:
         """Decode-context ranks differ in their tokens, or else in their heads, which needs a single KV head."""
         axis = getattr(self.kind, "axis", None)
@@ -66,14 +70,16 @@ def _profile(subject: Subject, case: Case) -> Profile:
 
 
 class Rig:
-    def __init__(self, subject: Subject, case: Case, group: Group, max_len: int = MAX_LEN) -> None:
+    def __init__(self, subject: Subject, case: Case, group: Group, max_len: int = 0) -> None:
+        sizes = subject.sizes
+        max_len = max_len or MAX_LEN + sizes.lead
         classes, profile = {SCRIPTED: Scripted, subject.name: subject.kind}, _profile(subject, case)
-        self.checkpoint = checkpoint("target", case.family, 2, max_len)
+        self.checkpoint = checkpoint("target", case.family, sizes, 2, max_len)
         speculation, small, drafter_kind = None, None, None
         if name := case.proposer:
             kind = classes.get(name) or registry.load(name, "proposer")
             if drafter_kind := kind.drafter_kind:
-                small = checkpoint("drafter", case.family, 1, DRAFTER_MAX_LEN)
+                small = checkpoint("drafter", case.family, sizes, 1, max_len - DRAFTER_FALLS_SHORT)
             settings = kind.with_defaults(kind.vllm_settings(registry.options_for(name, profile, kind)))
             speculation = Speculation(
                 method=name, tokens=case.drafts, model=small.traits if small else None, settings=settings
@@ -83,7 +89,7 @@ class Rig:
             max_requests=MAX_REQUESTS,
             max_tokens=case.chunk,
             max_model_len=max_len,
-            block_size=BLOCK_SIZE,
+            block_size=sizes.block_size,
             speculation=speculation,
             layout=Layout(**dict.fromkeys(subject.axes(case), group.size)),
         )
@@ -98,23 +104,27 @@ class Rig:
         self.runner = Runner(selection, self.target, draft, overlapped=case.overlapped)
 
         shares = engine.layout.decode_context
-        self.block_size = BLOCK_SIZE * shares
-        self.blocks = 1 + 2 * len(case.requests) * -(-MAX_LEN // self.block_size)
+        self.block_size = sizes.block_size * shares
+        self.blocks = 1 + 2 * len(case.requests) * -(-max_len // self.block_size)
         self.pages = {
-            name: self._spoilt(self.blocks, heads, BLOCK_SIZE, size)
+            name: self._spoilt(self.blocks, heads, sizes.block_size, size)
             for model in filter(None, [self.target, draft])
             for name, (heads, size) in model.entries.items()
         }
         self.runner.bind([CacheGroup(self.block_size, self.pages, case.interleave if shares > 1 else None)])
+        for path in self.runner.paths:
+            path.idle()
         self.runner.warm_up()
         self._spoilers = []
         for pool in (path.pool for path in self.runner.paths if path.pool and path.pool.size):
             with pool.record() as spoiler:  # graphs have given their memory back, so this takes all of it
-                self._spoilt(pool.size // 4)
+                self._spoilt(pool.size // sizes.dtype.itemsize)
             self._spoilers.append(spoiler)
 
     def _spoilt(self, *shape: int) -> Tensor:
-        return torch.empty(shape, device=self.selection.backend.device).fill_(torch.nan)
+        return torch.empty(shape, dtype=self.checkpoint.sizes.dtype, device=self.selection.backend.device).fill_(
+            torch.nan
+        )
 
     def spoil(self, blocks: list[int]) -> None:
         """Fills these blocks and the graphs' memory with NaN, which spreads if anything reads it."""

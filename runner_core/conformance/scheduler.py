@@ -4,8 +4,9 @@ import random
 from collections.abc import Sequence
 
 from attrs import define, field
+from torch import Tensor
 
-from runner_core.conformance.cases import MAX_LEN, MAX_REQUESTS, Case, Request
+from runner_core.conformance.cases import MAX_REQUESTS, Case, Request
 from runner_core.conformance.weights import VOCABULARY
 from runner_core.sampling.options import SamplingOptions
 from runner_core.schedule import NewRequest, Progress, Schedule
@@ -27,6 +28,7 @@ class Job:
     drafts: Sequence[int] = ()
     admitted_with: int = 0  # tokens
     preempted: bool = False
+    scores: list[tuple[Tensor, Tensor]] = field(factory=list)  # for each output token: some ids, and their logprobs
 
     @property
     def done(self) -> bool:
@@ -48,7 +50,8 @@ def _jobs(requests: Sequence[Request]) -> list[Job]:
 
 
 class Scheduler:
-    def __init__(self, case: Case, block_size: int, blocks: int) -> None:
+    def __init__(self, case: Case, block_size: int, blocks: int, max_len: int) -> None:
+        self._max_len = max_len
         self._case = case
         self._block_size = block_size
         self._lookahead = case.drafts if case.proposer else 0
@@ -72,12 +75,12 @@ class Scheduler:
             drafts = len(job.drafts)
             if self._case.overlapped or (new and job.request.received and not job.preempted):
                 drafts = self._lookahead * (known == 1)  # room, whether or not there are any
-            count, job.overshoot = min(known + drafts, budget, MAX_LEN - 1 - at), 0
+            count, job.overshoot = min(known + drafts, budget, self._max_len - 1 - at), 0
             if count < 1:
                 continue
             budget -= count
             tokens[key], room[key] = count, max(count - known, 0)
-            blocks = self._grow(job, min(at + count + self._lookahead, MAX_LEN))
+            blocks = self._grow(job, min(at + count + self._lookahead, self._max_len))
             if new:
                 self.waiting.remove(job)
                 self.running[key], job.admitted_with = job, len(job.tokens)

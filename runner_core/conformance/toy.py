@@ -15,36 +15,39 @@ from runner_graph import between_pieces
 from runner_graph.buffers import map_tensors
 from runner_strategies import Attention, CacheLayer, HeadSite, ModelInputs, ModelOutput, Refusal, Routing
 
-ROUTING = Routing(top_k=toy.CHOSEN_EXPERTS)
-
 
 class ToyModel:
     def __init__(self, checkpoint: toy.Checkpoint, selection: Selection, attention: str, *, is_head: bool) -> None:
         plugin, backend, engine = selection.plugins[attention], selection.backend, selection.engine
         if not isinstance(plugin, Attention):
             raise Refusal(f"plugin '{attention}' must subclass runner_strategies.Attention to be checked")
+        sizes = checkpoint.sizes
         self.attention = attention
         self.max_len = checkpoint.max_len
         self.weight_bytes = len(checkpoint.blocks) ** 4  # only the ratio matters: a drafter is cheap
-        self.hidden_input = torch.zeros(0, toy.WIDTH, device=backend.device) if is_head else None
+        self.hidden_input = torch.zeros(0, sizes.width, dtype=sizes.dtype, device=backend.device) if is_head else None
         self.layers: Sequence[CacheLayer] = []
         self.entries: dict[str, tuple[int, int]] = {}  # each cache's heads, and the size of an entry
         self._backend = backend
+        self._routing = Routing(top_k=sizes.chosen_experts)
         self._weights = weights = map_tensors(checkpoint, lambda tensor: tensor.to(backend.device))
         self._attending: list[Any] = []
 
         prepare = Packer(backend, selection.packing).prepare
         matrices = [weights.embedding, weights.join, weights.head]
         most_tokens = engine.max_tokens + engine.max_requests
-        selected = torch.zeros(most_tokens, toy.SELECTED, dtype=torch.int32, device=backend.device)
+        selected = torch.zeros(most_tokens, sizes.selected, dtype=torch.int32, device=backend.device)
         for block in weights.blocks:
             site = block.site
             if isinstance(site, HeadSite):
                 self.entries[site.name] = toy.KV_HEADS, site.key_size + site.value_size
             else:
                 self.entries[site.name] = 1, site.sizes.rank + site.sizes.rope
+                if backend.rope_apart:
+                    site = evolve(site, rope_name=f"{site.name}.rope")
+                    self.entries |= {site.name: (1, site.sizes.rank), f"{site.name}.rope": (1, site.sizes.rope)}
                 if site.indexer:
-                    self.entries[site.indexer.name] = 1, toy.INDEX_SIZE
+                    self.entries[site.indexer.name] = 1, sizes.index_size
                     site = evolve(site, selection=selected)
             layers = blamed(attention, "make_layers", plugin.make_layers, site, prepare)
             self.layers = [*self.layers, *layers]
@@ -62,7 +65,7 @@ class ToyModel:
             x, hidden = backend.add_normalize(change, hidden, block.attention_norm)
             change = backend.linear(self._attend(block, layer, x, inputs.positions).flatten(1), prepared[block.output])
             x, hidden = backend.add_normalize(change, hidden, block.expert_norm)
-            routed = backend.route(backend.linear(x, prepared[block.router], dtype=torch.float32), ROUTING)
+            routed = backend.route(backend.linear(x, prepared[block.router], dtype=torch.float32), self._routing)
             change = backend.experts(x, *routed, prepared[block.gate_up], prepared[block.down], None)
         hidden, _ = backend.add_normalize(change, hidden, weights.norm)
         return ModelOutput(hidden, hidden)
@@ -72,9 +75,9 @@ class ToyModel:
             out = x.new_empty(len(x), toy.HEADS, block.site.sizes.value)
             between_pieces(layer.attend, x, positions, out)
             return out
-        heads = self._backend.linear(x, self._prepared[block.query_key_value]).unflatten(1, (-1, toy.HEAD_SIZE))
+        heads = self._backend.linear(x, self._prepared[block.query_key_value]).unflatten(1, (-1, block.site.key_size))
         self._backend.rotate(heads[:, : toy.HEADS + toy.KV_HEADS], positions, block.rotary)
-        out = x.new_empty(len(x), toy.HEADS, toy.HEAD_SIZE)
+        out = x.new_empty(len(x), toy.HEADS, block.site.key_size)
         between_pieces(layer.attend, *heads.split([toy.HEADS, toy.KV_HEADS, toy.KV_HEADS], dim=1), out)
         return out
 

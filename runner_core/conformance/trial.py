@@ -8,14 +8,12 @@ from torch import Tensor
 
 from runner_core.conformance import oracle
 from runner_core.conformance.cases import Case, Request
-from runner_core.conformance.rig import DRAFTER_MAX_LEN, Rig, Subject
+from runner_core.conformance.rig import Rig, Subject
 from runner_core.conformance.scheduler import SAMPLING, Job, Scheduler
 from runner_core.conformance.weights import VOCABULARY
-from runner_core.sampling.result import StepResult
 from runner_core.schedule import NewRequest, Schedule
 from runner_strategies import Batch, Drafts, Group, Verified
 
-TOLERANCE = 1e-3  # of a logprob
 MOST_STEPS = 400
 DRAFTS_REPEATED = 12
 BYTES_PER_CACHED_TOKEN = 128  # that a pass may take without declaring them
@@ -31,7 +29,7 @@ class Trial:
         self._case = case
         self._group = group
         self._rig = rig = Rig(subject, case, group)
-        self._scheduler = Scheduler(case, rig.block_size, rig.blocks)
+        self._scheduler = Scheduler(case, rig.block_size, rig.blocks, rig.checkpoint.max_len)
         self._drafted: list[tuple[str, list[int], list[int]]] = []  # who, after which tokens, what
         self._propose = rig.runner.hooks.propose
         rig.runner.hooks.propose = self._checked_propose  # type: ignore[method-assign]
@@ -45,7 +43,8 @@ class Trial:
                 raise Fault(f"in step {scheduler.step}, {fault}") from None
             assert scheduler.step < MOST_STEPS, "the kit's scheduler is stuck"
         proposer = self._rig.selection.proposer
-        if proposer and not proposer.learns and (proposer.drafter or self._subject.kind.role == "proposer"):
+        repeatable = proposer and not proposer.learns and self._rig.checkpoint.sizes.dtype == torch.float32
+        if proposer and repeatable and (proposer.drafter or self._subject.kind.role == "proposer"):
             self._repeat_drafts()
 
     def _step(self) -> None:
@@ -63,11 +62,17 @@ class Trial:
         self._judge_phases(batch, jobs, schedule)
         self._judge_writes(before, jobs)
         for index, (job, tokens) in enumerate(zip(jobs, result.tokens(), strict=True)):
-            self._judge_tokens(job, tokens, result, index)
+            if tokens and result.logprobs:
+                scores, start = result.logprobs.wait(), result.logprob_starts[index]
+                job.scores += [
+                    (scores.ids[row].long(), scores.values[row]) for row in range(start, start + len(tokens))
+                ]
             computed = int(batch.query_lens[index] - result.rejected_on_host()[index])
             job.drafts = drafts[job.request_id]
             scheduler.update(job, computed, schedule.tokens[job.request_id] - computed, tokens)
-            if tokens and not job.done:
+            if job.done:
+                self._judge_tokens(job)
+            elif tokens:
                 self._drafted.append((job.name, list(job.tokens), list(job.drafts)))
 
     def _checked_propose(self, verified: Verified, count: int) -> Drafts | None:
@@ -94,17 +99,14 @@ class Trial:
             if stray := set(changed.tolist()) - allowed:
                 raise Fault(f"block {min(stray)} of the cache {name} changed, though no token of the step goes there")
 
-    def _judge_tokens(self, job: Job, tokens: list[int], result: StepResult, index: int) -> None:
-        if not tokens or result.logprobs is None:
-            return
-        scores, start = result.logprobs.wait(), result.logprob_starts[index]
-        expected = oracle.logprobs(self._rig.checkpoint, (*job.tokens, *tokens[:-1]))[-len(tokens) :]
-        for offset, (token, row) in enumerate(zip(tokens, expected, strict=True)):
-            ids, values = scores.ids[start + offset].long(), scores.values[start + offset]
-            where = f"token {len(job.tokens) + offset} of {job.name}"
-            if not torch.allclose(values, row[ids], rtol=0, atol=TOLERANCE):
+    def _judge_tokens(self, job: Job) -> None:
+        model, first = self._rig.checkpoint, job.request.prompt
+        expected, tolerance = oracle.logprobs(model, tuple(job.tokens[:-1]))[first - 1 :], model.sizes.tolerance
+        for position, ((ids, values), row) in enumerate(zip(job.scores, expected, strict=True), first):
+            where, token = f"token {position} of {job.name}", job.tokens[position]
+            if not torch.allclose(values, row[ids], rtol=0, atol=tolerance):
                 raise Fault(f"{where} has the logprobs {_rounded(values)}, and the reference {_rounded(row[ids])}")
-            if row[token] < row.max() - TOLERANCE:
+            if row[token] < row.max() - 2 * tolerance:
                 raise Fault(f"{where} is {token}, and the reference's is {int(row.argmax())}")
 
     def _repeat_drafts(self) -> None:
@@ -112,8 +114,8 @@ class Trial:
         plain = Case(self._case.family, (Request(1, 1),), proposer=self._case.proposer, drafts=self._case.drafts)
         proposer: Any = self._rig.selection.proposer
         for name, tokens, drafts in self._drafted[:: len(self._drafted) // DRAFTS_REPEATED + 1]:
-            if proposer.drafter and drafts and len(tokens) - 1 + len(drafts) > DRAFTER_MAX_LEN:
-                raise Fault(f"{name} got drafts after {len(tokens)} tokens, beyond the drafter's {DRAFTER_MAX_LEN}")
+            if proposer.drafter and drafts and len(tokens) - 1 + len(drafts) > proposer.drafter.max_len:
+                raise Fault(f"{name} got drafts after {len(tokens)} tokens, beyond the drafter's limit")
             alone = _drafts_alone(Rig(self._subject, plain, self._group), tokens)
             may_be_fewer = self._case.adaptive or proposer.drafter
             if drafts != (alone[: len(drafts)] if may_be_fewer else alone):

@@ -9,11 +9,53 @@ from torch import Tensor
 from runner_core.conformance.cases import Family
 from runner_strategies import HeadSite, IndexerSite, LatentSite, LatentSizes, ModelTraits, Norm, Rotary, Scoring, Weight
 
-VOCABULARY, WIDTH, INNER = 61, 32, 16
-HEADS, KV_HEADS, HEAD_SIZE = 4, 2, 8
-LATENT = LatentSizes(heads=HEADS, rank=32, plain=4, rope=4, value=4)
-QUERY_RANK, INDEX_HEADS, INDEX_SIZE, SELECTED = 16, 16, 8, 6
-EXPERTS, CHOSEN_EXPERTS = 4, 2
+VOCABULARY, HEADS, KV_HEADS, EXPERTS, INNER = 61, 4, 2, 4, 32
+
+
+@frozen(kw_only=True)
+class Sizes:
+    dtype: torch.dtype
+    block_size: int
+    width: int
+    head: int
+    latent: LatentSizes
+    query_rank: int
+    index_heads: int
+    index_size: int
+    selected: int
+    chosen_experts: int
+    tolerance: float  # of a logprob
+    lead: int = 0  # tokens added to the long prompts, so that they still span blocks
+
+
+SMALL = Sizes(
+    dtype=torch.float32,
+    block_size=4,
+    width=32,
+    head=8,
+    latent=LatentSizes(heads=HEADS, rank=32, plain=4, rope=4, value=4),
+    query_rank=16,
+    index_heads=16,
+    index_size=8,
+    selected=6,
+    chosen_experts=2,
+    tolerance=1e-3,
+)
+# The least that Ascend's fused operators take. Rounding would flip near ties, so all experts and tokens are chosen.
+LARGE = Sizes(
+    dtype=torch.bfloat16,
+    block_size=128,
+    width=1024,
+    head=128,
+    latent=LatentSizes(heads=HEADS, rank=512, plain=128, rope=64, value=128),
+    query_rank=1536,
+    index_heads=4,
+    index_size=128,
+    selected=512,
+    chosen_experts=EXPERTS,
+    tolerance=0.25,
+    lead=222,
+)
 
 
 @frozen(eq=False, kw_only=True)
@@ -34,6 +76,7 @@ class Block:
 @frozen(eq=False, kw_only=True)
 class Checkpoint:
     traits: ModelTraits
+    sizes: Sizes
     max_len: int
     embedding: Weight
     join: Weight  # a draft head's, from its two inputs
@@ -42,78 +85,79 @@ class Checkpoint:
     head: Weight
 
 
-def _traits(name: str, family: Family) -> ModelTraits:
+def _traits(name: str, family: Family, sizes: Sizes) -> ModelTraits:
     config = {"num_attention_heads": HEADS, "num_key_value_heads": KV_HEADS, "num_nextn_predict_layers": 1}
     if family != "gqa":
-        config |= {"kv_lora_rank": LATENT.rank, "q_lora_rank": QUERY_RANK, "v_head_dim": LATENT.value}
-        config |= {"qk_nope_head_dim": LATENT.plain, "qk_rope_head_dim": LATENT.rope}
+        config |= {"kv_lora_rank": sizes.latent.rank, "q_lora_rank": sizes.query_rank, "v_head_dim": sizes.latent.value}
+        config |= {"qk_nope_head_dim": sizes.latent.plain, "qk_rope_head_dim": sizes.latent.rope}
     if family == "sfa":
-        config |= {"index_topk": SELECTED, "index_n_heads": INDEX_HEADS, "index_head_dim": INDEX_SIZE}
+        config |= {"index_topk": sizes.selected, "index_n_heads": sizes.index_heads, "index_head_dim": sizes.index_size}
     return ModelTraits(
-        name=name, architecture="Toy", dtype=torch.float32, vocab_size=VOCABULARY, hidden_size=WIDTH, config=config
+        name=name, architecture="Toy", dtype=sizes.dtype, vocab_size=VOCABULARY, hidden_size=sizes.width, config=config
     )
 
 
 @cache
-def checkpoint(name: str, family: Family, layers: int, max_len: int) -> Checkpoint:
+def checkpoint(name: str, family: Family, sizes: Sizes, layers: int, max_len: int) -> Checkpoint:
     generator = torch.Generator().manual_seed(layers)
 
     def noise(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator)
 
     def weight(outputs: int, inputs: int, matrices: int = 1) -> Weight:
-        return Weight(noise(matrices, outputs, inputs) * 1.5 / inputs**0.5)  # large enough for sharp attention
+        return Weight((noise(matrices, outputs, inputs) * 1.5 / inputs**0.5).to(sizes.dtype))  # sharp attention
 
     def norm(size: int) -> Norm:
         return Norm(1 + noise(size) / 5, 1e-6)
 
     def rotary(size: int, interleaved: bool) -> Rotary:
         angles = torch.arange(max_len)[:, None] * 100 ** -torch.linspace(0, 1, size // 2)
-        return Rotary(torch.cat([angles.cos(), angles.sin()], dim=1), interleaved)
+        return Rotary(torch.cat([angles.cos(), angles.sin()], dim=1).to(sizes.dtype), interleaved)
 
     def site(cache_name: str) -> HeadSite | LatentSite:
         if family == "gqa":
-            return HeadSite(cache_name, HEAD_SIZE, HEAD_SIZE, Scoring(scale=0.4))
+            return HeadSite(cache_name, sizes.head, sizes.head, Scoring(scale=sizes.head**-0.5))
         indexer = IndexerSite(
             name=f"{cache_name}.index",
-            query=weight(INDEX_HEADS * INDEX_SIZE, QUERY_RANK),
-            key_and_gains=weight(INDEX_SIZE + INDEX_HEADS, WIDTH),
-            key_norm=Norm(1 + noise(INDEX_SIZE) / 5, 1e-6, noise(INDEX_SIZE) / 5, centred=True),
-            rotary=rotary(LATENT.rope, False),
+            query=weight(sizes.index_heads * sizes.index_size, sizes.query_rank),
+            key_and_gains=weight(sizes.index_size + sizes.index_heads, sizes.width),
+            key_norm=Norm(1 + noise(sizes.index_size) / 5, 1e-6, noise(sizes.index_size) / 5, centred=True),
+            rotary=rotary(sizes.latent.rope, False),
         )
         return LatentSite(
             name=cache_name,
-            sizes=LATENT,
-            dtype=torch.float32,
-            scale=0.4,
-            down=weight(QUERY_RANK + LATENT.rank + LATENT.rope, WIDTH),
-            query_norm=norm(QUERY_RANK),
-            query_up=weight(HEADS * (LATENT.plain + LATENT.rope), QUERY_RANK),
-            latent_norm=norm(LATENT.rank),
-            latent_up=weight(HEADS * (LATENT.plain + LATENT.value), LATENT.rank),
-            rotary=rotary(LATENT.rope, True),
+            sizes=sizes.latent,
+            dtype=sizes.dtype,
+            scale=(sizes.latent.plain + sizes.latent.rope) ** -0.5,
+            down=weight(sizes.query_rank + sizes.latent.rank + sizes.latent.rope, sizes.width),
+            query_norm=norm(sizes.query_rank),
+            query_up=weight(HEADS * (sizes.latent.plain + sizes.latent.rope), sizes.query_rank),
+            latent_norm=norm(sizes.latent.rank),
+            latent_up=weight(HEADS * (sizes.latent.plain + sizes.latent.value), sizes.latent.rank),
+            rotary=rotary(sizes.latent.rope, True),
             indexer=indexer if family == "sfa" else None,
         )
 
     def block(index: int) -> Block:
         return Block(
-            attention_norm=norm(WIDTH),
+            attention_norm=norm(sizes.width),
             site=site(f"{name}.{index}"),
-            query_key_value=weight((HEADS + 2 * KV_HEADS) * HEAD_SIZE, WIDTH),
-            rotary=rotary(HEAD_SIZE, False),
-            output=weight(WIDTH, HEADS * (HEAD_SIZE if family == "gqa" else LATENT.value)),
-            expert_norm=norm(WIDTH),
-            router=weight(EXPERTS, WIDTH),
-            gate_up=weight(2 * INNER, WIDTH, EXPERTS),
-            down=weight(WIDTH, INNER, EXPERTS),
+            query_key_value=weight((HEADS + 2 * KV_HEADS) * sizes.head, sizes.width),
+            rotary=rotary(sizes.head, False),
+            output=weight(sizes.width, HEADS * (sizes.head if family == "gqa" else sizes.latent.value)),
+            expert_norm=norm(sizes.width),
+            router=weight(EXPERTS, sizes.width),
+            gate_up=weight(2 * INNER, sizes.width, EXPERTS),
+            down=weight(sizes.width, INNER, EXPERTS),
         )
 
     return Checkpoint(
-        traits=_traits(name, family),
+        traits=_traits(name, family, sizes),
+        sizes=sizes,
         max_len=max_len,
-        embedding=Weight(noise(1, VOCABULARY, WIDTH)),
-        join=weight(WIDTH, 2 * WIDTH),
+        embedding=Weight(noise(1, VOCABULARY, sizes.width).to(sizes.dtype), use="lookup"),
+        join=weight(sizes.width, 2 * sizes.width),
         blocks=tuple(map(block, range(layers))),
-        norm=norm(WIDTH),
-        head=weight(VOCABULARY, WIDTH),
+        norm=norm(sizes.width),
+        head=weight(VOCABULARY, sizes.width),
     )

@@ -17,6 +17,7 @@ from runner_strategies.operands import (
     Norm,
     PackedWeight,
     Partial,
+    Prepare,
     Rotary,
     Routing,
     Scoring,
@@ -24,7 +25,7 @@ from runner_strategies.operands import (
 )
 from runner_strategies.plugin import Plugin
 from runner_strategies.ranks import Group, Layout, Ranks
-from runner_strategies.sites import Attention, HeadSite, IndexerSite, LatentSite, LatentSizes, Prepare
+from runner_strategies.sites import Attention, HeadSite, IndexerSite, LatentSite, LatentSizes
 from runner_strategies.speculation import Drafter, Drafts, Proposer, ProposerOptions, Verified
 
 __all__ = [

@@ -77,3 +77,6 @@ class CacheLayer(ABC):
     @abstractmethod
     def bind(self, pages: Tensor) -> None:
         """Takes its cache, [blocks, heads, block size, entry]. A later call replaces it."""
+
+    def receive(self, blocks: Tensor) -> None:  # noqa: B027
+        """A connector has filled these blocks, for a request that this node has just been given."""

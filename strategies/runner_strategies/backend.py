@@ -7,11 +7,13 @@ from typing import ClassVar, Literal, Protocol
 
 import numpy as np
 import torch
-from attrs import frozen
+from attrs import evolve, frozen
 from numpy.typing import NDArray
 from torch import Tensor
 
 from runner_strategies.batch import Sequences
+from runner_strategies.engine import EngineTraits
+from runner_strategies.errors import Refusal
 from runner_strategies.operands import (
     Activation,
     AnyWeight,
@@ -20,6 +22,7 @@ from runner_strategies.operands import (
     LatentProlog,
     Norm,
     Partial,
+    Prepare,
     Rotary,
     Routing,
     Scoring,
@@ -66,9 +69,22 @@ class Backend(Component, ABC):
 
     role = "backend"
     device: torch.device
-    default_packing: ClassVar[Packing]
+    default_packing: Packing
     default_graph_update: ClassVar[str] = "static_buffers"
     free_tokens: ClassVar[int]  # about how many tokens a step computes in the time it takes to read the weights
+    needs_host_params: ClassVar[bool] = False  # its graphs work only with such a graph update
+    block_size: ClassVar[int | None] = None  # if its kernels take only one
+    dtypes: ClassVar[tuple[torch.dtype, ...]] = (torch.float32, torch.bfloat16, torch.float16)
+    rope_apart: ClassVar[bool] = False  # whether a latent cache keeps its rope keys in pages of their own
+
+    def check_engine(self, engine: EngineTraits) -> None:
+        """Raises `Refusal` for what this backend cannot do."""
+        if engine.model.dtype not in self.dtypes:
+            raise Refusal(
+                f"this backend does not compute in {engine.model.dtype}; set --dtype {str(self.dtypes[0])[6:]}"
+            )
+        if self.block_size not in (None, engine.block_size):
+            raise Refusal(f"this backend needs --block-size {self.block_size}, not {engine.block_size}")
 
     @abstractmethod
     def share_machine(self, index: int, ranks: int) -> None:
@@ -122,11 +138,18 @@ class Backend(Component, ABC):
 
     @abstractmethod
     def rotate(self, x: Tensor, positions: Tensor, rotary: Rotary) -> None:
-        """Rotates the leading part of each head of [T, heads, size], in place."""
+        """Rotates the leading part of each head of [T, heads, size], in place. It may reorder those lanes."""
 
     @abstractmethod
-    def kv_cache(self, pages: Tensor, key_size: int, value_size: int) -> KVCache:
+    def kv_cache(self, pages: Tensor, key_size: int, value_size: int, rope_pages: Tensor | None = None) -> KVCache:
         """Lays a cache out in [blocks, heads, block size, entry]. An entry of `key_size` makes it latent."""
+
+    @abstractmethod
+    def scratch_cache(self, like: KVCache, tokens: int) -> KVCache:
+        """A latent cache of the same layout, whose slots from 0 hold this many tokens."""
+
+    def adopt_blocks(self, cache: KVCache, blocks: Tensor) -> None:
+        """Brings blocks that a prefill node has sent into this node's layout."""
 
     @abstractmethod
     def write_kv(self, cache: KVCache, keys: Tensor, values: Tensor | None, slots: Tensor) -> None: ...
@@ -146,7 +169,10 @@ class Backend(Component, ABC):
         selected: Tensor | None = None,
         out: Tensor | None = None,
     ) -> Partial:
-        """Attention of [T, heads, key size] over the cache, or over the positions `selected` for each token."""
+        """Attention of [T, heads, key size] over the cache, or over the positions `selected` for each token.
+
+        The log-sum-exp is promised only where `sequences` has `visible`. Padding tokens get any values.
+        """
 
     @abstractmethod
     def attention(self, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Partial:
@@ -155,6 +181,11 @@ class Backend(Component, ABC):
     @abstractmethod
     def merge(self, first: Partial, second: Partial) -> Partial:
         """Attention over the keys of both parts."""
+
+    def prepare_prolog(self, prolog: LatentProlog, prepare: Prepare) -> LatentProlog:
+        """From plain weights to those that `latent_prolog` takes, which are packed under every policy."""
+        weights = {name: prepare(getattr(prolog, name), always_pack=True) for name in ("down", "query_up", "absorb")}
+        return evolve(prolog, **weights)  # type: ignore[arg-type]
 
     @abstractmethod
     def latent_prolog(

@@ -112,7 +112,7 @@ class Sequences:
     kv_lens: Lengths  # [R] cached tokens, this step's included
     block_table: Tensor  # [R, blocks] int32; -1 where nothing is allocated
     slots: Tensor  # [T] where each token's keys go; a negative slot is not written
-    visible: Tensor | None = None  # [T] keys that each token sees, where the queries are not simply the last keys
+    visible: Lengths | None = None  # [T] keys that each token sees, where the queries are not simply the last keys
     pooled: bool = False  # the requests are those of several ranks: attend to all at once, and read no keys
 
     def first(self, requests: int, tokens: int) -> "Sequences":
@@ -121,7 +121,7 @@ class Sequences:
             self.kv_lens.first(requests),
             self.block_table[:requests],
             self.slots[:tokens],
-            None if self.visible is None else self.visible[:tokens],
+            None if self.visible is None else self.visible.first(tokens),
         )
 
 

@@ -38,6 +38,7 @@ class EngineTraits:
     block_size: int
     speculation: Speculation | None = None
     layout: Layout = field(factory=Layout)
+    prefix_caching: bool = False
     decode_only: bool = False  # prompts arrive computed, and a preempted request is handed back
 
     @property

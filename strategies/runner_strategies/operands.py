@@ -1,6 +1,7 @@
 """The records that backend operations take and return."""
 
 from enum import IntEnum
+from typing import Literal, Protocol
 
 from attrs import frozen
 from torch import Tensor
@@ -19,6 +20,7 @@ class Weight:
     values: Tensor  # [matrices, outputs, inputs]; int8 or float8_e4m3fn when there are scales
     scales: Tensor | None = None  # [matrices, output blocks, input blocks] float32
     block: tuple[int, int] = (1, 1)  # outputs and inputs that share a scale
+    use: Literal["product", "per_head", "lookup"] = "product"  # which some layouts do not suit
 
     def dequantized(self, matrix: int = 0) -> Tensor:
         """[outputs, inputs] in float32."""
@@ -44,6 +46,11 @@ class PackedWeight:
 AnyWeight = Weight | PackedWeight
 
 
+class Prepare(Protocol):
+    def __call__(self, weight: Weight, *, always_pack: bool = False) -> AnyWeight:
+        """The weight packed or not, as the profile's packing policy says."""
+
+
 @frozen(eq=False)
 class Norm:
     gain: Tensor  # [size] float32
@@ -60,7 +67,10 @@ class Rotary:
 
 @frozen(eq=False)
 class KVCache:
-    """One layer's cache. In a latent cache, the values are the leading part of the keys."""
+    """One layer's cache, which only its backend reads. The shapes here are the reference's.
+
+    In a latent cache, the values are the leading part of the keys.
+    """
 
     keys: Tensor  # [blocks, heads, block size, key size]
     values: Tensor  # [blocks, heads, block size, value size]

@@ -26,6 +26,7 @@ class Component:
     role: ClassVar[Role]
     contract: ClassVar[int] = 1  # the version that it was written for; one that does not say is from the first
     Options: ClassVar[type[Any]] = NoOptions  # an attrs class, and the schema of [plugins.NAME]
+    vllm_adapter: ClassVar[str | None] = None  # a module that only the worker imports
 
     def __init__(self, options: Any) -> None:
         self.options = options
@@ -34,7 +35,6 @@ class Component:
 class Plugin(Component):
     """Hook implementations for one behaviour. The constructor raises `Refusal` for what it cannot do."""
 
-    vllm_adapter: ClassVar[str | None] = None  # a module that only the worker imports
     host_params: ClassVar[bool] = False  # graph updates only: capture launches with host-side lengths
     axis: ClassVar[ContextAxis | None] = None  # context parallelism only: the flag that it serves
     ranks = Ranks()  # set by the runner once the process groups exist, before the model loads

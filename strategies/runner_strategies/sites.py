@@ -1,14 +1,13 @@
 """A model's attention, described without vLLM, and the plugins that put layers there."""
 
 from collections.abc import Sequence
-from typing import Protocol
 
 import torch
 from attrs import frozen
 from torch import Tensor
 
 from runner_strategies.attention import CacheLayer
-from runner_strategies.operands import AnyWeight, Norm, Rotary, Scoring, Weight
+from runner_strategies.operands import Norm, Prepare, Rotary, Scoring, Weight
 from runner_strategies.plugin import Plugin
 
 
@@ -45,6 +44,7 @@ class LatentSite:
     """DeepSeek's attention. Its layer gets `attend(hidden, positions, out)`, and fills [T, heads, value size]."""
 
     name: str  # of its cache, whose entry is the latent and then the rope key
+    rope_name: str | None = None  # of a second cache that takes the rope key, if the backend wants it apart
     sizes: LatentSizes
     dtype: torch.dtype
     scale: float
@@ -58,16 +58,11 @@ class LatentSite:
     selection: Tensor | None = None  # [most tokens, k] int32, one buffer for all of a sparse model's layers
 
 
-class Prepare(Protocol):
-    def __call__(self, weight: Weight, *, always_pack: bool = False) -> AnyWeight:
-        """The weight packed or not, as the profile's packing policy says."""
-
-
 class Attention(Plugin):
     """Implements `serves_attention` and `build_metadata`. Its `vllm_adapter` finds the sites in vLLM's model."""
 
     role = "attention"
 
     def make_layers(self, site: HeadSite | LatentSite, prepare: Prepare) -> Sequence[CacheLayer]:
-        """A layer for each of the site's caches. The first is the one that attends."""
+        """A layer for each of the site's caches. The first is the one that attends, and is bound last."""
         raise NotImplementedError

@@ -97,7 +97,7 @@ def test_preparing_weights_twice_is_harmless_and_both_paths_share_them():
     with engine(tiny("deepseek_v3")) as e:
         selection = e.runner.selection
         loader = VllmLoader(selection.backend, "always")
-        layers = mla_adapter.attach(selection.plugins["mla"], e.worker.get_model(), loader)
+        layers = mla_adapter.attach(selection.plugins["mla"], e.worker.get_model(), loader, e.worker.vllm_config)
         assert layers == e.runner.target.model.layers
         assert all(layer.weights.expansion.query_up is layer.weights.prolog.query_up for layer in layers)
         assert_matches(tiny("deepseek_v3"), e.generate(prompts(70)))

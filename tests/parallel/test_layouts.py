@@ -6,7 +6,7 @@ import torch
 from support.checkpoints import tiny
 from support.drafters import assert_drafts_match, record_drafts, recorded_drafts, served
 from support.engines import greedy
-from support.oracle import assert_matches, errors_against_float32, prompts
+from support.oracle import assert_as_close_as_transformers, assert_matches, prompts
 from support.quantized import quantized
 from support.ranks import apart, spread
 
@@ -121,5 +121,4 @@ def test_8_bit_checkpoints(format, sizes):
 @apart
 def test_16_bits_lose_no_more_than_transformers_does():
     with spread(tiny("llama"), None, {"pcp": 2, "dcp": 2}, dtype="bfloat16") as e:
-        ours, theirs = errors_against_float32(tiny("llama"), e.generate(prompts(*LENGTHS)), torch.bfloat16)
-    assert ours.square().mean() < 2 * theirs.square().mean()
+        assert_as_close_as_transformers(tiny("llama"), e.generate(prompts(*LENGTHS)), torch.bfloat16, factor=1.4)

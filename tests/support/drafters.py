@@ -61,9 +61,9 @@ def _save_head(config, tensors, **changes):
 
 
 @cache
-def mtp(family):
+def mtp(family, **changes):
     """The prediction layer is a third layer of the same model, which is then declared to have two."""
-    longer, plain = random_model(family, num_hidden_layers=3), random_model(family)
+    longer, plain = random_model(family, num_hidden_layers=3, **changes), random_model(family, **changes)
     plain.load_state_dict(longer.state_dict(), strict=False)
     block = longer.model.layers[2]
     layer = MtpLayer(longer.config, type(block), type(block.input_layernorm), 2)

@@ -33,9 +33,8 @@ def _poison(worker):
     for pages in worker._pages:
         pages.fill_(torch.nan)
     for path in worker.runner.paths:
-        for graph in list(path.graphs.values())[:1]:
-            for chunk in graph._pool._chunks:
-                chunk.bytes[: chunk.peak] = 255
+        for chunk in getattr(path.pool, "_handle", path.pool)._chunks:  # an emulated device's pool is a host's inside
+            chunk.bytes[: chunk.peak] = 255
 
 
 class Engine:

@@ -50,6 +50,11 @@ def errors_against_float32(model, outputs, dtype):
     return torch.tensor(ours), torch.tensor(theirs)
 
 
+def assert_as_close_as_transformers(model, outputs, dtype, factor=2.0):
+    ours, theirs = errors_against_float32(model, outputs, dtype)
+    assert ours.square().mean().sqrt() < factor * theirs.square().mean().sqrt()
+
+
 def prompts(*lengths, seed=0, vocab=VOCAB):
     rng = random.Random(seed)
     return [[rng.randrange(3, vocab) for _ in range(length)] for length in lengths]

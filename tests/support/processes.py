@@ -17,7 +17,7 @@ from runner_core.proxy.local import free_ports, is_up
 KEY = "a-key-for-tests"
 BIN = Path(sys.executable).parent
 SITE = Path(__file__).parents[1] / "site"
-TEST_ONLY = ("VLLM_ENABLE_V1_MULTIPROCESSING", "VLLM_LOGGING_LEVEL", "RUNNER_PLATFORM")
+TEST_ONLY = ("VLLM_ENABLE_V1_MULTIPROCESSING", "VLLM_LOGGING_LEVEL", "RUNNER_PLATFORM", "TRITON_INTERPRET")
 
 
 def user_environment(**extra):

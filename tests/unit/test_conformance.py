@@ -10,6 +10,7 @@ from runner_core import conformance, registry
 from support.processes import run
 
 OURS = [name for name, (entry, *_) in registry.installed().items() if entry.module.startswith("runner_")]
+OURS = [name for name in OURS if name not in ("cuda", "npu")]  # tests/accelerators has those
 WRONG_NUMBERS, OTHER_DRAFTS = "has the logprobs", "when it ran alone"
 
 

@@ -95,7 +95,7 @@ def held_by(shard, backend, keys, count):
     cache = backend.kv_cache(torch.full((1, 1, len(keys), keys.shape[2]), torch.nan), keys.shape[2], 6)
     backend.write_kv(cache, keys, None, shard.to_local(positions))
     starts, lengths = Lengths(torch.tensor([0, count])), Lengths(shard.held_below(torch.tensor([len(keys)])))
-    visible = shard.held_below(positions[-count:] + 1)
+    visible = Lengths(shard.held_below(positions[-count:] + 1))
     return cache, Sequences(starts, lengths, torch.zeros(1, 1, dtype=torch.int32), positions[-count:], visible)
 
 

@@ -1,7 +1,7 @@
 """The reference backend's operations on native kernels."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from attrs import field, frozen, validators
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from runner_backends.cpu import packing
 from runner_backends.cpu.library import Instructions, Library
-from runner_backends.reference.backend import ReferenceBackend, empty
+from runner_backends.reference.backend import ReferenceBackend
 from runner_graph import HostGraphPool
 from runner_graph.arena import Arena
 from runner_strategies import Activation, AnyWeight, GraphPool, PackedWeight, Packing, Weight
@@ -27,7 +27,7 @@ class CpuBackend(ReferenceBackend):
     """C kernels on packed weights, with graphs that replay in one native call."""
 
     Options = CpuOptions
-    default_packing: ClassVar[Packing] = "always"
+    default_packing: Packing = "always"
 
     def __init__(self, options: CpuOptions) -> None:
         super().__init__(options)
@@ -67,7 +67,7 @@ class CpuBackend(ReferenceBackend):
     def embed(self, ids: Tensor, weight: AnyWeight) -> Tensor:
         if not isinstance(weight, PackedWeight):
             return super().embed(ids, weight)
-        out = empty(*ids.shape, weight.inputs, dtype=weight.values.dtype)
+        out = self.empty(*ids.shape, weight.inputs, dtype=weight.values.dtype)
         self.library.launch("packed_embedding", out.flatten(0, -2), ids.flatten(), weight.values)
         return out
 
@@ -76,13 +76,13 @@ class CpuBackend(ReferenceBackend):
     ) -> Tensor:
         if not (isinstance(gate_up, PackedWeight) and isinstance(down, PackedWeight)):
             return super().experts(x, weights, ids, gate_up, down, shared)
-        order, starts = (empty(size, dtype=torch.int64) for size in (ids.numel(), len(down.values) + 1))
+        order, starts = (self.empty(size, dtype=torch.int64) for size in (ids.numel(), len(down.values) + 1))
         self.library.launch("sort_by_expert", order, starts, ids.flatten())
-        inner = empty(ids.numel(), 1, gate_up.outputs, dtype=x.dtype)
+        inner = self.empty(ids.numel(), 1, gate_up.outputs, dtype=x.dtype)
         self._multiply_packed(inner, x[:, None], gate_up, None, order, starts)
         inner = self.activate(inner, Activation.SILU, gated=True)
-        answers = empty(ids.numel(), 1, down.outputs, dtype=x.dtype)
+        answers = self.empty(ids.numel(), 1, down.outputs, dtype=x.dtype)
         self._multiply_packed(answers, inner, down, None, order, starts)
-        out = empty(*x.shape, dtype=x.dtype)
+        out = self.empty(*x.shape, dtype=x.dtype)
         self.library.launch("combine_experts", out, answers.view(*ids.shape, -1), weights, ids, shared)
         return out

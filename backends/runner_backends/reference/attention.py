@@ -11,7 +11,7 @@ def write_cache(cache: Tensor, x: Tensor, slots: Tensor) -> None:
 
 def read_cache(cache: Tensor, blocks: Tensor, start: int, end: int) -> Tensor:
     """[end - start, heads, size]. Block 0 is reserved, and stands in for what is not allocated."""
-    positions = torch.arange(start, end)
+    positions = torch.arange(start, end, device=cache.device)
     return cache[blocks[positions // cache.shape[2]].clamp(min=0), :, positions % cache.shape[2]]
 
 

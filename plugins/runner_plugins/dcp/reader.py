@@ -30,7 +30,7 @@ class ShardedReader:
             sequences,
             kv_lens=Lengths(held(lengths.device), None if lengths.known is None else held(lengths.known)),
             slots=self.shard.to_local(sequences.slots),
-            visible=held(positions + 1),
+            visible=Lengths(held(positions + 1)),
         )
 
     def _all_tokens(self, x: Tensor) -> Tensor:

@@ -37,5 +37,6 @@ def attach(plugin: AttentionPlugin, model: nn.Module, loader: Loader, **_: Any) 
             HeadSite(module.layer_name, module.head_size, module.head_size_v, scoring), loader.prepare
         )
         module.impl = _Impl(own[0], module.impl)  # type: ignore[assignment]
+        module.use_direct_call = True  # not through an opaque operator, as on CUDA
         layers += own
     return layers

@@ -80,11 +80,11 @@ class MLA(Attention):
 
     def make_layers(self, site: HeadSite | LatentSite, prepare: Prepare) -> list[CacheLayer]:
         assert isinstance(site, LatentSite)
-        weights = prepare_weights(site, prepare, fused=self.options.fused_prolog, expands=True)
+        weights = prepare_weights(site, self.backend, prepare, fused=self.options.fused_prolog, expands=True)
         if self.engine.decode_only:
             self.released_bytes += weights.prefill_only_bytes
             weights = evolve(weights, expansion=None)
-        return [MLALayer(site.name, self.backend, weights, site.scale, fused=self.options.fused_prolog)]
+        return MLALayer(site, self.backend, weights, fused=self.options.fused_prolog).caches
 
     def scratch_bytes(self) -> int:
         return 0 if self.engine.decode_only else max(map(self._prefill_scratch, self.served))

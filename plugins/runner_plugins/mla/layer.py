@@ -6,20 +6,33 @@ from torch import Tensor
 
 from runner_plugins.mla.metadata import MLAMetadata, PrefillPart, Span
 from runner_plugins.mla.weights import Prepared
-from runner_strategies import AnyWeight, Backend, CacheLayer, Partial, Scoring, Sequences
+from runner_strategies import AnyWeight, Backend, CacheLayer, LatentSite, Partial, Scoring, Sequences
+
+
+class RopePages(CacheLayer):
+    """The rope keys' own pages, for a backend that keeps them apart from the latents."""
+
+    def bind(self, pages: Tensor) -> None:
+        self.pages = pages
 
 
 class MLALayer(CacheLayer):
-    def __init__(self, name: str, backend: Backend, weights: Prepared, scale: float, *, fused: bool) -> None:
-        super().__init__(name)
+    def __init__(self, site: LatentSite, backend: Backend, weights: Prepared, *, fused: bool) -> None:
+        super().__init__(site.name)
+        self._rope = None if site.rope_name is None else RopePages(site.rope_name)
+        self.caches: list[CacheLayer] = [self] if self._rope is None else [self, self._rope]
         self.backend = backend
         self.weights = weights
         self.sizes = weights.sizes
-        self._scoring = Scoring(scale=scale)
+        self._scoring = Scoring(scale=site.scale)
         self._fused = fused
 
     def bind(self, pages: Tensor) -> None:
-        self._cache = self.backend.kv_cache(pages, self.sizes.rank + self.sizes.rope, self.sizes.rank)
+        rope_pages = None if self._rope is None else self._rope.pages
+        self._cache = self.backend.kv_cache(pages, self.sizes.rank + self.sizes.rope, self.sizes.rank, rope_pages)
+
+    def receive(self, blocks: Tensor) -> None:
+        self.backend.adopt_blocks(self._cache, blocks)
 
     def attend(self, hidden: Tensor, positions: Tensor, out: Tensor) -> None:
         """Fills `out`, [T, heads, value size]."""

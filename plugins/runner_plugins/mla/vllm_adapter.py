@@ -72,13 +72,17 @@ class LatentAttention(MultiHeadLatentAttentionWrapper):
         self.layers: Sequence[Any] = ()  # the plugin's
         LatentCache(self.cache_name, kv_lora_rank + qk_rope_head_dim, get_current_vllm_config())
 
-    def take_site(self, loader: Loader, dtype: torch.dtype) -> LatentSite:
+    def take_site(self, plugin: Attention, loader: Loader, config: VllmConfig) -> LatentSite:
         """Takes the weights out of vLLM's layers."""
-        parts = self.parts
+        parts, rope_name = self.parts, None
+        if plugin.backend.rope_apart:
+            LatentCache(self.cache_name, self.sizes.rank, config)
+            LatentCache(rope_name := f"{self.cache_name}.rope", self.sizes.rope, config)
         return LatentSite(
             name=self.cache_name,
+            rope_name=rope_name,
             sizes=self.sizes,
-            dtype=dtype,
+            dtype=plugin.engine.model.dtype,
             scale=self.scale,
             down=loader.take_weight(parts.fused_qkv_a_proj or parts.kv_a_proj_with_mqa),
             query_norm=parts.q_a_layernorm and loader.norm(parts.q_a_layernorm),
@@ -108,10 +112,10 @@ def latent_modules(model: nn.Module) -> Iterator[LatentAttention]:
     return (module for module in model.modules() if isinstance(module, LatentAttention))
 
 
-def attach(plugin: Attention, model: nn.Module, loader: Loader, **_: Any) -> list[CacheLayer]:
+def attach(plugin: Attention, model: nn.Module, loader: Loader, config: VllmConfig, **_: Any) -> list[CacheLayer]:
     for module in latent_modules(model):
         if not module.layers:
-            module.layers = plugin.make_layers(module.take_site(loader, plugin.engine.model.dtype), loader.prepare)
+            module.layers = plugin.make_layers(module.take_site(plugin, loader, config), loader.prepare)
     if released := plugin.stats().get("released_bytes"):
         logger.info("This node only decodes, so %d bytes of prefill weights were released.", released)
     return [layer for module in latent_modules(model) for layer in module.layers]

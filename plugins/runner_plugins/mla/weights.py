@@ -1,8 +1,8 @@
 """One layer's weights, as each path wants them."""
 
-from attrs import astuple, frozen
+from attrs import astuple, evolve, frozen
 
-from runner_strategies import AnyWeight, LatentProlog, LatentSite, LatentSizes, Prepare, Weight
+from runner_strategies import AnyWeight, Backend, LatentProlog, LatentSite, LatentSizes, Prepare, Weight
 
 
 @frozen(eq=False)
@@ -28,21 +28,25 @@ class Prepared:
         return sum(tensor.nbytes for weight in own for tensor in (weight.values, weight.scales) if tensor is not None)
 
 
-def prepare_weights(site: LatentSite, prepare: Prepare, *, fused: bool, expands: bool) -> Prepared:
+def prepare_weights(site: LatentSite, backend: Backend, prepare: Prepare, *, fused: bool, expands: bool) -> Prepared:
     """Changes nothing in `site`, and keeps of it only what a path reads."""
     sizes = site.sizes
     # Absorbing sums over what the checkpoint's scales run along, so these two are not kept at 8 bits.
     by_head = site.latent_up.dequantized().to(site.dtype).view(sizes.heads, -1, sizes.rank)
+    absorb = Weight(by_head[:, : sizes.plain].mT.contiguous(), use="per_head")
+    value_up = Weight(by_head[:, sizes.plain :].contiguous(), use="per_head")
     prolog = LatentProlog(
-        down=prepare(site.down, always_pack=fused),
+        down=site.down,
         query_norm=site.query_norm,
-        query_up=prepare(site.query_up, always_pack=fused),
-        absorb=prepare(Weight(by_head[:, : sizes.plain].mT.contiguous()), always_pack=fused),
+        query_up=site.query_up,
+        absorb=absorb,
         latent_norm=site.latent_norm,
         rotary=site.rotary,
         heads=sizes.heads,
     )
-    expansion = None
-    if expands:
-        expansion = Expansion(prepare(site.down), prepare(site.query_up), prepare(site.latent_up))
-    return Prepared(sizes, prolog, prepare(Weight(by_head[:, sizes.plain :].contiguous())), expansion)
+    if fused:
+        prolog = backend.prepare_prolog(prolog, prepare)
+    else:
+        prolog = evolve(prolog, down=prepare(site.down), query_up=prepare(site.query_up), absorb=prepare(absorb))
+    expansion = Expansion(prepare(site.down), prepare(site.query_up), prepare(site.latent_up)) if expands else None
+    return Prepared(sizes, prolog, prepare(value_up), expansion)

@@ -31,12 +31,8 @@ class SharingWriter:
         self, hidden: Tensor, positions: Tensor, prolog: LatentProlog, cache: KVCache, slots: Tensor
     ) -> tuple[Tensor, Tensor]:
         """The fused operation can only write to a cache, so it gets a small one of its own."""
-        _, heads, block_size, entry = cache.keys.shape
-        tokens, blocks = len(hidden), -(-len(hidden) // block_size)
-        staging = self.backend.kv_cache(
-            hidden.new_empty(blocks, heads, block_size, entry), entry, cache.values.shape[3]
-        )
-        in_order = torch.arange(tokens, device=hidden.device)
+        tokens = len(hidden)
+        staging, in_order = self.backend.scratch_cache(cache, tokens), torch.arange(tokens, device=hidden.device)
         result = self.inner.latent_prolog(hidden, positions, prolog, staging, in_order)
         self.write_kv(cache, self.backend.read_keys(staging, in_order, 0, tokens), None, slots)
         return result

@@ -30,8 +30,8 @@ class SFA(Attention):
     def make_layers(self, site: HeadSite | LatentSite, prepare: Prepare) -> list[CacheLayer]:
         assert isinstance(site, LatentSite)
         assert site.selection is not None
-        weights = prepare_weights(site, prepare, fused=self.options.fused_prolog, expands=False)
-        layer = SFALayer(site.name, self.backend, weights, site.scale, fused=self.options.fused_prolog)
+        weights = prepare_weights(site, self.backend, prepare, fused=self.options.fused_prolog, expands=False)
+        layer = SFALayer(site, self.backend, weights, fused=self.options.fused_prolog)
         layer.selection = site.selection
         layer.indexer = None if site.indexer is None else Indexer(site.indexer, self.backend, prepare)
-        return [layer] if layer.indexer is None else [layer, layer.indexer]
+        return layer.caches if layer.indexer is None else [*layer.caches, layer.indexer]

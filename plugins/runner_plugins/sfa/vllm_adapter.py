@@ -38,7 +38,7 @@ def attach(plugin: Attention, model: nn.Module, loader: Loader, config: VllmConf
             raise Refusal(f"{module.cache_name} shares an index, but no layer before it on this rank makes one")
         if not module.layers:
             site = evolve(
-                module.take_site(loader, plugin.engine.model.dtype),
+                module.take_site(plugin, loader, config),
                 indexer=None if module.shares_index else _take_indexer(module.parts, loader, config),
                 selection=module.parts.topk_indices_buffer.zero_(),  # touched now, so that it counts as in use
             )

@@ -1,0 +1,3 @@
+from runner_backends.cuda.backend import CudaBackend
+
+__all__ = ["CudaBackend"]

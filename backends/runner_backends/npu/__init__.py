@@ -1,0 +1,3 @@
+from runner_backends.npu.backend import NpuBackend
+
+__all__ = ["NpuBackend"]

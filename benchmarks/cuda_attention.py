@@ -1,0 +1,75 @@
+"""The cuda backend's attention beside PyTorch's fastest for the same shapes. Needs a GPU, torch and Triton only."""
+
+from contextlib import suppress
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from triton.testing import do_bench
+
+from runner_backends.cuda import CudaBackend
+from runner_strategies import Lengths, Scoring, Sequences
+
+BLOCK = 64
+GQA, MLA = (32, 8, 128, 128), (128, 1, 576, 512)  # heads, KV heads, key size, value size
+WORKLOADS = [  # name, sizes, requests, new tokens, context
+    ("GQA decode", GQA, 1, 1, 131_072),
+    ("GQA decode", GQA, 32, 1, 32_768),
+    ("GQA decode", GQA, 128, 1, 2048),
+    ("GQA prefill", GQA, 1, 4096, 4096),
+    ("MLA decode", MLA, 32, 1, 8192),
+]
+randn = partial(torch.randn, dtype=torch.bfloat16, device="cuda")
+
+
+def milliseconds(function):
+    """Replayed from a graph, as in a step."""
+    function()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        function()
+    return do_bench(graph.replay, return_mode="median")
+
+
+def bandwidth():
+    """Bytes read in a millisecond by a plain sum."""
+    memory = randn(1 << 31)
+    return memory.nbytes / milliseconds(memory.sum)
+
+
+def pytorch_best(query, keys, values, scale):
+    """On keys that lie in one piece, which spares it the block table."""
+    times, causal = {}, query.shape[2] > 1
+    if not causal:  # the heads of a group become the queries of one
+        query = query.view(len(query), keys.shape[1], -1, query.shape[3])
+    attend = partial(
+        F.scaled_dot_product_attention, query, keys, values, is_causal=causal, scale=scale, enable_gqa=causal
+    )
+    for backend in (SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION):
+        with suppress(RuntimeError), sdpa_kernel(backend):
+            times[backend.name] = milliseconds(attend)
+    return min(times.items(), key=lambda item: item[1], default=("none", torch.nan))
+
+
+def measure(backend, sizes, requests, new, context):
+    heads, kv_heads, key_size, value_size = sizes
+    blocks, scoring = requests * context // BLOCK, Scoring(scale=key_size**-0.5)
+    pages = randn(blocks + 1, kv_heads, BLOCK, key_size if key_size > value_size else 2 * key_size)
+    cache, query = backend.kv_cache(pages, key_size, value_size), randn(requests * new, heads, key_size)
+    table = (torch.randperm(blocks, device="cuda") + 1).int().view(requests, -1)
+    starts, lengths = torch.arange(requests + 1, device="cuda") * new, torch.full((requests,), context, device="cuda")
+    sequences = Sequences(Lengths(starts), Lengths(lengths), table, starts)
+    ours = milliseconds(lambda: backend.paged_attention(query, cache, sequences, scoring))
+    keys, values = (part[table].transpose(1, 2).flatten(2, 3).contiguous() for part in (cache.keys, cache.values))
+    by_head = query.view(requests, new, heads, key_size).transpose(1, 2).contiguous()
+    return ours, *pytorch_best(by_head, keys, values, scoring.scale), pages[1:].nbytes
+
+
+if __name__ == "__main__":
+    backend, limit = CudaBackend(None), bandwidth()
+    print(f"{torch.cuda.get_device_name()}: {limit / 1e6:.0f} GB/s measured\n")
+    print("| Workload | Requests | Context | ms | PyTorch, ms | Ratio | Of the bandwidth |\n" + "|---" * 7 + "|")
+    for name, sizes, requests, new, context in WORKLOADS:
+        ours, peer, theirs, size = measure(backend, sizes, requests, new, context)
+        cells = name, requests, context, f"{ours:.3f}", f"{theirs:.3f} ({peer})", f"{theirs / ours:.2f}x"
+        print("|", " | ".join(map(str, cells)), f"| {size / ours / limit:.0%} |")

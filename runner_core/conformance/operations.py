@@ -1,0 +1,234 @@
+"""A backend's operations at the sizes of real models, each against the reference backend in float32."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from attrs import evolve
+from torch import Tensor
+
+from runner_core.packing import Packer
+from runner_graph.buffers import map_tensors
+from runner_strategies import (
+    Activation,
+    Backend,
+    Choice,
+    KVCache,
+    LatentProlog,
+    Lengths,
+    Norm,
+    Rotary,
+    Routing,
+    Scoring,
+    Sequences,
+    Weight,
+)
+
+BLOCK, PADDING = 128, 2
+REQUESTS = (1, 300), (0, 0), (3, 127), (5, 0)  # new tokens, and tokens before them; one request is padding
+TOKENS = sum(new for new, _ in REQUESTS)
+TOLERANCES = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}  # of the largest value
+EIGHT_BIT_TOLERANCE = 6e-2  # a backend may quantise activations too
+
+
+class Bench:
+    """Seeded operands on one backend. Both sides get numbers that `rounding` holds exactly."""
+
+    def __init__(self, backend: Backend, dtype: torch.dtype, rounding: torch.dtype) -> None:
+        self.backend, self.dtype, self._rounding = backend, dtype, rounding
+        self.prepare = Packer(backend, "always").prepare
+        self._random = torch.Generator().manual_seed(0)
+
+    def on_device(self, tree: Any) -> Any:
+        return map_tensors(tree, lambda tensor: tensor.to(self.backend.device))
+
+    def noise(self, *shape: int, scale: float = 1.0) -> Tensor:
+        values = (torch.randn(shape, generator=self._random) * scale).to(self._rounding)
+        return values.to(self.backend.device, self.dtype)
+
+    def weight(self, outputs: int, inputs: int, matrices: int = 1, eight_bit: bool = False) -> Weight:
+        if not eight_bit:
+            return Weight(self.noise(matrices, outputs, inputs, scale=inputs**-0.5))
+        values = self.noise(matrices, outputs, inputs, scale=40).clamp(-127, 127).to(torch.int8)
+        return Weight(values, self.noise(matrices, outputs, 1).float().abs() / 40 / inputs**0.5, (1, inputs))
+
+    def norm(self, size: int) -> Norm:
+        return Norm(self.noise(size).float(), 1e-6)
+
+    def rotary(self, size: int, interleaved: bool) -> Rotary:
+        angles = torch.arange(3 * BLOCK)[:, None] * 1000 ** -torch.linspace(0, 1, size // 2)
+        table = torch.cat([angles.cos(), angles.sin()], dim=1).to(self._rounding)
+        return Rotary(table.to(self.backend.device, self.dtype), interleaved)
+
+    def cache(self, heads: int, key_size: int, value_size: int, latent: bool) -> KVCache:
+        def pages(size: int) -> Tensor:
+            return torch.zeros(3 * len(REQUESTS) + 1, heads, BLOCK, size, dtype=self.dtype, device=self.backend.device)
+
+        if latent and self.backend.rope_apart and key_size > value_size:
+            return self.backend.kv_cache(pages(value_size), key_size, value_size, pages(key_size - value_size))
+        return self.backend.kv_cache(pages(key_size if latent else key_size + value_size), key_size, value_size)
+
+    def sequences(self) -> tuple[Sequences, Tensor]:
+        """With a slot and a position for every cached token, and then for padding. The last block is in use."""
+        table = torch.arange(3 * len(REQUESTS), 0, -1, dtype=torch.int32).view(-1, 3)
+        lengths = torch.tensor([sum(request) for request in REQUESTS])
+        rows, positions = (
+            torch.arange(len(lengths)).repeat_interleave(lengths),
+            torch.cat(list(map(torch.arange, lengths))),
+        )
+        slots = torch.cat([table[rows, positions // BLOCK] * BLOCK + positions % BLOCK, torch.full((PADDING,), -1)])
+        starts = torch.tensor([0, *(new for new, _ in REQUESTS)]).cumsum(0)
+        sequences = Sequences(Lengths(starts), Lengths(lengths), table, slots)
+        return self.on_device(sequences), self.on_device(
+            torch.cat([positions, torch.zeros(PADDING, dtype=torch.int64)])
+        )
+
+    def filled(self, heads: int, key_size: int, value_size: int, latent: bool) -> tuple[KVCache, Sequences]:
+        cache, (sequences, _) = self.cache(heads, key_size, value_size, latent), self.sequences()
+        keys, values = (self.noise(len(sequences.slots), heads, size) for size in (key_size, value_size))
+        self.backend.write_kv(cache, keys, None if latent else values, sequences.slots)
+        return cache, sequences
+
+
+def _written_keys(bench: Bench, latent: bool) -> list[Tensor]:
+    cache, sequences = bench.filled(1, 576, 512, True) if latent else bench.filled(2, 128, 128, False)
+    return [bench.backend.read_keys(cache, sequences.block_table[0], 100, 301)]
+
+
+def _paged(bench: Bench, sizes: tuple[int, int, int], shard: bool = False, **scoring: Any) -> list[Tensor]:
+    cache, sequences = bench.filled(*sizes, latent=sizes[1] > sizes[2])
+    if shard:
+        seen = torch.tensor([150, 60, 61, 61, 0, 0, 1, 2, 2, *[0] * PADDING])
+        sequences = evolve(sequences, visible=Lengths(bench.on_device(seen)))
+    query = bench.noise(TOKENS + PADDING, 8, sizes[1])
+    result = bench.backend.paged_attention(query, cache, sequences, Scoring(scale=sizes[1] ** -0.5, **scoring))
+    return [result.out[:TOKENS], *[result.lse[:TOKENS].clamp(min=-20) for _ in range(shard)]]
+
+
+def _expanded(bench: Bench) -> list[Tensor]:
+    backend, query = bench.backend, bench.noise(20, 2, 192)
+    parts = [
+        backend.attention(query, bench.noise(n, 2, 192), bench.noise(n, 2, 128), Scoring(scale=0.07, causal=causal))
+        for n, causal in ((20, True), (70, False))
+    ]
+    merged = backend.merge(*parts)
+    return [merged.out, merged.lse]
+
+
+def _indexer(bench: Bench, with_scores: bool) -> list[Tensor]:
+    """Near ties may fall either way, so it is judged by the scores of what it selects."""
+    backend, count = bench.backend, 32
+    cache, sequences = bench.filled(1, 128, 128, True)
+    query, gains = bench.noise(TOKENS + PADDING, 16, 128), bench.noise(TOKENS + PADDING, 16)
+    selected = torch.empty(len(query), count, dtype=torch.int32, device=backend.device)
+    scores = torch.empty_like(selected, dtype=torch.float32) if with_scores else None
+    backend.select_tokens(query, gains, cache, sequences, selected, scores)
+    rows, found = [row for row, (new, _) in enumerate(REQUESTS) for _ in range(new)], []
+    for token, row in enumerate(rows):
+        keys = backend.read_keys(cache, sequences.block_table[row], 0, 3 * BLOCK)[selected[token].long(), 0]
+        own = gains[token].float() @ (query[token].float() @ keys.float().T).relu()
+        found.append(own.masked_fill(selected[token] < 0, -200))
+    results = [torch.stack(found), *([] if scores is None else [scores[:TOKENS].clamp(min=-200)])]
+    return [(selected[:TOKENS] < 0).float(), *(result.sort().values for result in results)]
+
+
+def _sparse(bench: Bench) -> list[Tensor]:
+    cache, sequences = bench.filled(1, 576, 512, True)
+    ends = torch.tensor([before + index + 1 for new, before in REQUESTS for index in range(new)] + [0] * PADDING)
+    selected = (ends[:, None] - 1 - 3 * torch.arange(32)).clamp(min=-1).int()
+    query, scoring = bench.noise(len(ends), 8, 576), Scoring(scale=0.04)
+    result = bench.backend.paged_attention(query, cache, sequences, scoring, selected=bench.on_device(selected))
+    return [result.out[:TOKENS]]
+
+
+def _prolog(bench: Bench) -> list[Tensor]:
+    """Judged through attention, since a backend may order the rope lanes as it likes."""
+    backend, cache, (sequences, positions) = bench.backend, bench.cache(1, 576, 512, True), bench.sequences()
+    plain = LatentProlog(
+        down=bench.weight(1536 + 576, 1024),
+        query_norm=bench.norm(1536),
+        query_up=bench.weight(2 * 192, 1536),
+        absorb=evolve(bench.weight(512, 128, 2), use="per_head"),
+        latent_norm=bench.norm(512),
+        rotary=bench.rotary(64, True),
+        heads=2,
+    )
+    prolog, hidden = backend.prepare_prolog(plain, bench.prepare), bench.noise(len(positions), 1024)
+    query, source = backend.latent_prolog(hidden, positions, prolog, cache, sequences.slots)
+    return [source, backend.paged_attention(query[:TOKENS], cache, sequences, Scoring(scale=0.05)).out]
+
+
+def _rows(bench: Bench) -> list[Tensor]:
+    backend, x, norm = bench.backend, bench.noise(5, 256), bench.norm(256)
+    results = [backend.normalize(x, norm), *backend.add_normalize(x, bench.noise(5, 256), norm)]
+    results += [backend.activate(x, activation, gated=True) for activation in Activation]
+    for interleaved in (False, True):
+        heads = bench.noise(5, 2, 128)
+        backend.rotate(heads, torch.arange(5, device=backend.device) * 70, bench.rotary(64, interleaved))
+        results.append(heads.flatten(0, 1).float() @ heads.flatten(0, 1).float().T)
+    return results
+
+
+def _products(bench: Bench, eight_bit: bool) -> list[Tensor]:
+    backend, x, weight = bench.backend, bench.noise(9, 256), partial(bench.weight, eight_bit=eight_bit)
+    local_ids = torch.tensor([-1] * 8 + list(range(8)))
+    routing = Routing(top_k=3, sigmoid=True, groups=4, top_groups=2, renormalize=True, scale=2.5, local_ids=local_ids)
+    routing = evolve(bench.on_device(routing), bias=bench.noise(16, scale=0.1).float())
+    routed = backend.route(bench.noise(9, 16).float(), routing)
+    gate_up, down = bench.prepare(weight(128, 256, 8)), bench.prepare(weight(256, 64, 8))
+    return [
+        backend.linear(x, bench.prepare(weight(96, 256)), bench.noise(96).float()),
+        backend.experts(x, *routed, gate_up, down, bench.noise(9, 256)),
+    ]
+
+
+def _sampling(bench: Bench) -> list[Tensor]:
+    logits, rows = bench.noise(6, 1000, scale=3).float(), torch.arange(6)
+    top_p, min_p = torch.tensor([[1, 1, 0.8, 1, 0.5, 1], [0, 0, 0, 0.1, 0, 0]])
+    top_k = torch.tensor([1000, 20, 1000, 1000, 50, 1000])
+    choice = bench.on_device(Choice(rows / 4, top_k, top_p, min_p, (rows - 3) * 7**20, rows + 5))
+    bench.backend.truncate(logits, choice)
+    return [logits.isfinite().float(), torch.nn.functional.one_hot(bench.backend.pick(logits, choice), 1000).float()]
+
+
+GQA, LATENT = (2, 128, 128), (1, 576, 512)
+# Ascend's documentation and its practice disagree on the three that name an option or a slot.
+CHECKS: dict[str, Callable[[Bench], list[Tensor]]] = {
+    "a cache write with negative slots": partial(_written_keys, latent=False),
+    "a latent cache write with negative slots": partial(_written_keys, latent=True),
+    "paged attention over packed queries (see the option paged_attention)": partial(_paged, sizes=GQA),
+    "paged attention with a window and a soft cap": partial(_paged, sizes=(2, 64, 64), window=50, soft_cap=2.0),
+    "paged attention over a share, with log-sum-exp": partial(_paged, sizes=GQA, shard=True),
+    "latent attention": partial(_paged, sizes=LATENT),
+    "latent attention with log-sum-exp (see the option latent_lse)": partial(_paged, sizes=LATENT, shard=True),
+    "expanded attention, merged": _expanded,
+    "the indexer": partial(_indexer, with_scores=False),
+    "the indexer with scores": partial(_indexer, with_scores=True),
+    "sparse attention": _sparse,
+    "the latent prolog": _prolog,
+    "norms, activations and rope": _rows,
+    "linear layers and experts": partial(_products, eight_bit=False),
+    "8-bit linear layers and experts": partial(_products, eight_bit=True),
+    "sampling": _sampling,
+}
+
+
+@torch.inference_mode()
+def wrong_operations(backend: Backend, reference: Backend) -> Iterator[str]:
+    """In the backend's first type, and in float16."""
+    for dtype in dict.fromkeys([backend.dtypes[0], torch.float16]):
+        for name, check in CHECKS.items():
+            tolerance = EIGHT_BIT_TOLERANCE if name.startswith("8-bit") else TOLERANCES[dtype]
+            try:
+                results = zip(
+                    check(Bench(backend, dtype, dtype)), check(Bench(reference, torch.float32, dtype)), strict=True
+                )
+                errors = [
+                    (ours.cpu() - theirs).abs().max() / theirs.abs().max().clamp(min=1) for ours, theirs in results
+                ]
+            except Exception as error:
+                yield f"{name}, in {dtype}: {type(error).__name__}: {error}"
+                continue
+            if not (worst := torch.stack(errors).max()) <= tolerance:
+                yield f"{name}, in {dtype}: off by {float(worst):.2g} of the largest value"

@@ -1,0 +1,184 @@
+"""The npu backend's own code on an emulated device. No result here comes from Ascend hardware."""
+
+import functools
+import os
+
+import pytest
+import torch
+
+import ascend
+import runner_core
+from ascend import wheel
+from ascend.runtime import Device, Hang
+from runner_core import conformance
+from runner_strategies import PackedWeight
+from support.checkpoints import tiny
+from support.drafters import mtp
+from support.engines import engine, greedy, refused
+from support.oracle import assert_as_close_as_transformers, errors_against_float32, prompts
+from support.quantized import quantized
+from support.ranks import apart, spread
+from support.transfers import connector, decode_profile
+
+FLAGS = {"dtype": "bfloat16", "block_size": 128, "max_model_len": 384, "max_num_batched_tokens": 192, "max_num_seqs": 4}
+NPU = {"backend": "npu", "graph": {"sizes": [1, 4]}}
+# The least that the fused operators take. Every expert is chosen, or rounding would flip near ties.
+DEEPSEEK = {"hidden_size": 1024, "q_lora_rank": 1536, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "v_head_dim": 128}
+DEEPSEEK |= {"qk_rope_head_dim": 64, "n_routed_experts": 4, "num_experts_per_tok": 4, "n_group": 1, "topk_group": 1}
+SPARSE = {**DEEPSEEK, "index_head_dim": 128, "index_topk": 256}
+INPUTS = prompts(1, 125, 200)
+
+
+def emulated(test):
+    @functools.wraps(test)
+    def inside(**arguments):
+        ascend.install()
+        test(**arguments)
+
+    @functools.wraps(test)
+    def outside(**arguments):
+        wheel.contents()  # while there is still a network
+        apart(inside)(**arguments)
+
+    return outside
+
+
+def calls(e):
+    return e.on_ranks(lambda _: Device.current.calls)[0]
+
+
+@emulated
+def test_the_conformance_kit():
+    runner_core.check(backend="npu")
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes", "operators"),
+    [
+        ("qwen3", {"head_dim": 128}, {"gqa, TND", "npu_mrope", "npu_swiglu", "npu_add_rms_norm"}),
+        ("gemma2", {}, {"npu_scatter_pa_kv_cache"}),
+        ("deepseek_v3", DEEPSEEK, {"latent, TND_NTD", "npu_mla_prolog_v3", "npu_gather_pa_kv_cache"}),
+        ("deepseek_v32", SPARSE, {"npu_lightning_indexer", "npu_sparse_flash_attention", "npu_moe_gating_top_k"}),
+    ],
+    ids=["gqa", "composed", "mla", "sfa"],
+)
+@emulated
+def test_through_vllm(family, sizes, operators):
+    pair = mtp(family, **sizes) if "deepseek" in family else None
+    target, oracle = (pair.target, pair.oracle) if pair else [tiny(family, **sizes)] * 2
+    with engine(target, pair.profile(tokens=2, update="host_params", **NPU) if pair else NPU, **FLAGS) as e:
+        outputs = e.generate(INPUTS[::-1], greedy(6))
+        assert_as_close_as_transformers(oracle, outputs, torch.bfloat16)
+        assert operators <= set(calls(e))
+        assert e.stats["graph_replays"] > 0
+        assert bool(e.stats["draft_graph_replays"]) == bool(e.stats["drafted"]) == bool(pair)
+    assert len(Device.current.workspaces) == {"qwen3": 1, "deepseek_v3": 2}.get(family, 0)  # one for each model
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes", "layout"),
+    [("deepseek_v3", DEEPSEEK, {"tp": 2, "dcp": 2, "ep": True}), ("deepseek_v32", SPARSE, {"pcp": 2, "dcp": 2})],
+    ids=["mla", "sfa"],
+)
+@emulated
+def test_context_parallelism_over_gloo(family, sizes, layout):
+    with spread(tiny(family, **sizes), NPU, layout, **FLAGS) as e:
+        assert_as_close_as_transformers(tiny(family, **sizes), e.generate(INPUTS[:2], greedy(5)), torch.bfloat16)
+        assert ("latent, TND, lse" in calls(e)) == (family == "deepseek_v3")
+        assert "npu_attention_update" in calls(e)
+
+
+@pytest.mark.parametrize(
+    ("variable", "policy", "expected"),
+    [
+        (None, None, (True, False)),
+        ("0", None, (False, False)),
+        ("2", None, (True, True)),
+        ("2", "never", (False, False)),
+    ],
+)
+@emulated
+def test_w8a8_and_which_weights_are_nz(variable, policy, expected):
+    os.environ.update({"VLLM_ASCEND_ENABLE_NZ": variable} if variable else {})
+    stored, restored = quantized(tiny("qwen3_moe", head_dim=128, num_experts_per_tok=6), "w8a8")
+    with engine(stored, NPU | ({"weights": {"packing": policy}} if policy else {}), **FLAGS) as e:
+        errors, _ = errors_against_float32(restored, e.generate(prompts(20), greedy(6)), torch.bfloat16)
+        assert errors.abs().mean() < 0.1  # activations are quantised too
+        assert {"npu_quant_matmul", "npu_dynamic_quant", "npu_grouped_matmul"} <= set(calls(e))
+        model = e.worker.get_model()
+        head, table = (layer.quant_method.linear.operand for layer in (model.lm_head, model.model.embed_tokens))
+        weights = model.model.layers[0].mlp.experts.down, head, table
+        assert tuple(weight.values.data_ptr() in Device.current.nz for weight in weights) == (*expected, False)
+
+
+@pytest.mark.parametrize("policy", ["never", "always"])
+@emulated
+def test_the_prolog_is_always_nz_and_the_value_projection_and_float32_never(policy):
+    with engine(tiny("deepseek_v3", **DEEPSEEK), {**NPU, "weights": {"packing": policy}}, **FLAGS) as e:
+        weights, backend = e.runner.target.model.layers[0].weights, e.runner.selection.backend
+        assert isinstance(weights.prolog.query_up, PackedWeight)
+        assert not isinstance(weights.value_up, PackedWeight)
+        exact = type(weights.value_up)(torch.ones(1, 16, 16))
+        assert backend.pack(exact) is exact
+
+
+@emulated
+def test_a_decode_node_converts_what_it_receives_to_nz(tmp_path):
+    model, flags = tiny("deepseek_v3", **DEEPSEEK), {**FLAGS, "enable_prefix_caching": False}
+    with engine(model, NPU, kv_transfer_config=connector(tmp_path, "kv_producer"), **flags) as e:
+        e.generate(prompts(140), greedy(1))
+    profile = decode_profile({**NPU, "strategies": {}, "plugins": {"npu": {"kv_nz": True}}})
+    with engine(model, profile, kv_transfer_config=connector(tmp_path, "kv_consumer"), **flags) as e:
+        outputs = e.generate(prompts(140, 9), greedy(6))
+        assert e.runner.target.model.layers[0]._cache.is_nz
+    assert outputs[0].num_cached_tokens == 139
+    assert_as_close_as_transformers(model, outputs, torch.bfloat16)
+
+
+@emulated
+def test_what_it_cannot_do_is_refused():
+    model = tiny("llama")
+    refused("set --dtype bfloat16", model, NPU, **{**FLAGS, "dtype": "float32"})
+    refused("needs --block-size 128", model, NPU, **{**FLAGS, "block_size": 16})
+    refused("like host_params", model, {**NPU, "strategies": {"graph_update": "static_buffers"}}, **FLAGS)
+    refused("kv_nz is for a decode node", model, {**NPU, "plugins": {"npu": {"kv_nz": True}}}, **FLAGS)
+    refused("not FP8", quantized(model, "block_fp8")[0], NPU, **FLAGS)
+    os.environ["VLLM_ASCEND_ENABLE_NZ"] = "yes"
+    refused("must be 0, 1 or 2", model, NPU, **FLAGS)
+
+
+def test_without_torch_npu_it_says_what_is_missing():
+    refused("needs the npu extra and CANN", tiny("llama"), NPU, **FLAGS)
+
+
+@emulated
+def test_the_check_names_the_option_for_a_device_that_follows_the_documentation():
+    real = ascend.attention.fused_infer_attention
+
+    def documented(*operands, **settings):
+        assert not ("query_rope" in settings and settings.get("softmax_lse_flag"))
+        return real(*operands, **settings)
+
+    ascend.attention.fused_infer_attention, conformance.SCHEDULES = documented, 0
+    with pytest.raises(AssertionError, match="see the option latent_lse"):
+        runner_core.check(backend="npu")
+    runner_core.check(profile={"backend": "npu", "plugins": {"npu": {"latent_lse": False, "paged_attention": False}}})
+
+
+@emulated
+def test_the_stand_in_notices_a_missing_wait():
+    ascend.runtime.Stream.wait_stream = lambda *_: None
+    with engine(tiny("qwen3", head_dim=128), NPU, **FLAGS) as e, pytest.raises(Hang, match="without waiting"):
+        e.generate(prompts(3))
+
+
+@emulated
+def test_our_platform_asks_for_blocks_of_128():
+    from vllm import EngineArgs
+
+    from runner_core.bridge.npu_platform import NpuPlatform
+
+    config = EngineArgs(tiny("llama"), skip_tokenizer_init=True).create_engine_config()
+    NpuPlatform.apply_config_platform_defaults(config)
+    NpuPlatform.update_block_size_for_backend(config)
+    assert config.cache_config.block_size == 128

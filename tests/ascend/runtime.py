@@ -1,0 +1,172 @@
+"""Streams, events and ACL graphs. It computes at once, and raises where a device would hang or misread."""
+
+import importlib.machinery
+import types
+from collections import Counter
+from contextlib import contextmanager
+
+import torch
+
+from runner_backends.reference.memory import host_memory
+from runner_graph import HostGraphPool
+from runner_graph.host import recording, unrecorded
+
+
+class Hang(AssertionError):
+    pass
+
+
+class Stream:
+    def __init__(self):
+        self.waited_after = -1  # this many replays
+
+    def wait_stream(self, other):
+        assert other is not self
+        self.waited_after = Device.current.replays
+
+
+class Event:
+    def record(self):
+        pass
+
+    def synchronize(self):
+        Device.current.synchronize()
+
+
+class ExternalEvent:
+    """A graph stops at its wait until another stream records it."""
+
+    def __init__(self):
+        self.steps, self.graph = [], None
+
+    def wait(self, stream):
+        self.steps.append("wait")
+        self.graph = Device.current.capturing
+        self.graph.events.append(self)
+
+    def reset(self, stream):
+        self.steps.append("reset")
+
+    def record(self, stream):
+        device = Device.current
+        if stream.waited_after != device.replays - 1:
+            raise Hang("an event was recorded without waiting for the replay before")
+        assert device.stalled is self.graph, "the stand-in knows only updates that follow their replay"
+        self.graph.unrecorded.remove(self)
+        device.proceed()
+
+
+class Task:
+    """A launch whose arguments, host lists included, stay as they were until an update."""
+
+    def __init__(self, stream, call):
+        self.stream, self.call = stream, call
+
+    def run(self):
+        self.call()
+
+
+class NPUGraph:
+    def __init__(self):
+        self.events, self.unrecorded, self.recorded = [], set(), None
+
+    def replay(self):
+        device = Device.current
+        device.synchronize()
+        device.replays += 1
+        device.stalled, self.unrecorded = self, set(self.events)
+        device.proceed()
+
+
+class Device:
+    current = None
+
+    def __init__(self):
+        Device.current = self
+        self.calls = Counter()  # by operator, and for attention by its route too
+        self.nz = set()  # addresses of weights that were cast
+        self.workspaces = set()  # addresses
+        self.replays, self.stalled = 0, None
+        self.capturing, self.updating, self.update_stream = None, None, None
+        self._stream, self._pools = Stream(), []
+        self.config = types.SimpleNamespace(allow_internal_format=False)
+
+    def proceed(self):
+        if not self.stalled.unrecorded:
+            graph, self.stalled = self.stalled, None
+            graph.recorded.replay()
+
+    def synchronize(self):
+        if self.stalled:
+            raise Hang("a replay still waits for an event that nobody recorded")
+
+    def is_available(self):
+        return True
+
+    def empty_cache(self):
+        pass
+
+    def mem_get_info(self):
+        return 1 << 30, host_memory().total
+
+    def memory_reserved(self):
+        return sum(pool.size for pool in self._pools)
+
+    def current_stream(self):
+        return self._stream
+
+    @contextmanager
+    def stream(self, stream):
+        before, self._stream = self._stream, stream
+        try:
+            yield
+        finally:
+            self._stream = before
+
+    def graph_pool_handle(self):
+        self._pools.append(HostGraphPool())
+        return self._pools[-1]
+
+    @contextmanager
+    def graph(self, graph, pool, stream, auto_dispatch_capture=False, capture_error_mode="global"):
+        assert stream is not self._stream, "the default stream cannot be captured"
+        self.capturing = graph
+        with self.stream(stream), pool.record() as graph.recorded:
+            yield
+        self.capturing = None
+
+    def graph_task_group_begin(self, stream):
+        assert self.capturing.events[-1].steps == ["wait", "reset"], "a task must follow its event's wait and reset"
+        self._nodes_before = len(recording()._nodes)
+
+    def graph_task_group_end(self, stream):
+        nodes = recording()._nodes
+        assert len(nodes) == self._nodes_before + 1, "a task group holds one launch"
+        task = Task(stream, nodes.pop()[1])
+        nodes.append((False, task.run))
+        return task
+
+    def graph_task_update_begin(self, stream, task):
+        assert stream is self._stream, "the launch would go to another stream"
+        assert stream is not task.stream, "the update stream must not be the capture stream"
+        if (self.update_stream or stream) is not stream:
+            raise Hang("two update streams deadlock")
+        self.updating, self.update_stream = task, stream
+
+    def graph_task_update_end(self, stream):
+        assert self.updating is None, "an update must reissue its launch"
+
+    def weak(self, tensor):
+        with unrecorded():
+            return next((pool.weak(tensor) for pool in self._pools if pool.holds(tensor)), tensor)
+
+
+def torch_npu_module(device):
+    torch.Tensor.npu = torch.Tensor.pin_memory = lambda tensor: tensor
+    npu = types.ModuleType("torch_npu.npu")
+    vars(npu).update({name: getattr(device, name) for name in vars(Device) if not name.startswith("_")})
+    vars(npu).update({kind.__name__: kind for kind in (Stream, Event, ExternalEvent, NPUGraph)}, config=device.config)
+    module = types.ModuleType("torch_npu")
+    module.__spec__ = importlib.machinery.ModuleSpec("torch_npu", None)
+    module.npu, module._C = npu, types.SimpleNamespace(_weak_ref_tensor=device.weak)
+    return module

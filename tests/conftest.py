@@ -14,6 +14,7 @@ os.environ.update(
     PYTORCH_NVML_BASED_CUDA_CHECK="1",
 )
 os.environ.pop("RUNNER_PROFILE", None)
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side, and OpenMP's threads do not survive a fork
 
 import pytest
 from hypothesis import settings

@@ -9,6 +9,7 @@ from vllm import LLM, EngineArgs, SamplingParams
 from vllm.sampling_params import RequestOutputKind
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+from runner_core.bridge import cuda_platform
 from runner_core.bridge.arguments import engine_args
 from runner_core.bridge.traits import select
 from runner_strategies import Refusal
@@ -43,7 +44,8 @@ def serve(model: str, profile: str | None, flags: Sequence[str]) -> None:
     parsed.host = parsed.host or "127.0.0.1"
     arguments = engine_args(profile, **{**_given(parsed, parser.parse_args(["serve", model])), "model": model})
     # Here a refusal is one line; in the engine's process it would be a traceback.
-    select(EngineArgs(**arguments).create_engine_config())
+    cuda_platform.adopt(config := EngineArgs(**arguments).create_engine_config())
+    select(config)
     parsed.middleware = [*parsed.middleware, "runner_core.bridge.metrics.RunnerMetrics"]
     vars(parsed).update(arguments)
     command.validate(parsed)

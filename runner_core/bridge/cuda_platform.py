@@ -5,6 +5,7 @@ from importlib import import_module
 from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
 from vllm.distributed import parallel_state
 from vllm.model_executor.models import ModelRegistry
+from vllm.platforms import current_platform
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
 from runner_core.bridge import quantization
@@ -21,12 +22,17 @@ GENERIC_MODELS = {
 
 
 def adopt(config: VllmConfig) -> None:
-    """Does what our own platforms do while the configuration is made."""
+    """Does what our own platforms do while the configuration is made. Elsewhere it does nothing."""
+    if not current_platform.is_cuda():
+        return
     if (scheduler := needed_scheduler(config)) and not config.scheduler_config.scheduler_cls:
         raise Refusal(f"on vLLM's CUDA platform, these flags also need --scheduler-cls {scheduler}")
     compilation = config.compilation_config
     compilation.mode, compilation.cudagraph_mode = CompilationMode.NONE, CUDAGraphMode.NONE
     compilation.custom_ops, compilation.ir_enable_torch_wrap = ["all"], False
+    config.kernel_config.moe_backend = "triton"  # others rearrange the experts' weights as they load
+    if config.parallel_config._all2all_backend_auto_one_sided:  # vLLM's choice, not the user's
+        config.parallel_config.all2all_backend = "allgather_reducescatter"
     parallel_state.set_custom_all_reduce(False)
 
     if config.attention_config.backend in (None, AttentionBackendEnum.CUSTOM):  # another is refused

@@ -58,8 +58,10 @@ def _misfits(model: ModelConfig, parallel: ParallelConfig, layout: Layout) -> It
 
     yield from indivisible("num_attention_heads", tensor, flag)
     yield from indivisible("intermediate_size", tensor, flag, block)
-    if not model.use_mla and tensor % model.get_total_num_kv_heads():
+    if not model.use_mla and tensor < model.get_total_num_kv_heads():
         yield from indivisible("num_key_value_heads", tensor, flag)
+    elif not model.use_mla and (heads := model.get_total_num_kv_heads()) and tensor % heads:
+        yield f"{tensor} ranks ({flag}) cannot share its {heads} KV heads evenly"
     if model.is_moe:
         ranks, flags = tensor * layout.data * layout.prefill_context, "tensor x data x prefill context"
         if not parallel.enable_expert_parallel:

@@ -4,15 +4,21 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from vllm.config import CompilationMode, VllmConfig
+from vllm.platforms import current_platform
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
+from runner_core.bridge.activation import how_to_choose
 from runner_core.bridge.layout import impossible_sizes, unsupported_parallelism
+from runner_core.bridge.platform import HostPlatform
 from runner_core.bridge.speculation import unsupported_speculation
 from runner_strategies import Refusal
 
 
 def unsupported(config: VllmConfig) -> Iterator[str]:
     """A sentence for each thing that is refused."""
+    if not (isinstance(current_platform, HostPlatform) or current_platform.is_cuda()):
+        yield f"runner-core cannot run on this {current_platform.device_name} platform: {how_to_choose()}"
+        return
     model, cache = config.model_config, config.cache_config
     offload, mode = config.offload_config, config.compilation_config.mode
     features = {

@@ -15,7 +15,6 @@ from vllm.model_executor.layers.linear import LinearBase, ReplicatedLinear
 from vllm.model_executor.layers.rotary_embedding import _ROPE_DICT
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.model_loader.utils import initialize_model
-from vllm.platforms import current_platform
 from vllm.utils.network_utils import get_file_store_init_method
 from vllm.utils.torch_utils import set_default_torch_dtype
 
@@ -52,8 +51,7 @@ def plan(arguments: dict[str, Any]) -> Plan:
     # With our worker's name, the platform would stop at its first refusal.
     config = EngineArgs(**{**arguments, "worker_cls": "none"}).create_engine_config()
     restore_target_length(config)
-    if current_platform.is_cuda():
-        cuda_platform.adopt(config)
+    cuda_platform.adopt(config)
     result = Plan(list(unsupported(config)))
     with result.noting_refusal():
         result.selection = choose_plugins(config)

@@ -8,7 +8,6 @@ from runner_core.bridge.activation import how_to_choose
 from runner_core.bridge.arguments import KV_ROLES
 from runner_core.bridge.layout import layout_of
 from runner_core.bridge.limits import refuse_unsupported
-from runner_core.bridge.platform import HostPlatform
 from runner_core.profile.reading import load_profile
 from runner_core.sampling.options import SamplerSettings, ThinkingMarkers
 from runner_core.selection import Selection
@@ -69,13 +68,10 @@ def choose_plugins(config: VllmConfig) -> Selection:
             f'the profile\'s disaggregation.role = "{role}" needs --scheduler-cls {SCHEDULER} and a '
             f"--kv-transfer-config with kv_role {KV_ROLES[role]}; runner-core serve and engine_args set both"
         )
-    platform = current_platform
-    if not (isinstance(platform, HostPlatform) or platform.is_cuda()):
-        raise Refusal(f"runner-core cannot run on vLLM's {platform.device_name} platform: {how_to_choose()}")
-    selection = Selection(profile, engine, enforce_eager=config.model_config.enforce_eager, device=platform.device_type)
-    if selection.backend.device.type != platform.device_type:
-        name = selection.backend_name
-        raise Refusal(f"the {name} backend cannot run on the {platform.device_name} platform: {how_to_choose()}")
+    device = current_platform.device_type
+    selection = Selection(profile, engine, enforce_eager=config.model_config.enforce_eager, device=device)
+    if selection.backend.device.type != device:
+        raise Refusal(f"the {selection.backend_name} backend cannot run on the {device} platform: {how_to_choose()}")
     return selection
 
 

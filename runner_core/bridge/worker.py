@@ -14,7 +14,6 @@ from vllm.distributed import destroy_distributed_environment, destroy_model_para
 from vllm.distributed.kv_transfer import ensure_kv_transfer_shutdown
 from vllm.distributed.utils import get_worker_rank_suffix
 from vllm.logger import init_logger
-from vllm.platforms import current_platform
 from vllm.profiler.wrapper import WorkerProfiler, create_worker_profiler
 from vllm.tasks import SupportedTask
 from vllm.utils.torch_utils import set_random_seed
@@ -41,8 +40,7 @@ logger = init_logger("vllm.runner_core")
 
 class Worker(WorkerBase):
     def __init__(self, vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> None:
-        if current_platform.is_cuda():
-            cuda_platform.adopt(vllm_config)
+        cuda_platform.adopt(vllm_config)
         super().__init__(vllm_config, *args, **kwargs)
         self._connector = NoConnector()
         self._memory: dict[str, int] = {}

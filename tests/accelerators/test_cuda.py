@@ -128,7 +128,9 @@ def test_vllms_kernels_are_called_as_their_signatures_allow(monkeypatch):
 def test_the_worker_adopts_a_configuration_made_for_vllms_own():
     arguments = arguments_for(quantized(tiny("deepseek_v32"), "block_fp8")[0])
     config = EngineArgs(**{**arguments, "worker_cls": "none", "compilation_config": {"mode": 3}}).create_engine_config()
-    cuda_platform.adopt(config)
+    with mock.patch.object(cuda_platform.current_platform, "is_cuda", return_value=True):
+        cuda_platform.adopt(config)
+    assert config.kernel_config.moe_backend == "triton"
     assert config.compilation_config.mode == 0
     assert config.attention_config.backend.get_class() is PendingAttentionBackend
     assert type(config.quant_config).__name__ == "BlockFp8Config"

@@ -2,15 +2,18 @@
 
 import functools
 import os
+from unittest import mock
 
 import pytest
 import torch
+from vllm import EngineArgs
 
 import ascend
 import runner_core
 from ascend import wheel
 from ascend.runtime import Device, Hang
 from runner_core import conformance
+from runner_core.bridge import activation, limits
 from runner_strategies import PackedWeight
 from support.checkpoints import tiny
 from support.drafters import mtp
@@ -174,11 +177,15 @@ def test_the_stand_in_notices_a_missing_wait():
 
 @emulated
 def test_our_platform_asks_for_blocks_of_128():
-    from vllm import EngineArgs
-
     from runner_core.bridge.npu_platform import NpuPlatform
 
     config = EngineArgs(tiny("llama"), skip_tokenizer_init=True).create_engine_config()
     NpuPlatform.apply_config_platform_defaults(config)
     NpuPlatform.update_block_size_for_backend(config)
     assert config.cache_config.block_size == 128
+
+
+def test_on_vllm_ascends_platform_start_up_says_how_to_choose(monkeypatch):
+    monkeypatch.setattr(limits, "current_platform", mock.Mock(device_name="npu", is_cuda=lambda: False))
+    monkeypatch.setattr(activation, "other_platforms", lambda: ["ascend"])
+    refused("'ascend' is installed too. For runner-core, set VLLM_PLUGINS=", tiny("llama"))

@@ -53,8 +53,8 @@ def test_each_eager_step_has_a_reason():
 
 
 def test_graph_sizes_share_their_memory():
-    with engine(tiny("llama"), {"graph": {"sizes": list(range(1, 9))}}) as e, torch.inference_mode():
-        assert e.runner.target.capture() == e.stats["memory"]["graphs"] > 0  # which is the largest alone
+    with engine(tiny("llama"), {"graph": {"sizes": list(range(1, 9))}}) as e:
+        assert e.runner.target.pool.size == e.stats["memory"]["graphs"] > 0  # which is the largest alone
 
 
 def test_the_first_classifier_in_the_profile_wins():

@@ -9,13 +9,14 @@ from support.checkpoints import tiny, with_tokenizer
 from support.cluster import ENVIRONMENT, FLAGS, all_stats
 from support.oracle import logits_of, prompts
 from support.processes import BIN, KEY, Server
-from support.ranks import apart
+from support.ranks import apart, require_only_loopback
 
 LAYOUT = "--tensor-parallel-size=2", "--decode-context-parallel-size=2", "--distributed-executor-backend=ray"
 
 
 @apart(seconds=300)
 def test_serving_on_two_nodes():
+    require_only_loopback()
     model, [prompt] = with_tokenizer(tiny("deepseek_v3", seed=7)), prompts(40)
     os.environ.update(RAY_AUTH_TOKEN=KEY)
     del os.environ["CUDA_VISIBLE_DEVICES"]

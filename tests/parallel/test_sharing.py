@@ -6,6 +6,7 @@ import pytest
 from vllm import envs
 from vllm.config import KVTransferConfig
 
+from runner_core.bridge import ranks
 from runner_core.proxy.local import OVER_LOOPBACK, free_ports
 from support.checkpoints import tiny
 from support.drafters import assert_drafts_match, mtp, record_drafts, recorded_drafts, served
@@ -105,11 +106,12 @@ def test_shared_experts_can_stay_whole_in_target_and_mtp(placement, outputs):
 @pytest.mark.parametrize("sizes", [{"tp": 2}, {"dp": 2}], ids=str)
 @apart
 def test_ranks_divide_the_cores(sizes):
-    os.environ.pop("OMP_NUM_THREADS", None)
+    del os.environ["OMP_NUM_THREADS"]
+    ranks.available_cpu_count = ranks.psutil.cpu_count = lambda **_: 6
     with spread(tiny("llama"), None, sizes) as e:
-        backends = e.on_ranks(lambda worker: worker.selection.backend.library.threads)
+        threads = e.on_ranks(lambda worker: worker.selection.backend.library.threads)
         totals = e.on_ranks(lambda worker: worker.selection.backend.memory().total)
-    assert sum(backends) <= max(len(os.sched_getaffinity(0)), 2)
+    assert threads == [3, 3]
     assert sum(totals) <= os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 

@@ -14,7 +14,6 @@ import traceback
 from contextlib import contextmanager, suppress
 
 import pytest
-import torch
 from vllm import AsyncEngineArgs
 from vllm.v1.engine.async_llm import AsyncLLM
 
@@ -23,14 +22,20 @@ from support.engines import Engine, arguments_for, engine, greedy
 
 NEW_NETWORK, NEW_USER = 0x40000000, 0x10000000
 SET_INTERFACE_FLAGS, UP = 0x8914, 0x1
+ONLY_LOOPBACK = "TEST_HAS_ONLY_LOOPBACK"
 
 
 def _leave_the_network():
-    """torch's store and Ray listen on every interface, so they get a namespace that has only loopback."""
-    if ctypes.CDLL(None).unshare(NEW_NETWORK if os.geteuid() == 0 else NEW_NETWORK | NEW_USER):
+    if ctypes.CDLL(None).unshare(NEW_NETWORK if os.geteuid() == 0 else NEW_NETWORK | NEW_USER) == 0:
+        with socket.socket() as any_socket:
+            fcntl.ioctl(any_socket, SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", UP))
+        os.environ[ONLY_LOOPBACK] = "1"
+
+
+def require_only_loopback():
+    """For torch's store and Ray, which listen on every interface."""
+    if ONLY_LOOPBACK not in os.environ:
         pytest.skip("needs a network namespace")
-    with socket.socket() as any_socket:
-        fcntl.ioctl(any_socket, SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", UP))
 
 
 @functools.cache
@@ -41,7 +46,7 @@ def _import_all():
 
 
 def apart(test=None, *, seconds=150):
-    """Runs a test in a process group of its own, which is ended afterwards. A hang fails the test."""
+    """Runs a test in a process group of its own, and without a network where that is allowed. A hang fails the test."""
     if test is None:
         return functools.partial(apart, seconds=seconds)
 
@@ -49,7 +54,6 @@ def apart(test=None, *, seconds=150):
         os.setsid()
         gc.freeze()
         gc.unfreeze = lambda: None  # collecting an earlier engine's process group would join threads that are gone
-        torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
         try:
             _leave_the_network()
             result = test(**arguments)
@@ -127,6 +131,7 @@ def spread(model, profile=None, sizes=None, **overrides):
         with engine(model, profile, **overrides) as running:
             yield running
         return
+    require_only_loopback()
     os.environ["VLLM_ALLOW_INSECURE_SERIALIZATION"] = "1"  # to send our own functions to the ranks
     running = Replicas(arguments_for(model, profile, **overrides))
     try:

@@ -6,7 +6,9 @@ import pytest
 
 import broken_plugins
 import runner_core
+from runner_backends.reference import ReferenceBackend
 from runner_core import conformance, registry
+from runner_strategies import Partial
 from support.processes import run
 
 OURS = [name for name, (entry, *_) in registry.installed().items() if entry.module.startswith("runner_")]
@@ -59,3 +61,12 @@ def test_the_command_needs_no_vllm():
     script = "import sys; sys.modules['vllm'] = None; from runner_core.cli import main; sys.exit(main(sys.argv[1:]))"
     result = run(sys.executable, "-c", script, "check", "--profile", "ngram", HF_HUB_OFFLINE="1")
     assert (result.returncode, result.stdout) == (0, "cpu: passed\nngram: passed\n")
+
+
+def test_a_backends_wrong_operation_is_named():
+    class SwapsTheParts(ReferenceBackend):
+        def merge(self, first, second):
+            return super().merge(Partial(first.out, second.lse), Partial(second.out, first.lse))
+
+    with pytest.raises(AssertionError, match=r"reference:\n  expanded attention, merged, in torch\.float32: off by"):
+        runner_core.check(SwapsTheParts)

@@ -65,8 +65,9 @@ class NpuBackend(AcceleratorBackend):
 
     def check_engine(self, engine: EngineTraits) -> None:
         super().check_engine(engine)
-        if self.options.kv_nz and (not engine.decode_only or engine.prefix_caching):
-            raise Refusal("kv_nz is for a decode node without prefix caching, where every cached block was received")
+        all_received = engine.decode_only and not engine.prefix_caching  # so no block is converted twice
+        if self.options.kv_nz and not (all_received and engine.model.config.get("kv_lora_rank")):
+            raise Refusal("kv_nz is for a decode node with latent attention and without prefix caching")
 
     def graph_pool(self) -> GraphPool:
         return self._graphs.pool()
@@ -172,20 +173,7 @@ class NpuBackend(AcceleratorBackend):
         assert isinstance(cache, NpuCache)
         if isinstance(prolog, prologs.FusedProlog):
             return prologs.run(hidden, positions, prolog, cache, slots)
-        rank, rope = cache.value_size, prolog.rotary.table.shape[1]
-        low_query, latent, rope_key = self.linear(hidden, prolog.down).tensor_split([-rank - rope, -rope], dim=1)
-        source = hidden if prolog.query_norm is None else self.normalize(low_query, prolog.query_norm)
-        plain, rope_query = (
-            self.linear(source, prolog.query_up).unflatten(1, (prolog.heads, -1)).tensor_split([-rope], 2)
-        )
-        ropes = torch.cat([rope_key[:, None], rope_query], dim=1)
-        self.rotate(ropes, positions, prolog.rotary)
-        self.write_kv(
-            cache, torch.cat([self.normalize(latent, prolog.latent_norm)[:, None], ropes[:, :1]], 2), None, slots
-        )
-        absorbed = hidden.new_empty(len(hidden), prolog.heads, rank)
-        self.linear_per_head(plain, prolog.absorb, absorbed)
-        return torch.cat([absorbed, ropes[:, 1:]], dim=2), source
+        return prologs.composed(self, hidden, positions, prolog, cache, slots)
 
     def select_tokens(
         self,

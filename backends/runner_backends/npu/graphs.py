@@ -1,5 +1,6 @@
 """ACL graphs. Capture freezes attention's lists of lengths, so each such launch is reissued for every replay."""
 
+import weakref
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -45,15 +46,16 @@ class AclGraphs:
         self._runtime = runtime
         self._weak = weak
         self._capture_stream, self._update_stream = _streams(runtime)
-        self._graph: AclGraph | None = None  # the one being captured
+        self._newest: Callable[[], AclGraph | None] = lambda: None  # weak, or its pool would outlive its use
         self._workspaces: list[Tensor] = []  # of the pool being filled; all layers use the last
 
     def pool(self) -> DevicePool:
         workspaces: list[Tensor] = []
 
         def new_graph() -> AclGraph:
-            self._graph, self._workspaces = AclGraph(self._runtime, self._update_stream), workspaces
-            return self._graph
+            graph = AclGraph(self._runtime, self._update_stream)
+            self._newest, self._workspaces = weakref.ref(graph), workspaces
+            return graph
 
         return DevicePool(self._runtime, self._capture_stream, new_graph, self._weak)
 
@@ -62,7 +64,7 @@ class AclGraphs:
     ) -> None:
         """Fused infer attention, now or as a launch of the graph that is being captured."""
         operator, runtime = torch.ops.npu.npu_fused_infer_attention_score.out, self._runtime
-        if (tasks := update_tasks()) is None or (graph := self._graph) is None:
+        if (tasks := update_tasks()) is None or (graph := self._newest()) is None:
             operator(*operands, **settings, **lists(), out=out)
             return
         needed = torch.ops.npu._npu_fused_infer_attention_score_get_max_workspace(*operands, **settings, **lists())

@@ -1,4 +1,4 @@
-"""The MLA prolog as one operator, for the sizes that it takes."""
+"""The MLA prolog: one operator for the sizes that it takes, and its parts for the others."""
 
 import torch
 from attrs import evolve, frozen
@@ -6,7 +6,7 @@ from torch import Tensor
 
 from runner_backends.npu.attention import LATENT, ROPE
 from runner_backends.npu.cache import NpuCache
-from runner_strategies import AnyWeight, LatentProlog, Prepare, Weight
+from runner_strategies import AnyWeight, Backend, LatentProlog, Prepare, Weight
 
 QUERY_RANKS = 1536, 2048
 HIDDEN_SIZES = 1024, 2048, 3072, 4096, 5120, 6144, 7168, 7680, 8192
@@ -64,3 +64,19 @@ def run(
         query_norm_flag=True,
     )
     return torch.cat([query, rope], dim=2), source
+
+
+def composed(
+    backend: Backend, hidden: Tensor, positions: Tensor, prolog: LatentProlog, cache: NpuCache, slots: Tensor
+) -> tuple[Tensor, Tensor]:
+    rank, rope = cache.value_size, prolog.rotary.table.shape[1]
+    low_query, latent, rope_key = backend.linear(hidden, prolog.down).tensor_split([-rank - rope, -rope], dim=1)
+    source = hidden if prolog.query_norm is None else backend.normalize(low_query, prolog.query_norm)
+    query = backend.linear(source, prolog.query_up).unflatten(1, (prolog.heads, -1))
+    ropes = torch.cat([rope_key[:, None], query[..., -rope:]], dim=1)  # the key goes as one more head
+    backend.rotate(ropes, positions, prolog.rotary)
+    entry = torch.cat([backend.normalize(latent, prolog.latent_norm)[:, None], ropes[:, :1]], dim=2)
+    backend.write_kv(cache, entry, None, slots)
+    absorbed = hidden.new_empty(len(hidden), prolog.heads, rank)
+    backend.linear_per_head(query[..., :-rope], prolog.absorb, absorbed)
+    return torch.cat([absorbed, ropes[:, 1:]], dim=2), source

@@ -3,9 +3,13 @@
 from typing import TYPE_CHECKING, Any
 
 import torch
-import torch_npu
 
 from runner_core.bridge.platform import HostPlatform
+
+try:
+    import torch_npu
+except ImportError as error:
+    raise ImportError(f"the npu platform needs the npu extra and CANN: {error}") from error
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig

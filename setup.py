@@ -11,7 +11,7 @@ KERNELS = Path("backends/runner_backends/cpu/kernels")
 FLAGS = ["-O3", "-g0", "-ffp-contract=fast", "-fno-math-errno", "-fvisibility=hidden", "-Wno-psabi"]
 INSTRUCTIONS = {"portable": []}
 if platform.machine() in ("x86_64", "AMD64"):
-    INSTRUCTIONS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
+    INSTRUCTIONS["avx2"] = ["-mavx2", "-mfma", "-mf16c", "-mprfchw"]
 
 
 class BuildKernels(build_ext):

@@ -1,25 +1,16 @@
 """Host memory that stays where it is, handed out as tensors and taken back when they die."""
 
-import mmap
 import weakref
 from bisect import insort
-from contextlib import suppress
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from runner_graph.pages import map_pages
+
 ALIGNMENT = 64
 CHUNK_BYTES = 64 << 20
-
-
-def map_pages(size: int) -> mmap.mmap:
-    """Zeroed pages, which take no memory until they are touched."""
-    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    if hasattr(mmap, "MADV_HUGEPAGE"):
-        with suppress(OSError):  # the kernel may be built without them
-            pages.madvise(mmap.MADV_HUGEPAGE)
-    return pages
 
 
 class _Chunk:

@@ -19,8 +19,8 @@ from vllm.model_executor.models.llama import LlamaForCausalLM
 from runner_core.blame import blamed
 from runner_core.bridge import quantization
 from runner_core.bridge.checkpoint import load_marked, refuse_missing
-from runner_core.bridge.layers import LayerMover
 from runner_core.bridge.layout import config_for_layers
+from runner_core.bridge.mover import LayerMover
 from runner_core.bridge.operands import VllmLoader
 from runner_core.bridge.stages import Stage
 from runner_core.packing import distinct_bytes

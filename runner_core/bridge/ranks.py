@@ -102,15 +102,14 @@ def _from_all_ranks(own: Any) -> list[Any]:
 def share_machine(config: VllmConfig, selection: Selection) -> None:
     """Divides the cores among the ranks on this machine, unless the user has said how many each gets."""
     hosts, parallel = _from_all_ranks(socket.gethostname()), config.parallel_config
-    ranks, index = hosts.count(socket.gethostname()), hosts[: dist.get_rank()].count(socket.gethostname())
+    ranks = hosts.count(socket.gethostname())
     if parallel.data_parallel_size == 1 and isinstance(config.additional_config, dict):
-        index += ranks * (parallel.data_parallel_rank_local or 0)  # replicas of a dense model share no group
-        ranks *= config.additional_config.get(LOCAL_REPLICAS, 1)
+        ranks *= config.additional_config.get(LOCAL_REPLICAS, 1)  # replicas of a dense model share no group
     chosen = "OMP_NUM_THREADS" in os.environ and not (os.environ.get(OMP_NUM_THREADS_SET_BY_VLLM) or parallel.use_ray)
     if (ranks > 1 or len(hosts) > 1) and not chosen:
         cores = min(available_cpu_count(), psutil.cpu_count(logical=False) or available_cpu_count())
         torch.set_num_threads(max(cores // ranks, 1))
-    selection.backend.share_machine(index, ranks)
+    selection.backend.share_machine(ranks)
 
 
 def _flattened(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -179,6 +179,7 @@ def _products(bench: Bench, eight_bit: bool) -> list[Tensor]:
     gate_up, down = bench.prepare(weight(128, 256, 8)), bench.prepare(weight(256, 64, 8))
     return [
         backend.linear(x, bench.prepare(weight(96, 256)), bench.noise(96).float()),
+        backend.gated_linear(x, bench.prepare(weight(96, 256)), None, Activation.SILU),
         backend.experts(x, *routed, gate_up, down, bench.noise(9, 256)),
     ]
 

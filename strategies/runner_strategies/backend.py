@@ -87,8 +87,8 @@ class Backend(Component, ABC):
             raise Refusal(f"this backend needs --block-size {self.block_size}, not {engine.block_size}")
 
     @abstractmethod
-    def share_machine(self, index: int, ranks: int) -> None:
-        """Says, before anything is allocated, which of the `ranks` on this machine this process is."""
+    def share_machine(self, ranks: int) -> None:
+        """Says, before anything is allocated, how many ranks run on this machine."""
 
     @abstractmethod
     def memory(self) -> DeviceMemory: ...
@@ -135,6 +135,10 @@ class Backend(Component, ABC):
     @abstractmethod
     def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
         """When gated, the activated first half of each row times its second half."""
+
+    def gated_linear(self, x: Tensor, weight: AnyWeight, bias: Tensor | None, activation: Activation) -> Tensor:
+        """`linear` of [T, inputs], and then a gated `activate`."""
+        return self.activate(self.linear(x, weight, bias), activation, gated=True)
 
     @abstractmethod
     def rotate(self, x: Tensor, positions: Tensor, rotary: Rotary) -> None:

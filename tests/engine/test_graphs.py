@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from runner_backends.cpu.library import Library
 from support.checkpoints import tiny
 from support.engines import engine, greedy
 from support.oracle import assert_matches, prompts
@@ -37,6 +38,16 @@ def test_padding_writes_to_no_slot(backend):
         assert e.stats["graph_replays"] == 1
         assert (before != storage).sum() == 3 * 2 * (2 * 2 * 16)  # tokens, layers, keys and values of two heads
         assert_matches(tiny("llama"), e.drain())
+
+
+def test_a_dense_model_replays_without_python_and_gates_in_its_products(monkeypatch):
+    launched, launch = set(), Library.launch
+    monkeypatch.setattr(Library, "launch", lambda self, name, *rest: launched.add(name) or launch(self, name, *rest))
+    with engine(tiny("llama")) as e:
+        assert_matches(tiny("llama"), e.generate(prompts(9, 30)))
+        assert e.stats["graph_callbacks"] == 0
+    assert "packed_linear" in launched
+    assert "activate" not in launched
 
 
 def test_a_pass_over_poisoned_padding_spreads_no_nan():

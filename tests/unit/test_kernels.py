@@ -34,6 +34,18 @@ def test_linear(cpu, dtype, rows, inputs, outputs, biased):
     assert_close(cpu.linear(x, cpu.pack(weight), bias), REFERENCE.linear(x, weight, bias))
 
 
+@given(
+    DTYPES, st.sampled_from([1, 3, 4, 100]), st.sampled_from([5, 16, 48]), st.sampled_from(Activation), st.booleans()
+)
+def test_gated_linear(cpu, dtype, rows, outputs, activation, biased):
+    x, weight = randn(rows, 21, dtype=dtype), Weight(randn(1, 2 * outputs, 21, dtype=dtype) / 4)
+    bias = randn(2 * outputs) if biased else None
+    # Where the kernel gates, it does not round the product first.
+    product = REFERENCE.linear(x, weight, bias, dtype if outputs % 16 else torch.float32)
+    expected = REFERENCE.activate(product, activation, gated=True).to(dtype)
+    assert_close(cpu.gated_linear(x, cpu.pack(weight), bias, activation), expected)
+
+
 @given(DTYPES, st.integers(1, 70), st.integers(1, 40))
 def test_embedding_reads_packed_rows_back_exactly(cpu, dtype, vocabulary, width):
     table, ids = randn(vocabulary, width, dtype=dtype), torch.arange(vocabulary).flip(0)
@@ -80,7 +92,7 @@ def test_rope(cpu, dtype, half, untouched, interleaved):
     DTYPES,
     st.lists(st.tuples(st.sampled_from([0, 1, 1, 2, 5, 40]), st.integers(0, 130)), min_size=1, max_size=4),
     st.sampled_from([(1, 1), (6, 2), (8, 1), (70, 1)]),
-    st.sampled_from([(8, 8), (20, 12), (72, 64)]),
+    st.sampled_from([(8, 8), (20, 12), (72, 64), (16, 16), (64, 64), (32, 80)]),
     st.builds(
         Scoring,
         scale=st.just(0.3),
@@ -140,7 +152,7 @@ def test_routing(cpu, sigmoid, biased, groups, renormalize, top_k):
     assert set(cpu.route(logits * torch.nan, routing)[1].flatten().tolist()) <= set(range(12))  # padding
 
 
-@given(st.sampled_from([1, 3, 250]), st.integers(1, 40), st.integers(1, 40), st.booleans())
+@given(st.sampled_from([1, 3, 250]), st.integers(1, 40), st.sampled_from([1, 7, 16, 25, 32, 40]), st.booleans())
 def test_experts(cpu, tokens, hidden, inner, with_shared):
     gate_up, down = Weight(randn(5, 2 * inner, hidden) / 4), Weight(randn(5, hidden, inner) / 4)
     x, shared = randn(tokens, hidden), randn(tokens, hidden, seed=1) if with_shared else None
@@ -214,6 +226,29 @@ def test_truncation_and_draws(cpu, size, temperature, top_k, top_p, min_p):
     REFERENCE.truncate(theirs, how)
     assert_close(ours, theirs)
     assert torch.equal(cpu.pick(ours, how), REFERENCE.pick(theirs, how))
+
+
+@pytest.mark.parametrize("spread", [0.01, 3, 30])
+@pytest.mark.parametrize("top_p", [0.5, 0.9, 1.0])
+def test_draws_from_a_real_vocabulary_whether_flat_or_peaked(cpu, spread, top_p):
+    ours, how = randn(8, 49_153) * spread, choice(8, 0.8, top_p=top_p)
+    theirs = ours.clone()
+    cpu.truncate(ours, how)
+    REFERENCE.truncate(theirs, how)
+    assert (ours.isfinite().sum(1) - theirs.isfinite().sum(1)).abs().max() <= 1  # the kernel sums in float32
+    assert torch.equal(cpu.pick(ours, how), REFERENCE.pick(theirs, how))
+
+
+def test_a_product_is_the_same_whatever_the_batch_and_however_threads_share_it():
+    x, weight, results = randn(200, 70, dtype=torch.bfloat16), Weight(randn(1, 999, 70, dtype=torch.bfloat16)), []
+    for threads, rows in ((1, 200), (2, 1), (3, 3), (7, 8), (16, 97)):
+        backend = CpuBackend(CpuOptions(threads=threads))
+        packed = backend.pack(weight)
+        with backend.graph_pool().record() as graph:  # many loops in one call, as in a model
+            parts = [backend.linear(part, packed, dtype=torch.float32) for part in x.split(rows)]
+        graph.replay()
+        results.append(torch.cat(parts))
+    assert all(torch.equal(result, results[0]) for result in results)
 
 
 @pytest.mark.parametrize("varied", ["seeds", "positions"])

@@ -12,9 +12,15 @@ from runner_backends.cpu.library import Instructions, Library
 from runner_backends.reference.backend import ReferenceBackend
 from runner_graph import HostGraphPool
 from runner_graph.arena import Arena
+from runner_graph.pages import prefer_huge_pages, release_freed_memory
 from runner_strategies import Activation, AnyWeight, GraphPool, PackedWeight, Packing, Weight
 
+MAPPED_AFRESH = 32 << 20  # bytes from which malloc never reuses memory, so that each page faults again
+WORTH_RELEASING = 1 << 20
 NEED_PACKED_WEIGHTS = {"linear", "experts"}  # their native forms are launched below, under other names
+
+Sorting = tuple[Tensor | None, Tensor | None]  # the experts' output rows in order, and where each expert's begin
+UNSORTED = None, None
 
 
 @frozen
@@ -34,9 +40,15 @@ class CpuBackend(ReferenceBackend):
         self.library = Library(options.instructions, options.threads or torch.get_num_threads())
         self._weights = Arena()
 
-    def share_machine(self, index: int, ranks: int) -> None:
-        super().share_machine(index, ranks)
+    def share_machine(self, ranks: int) -> None:
+        super().share_machine(ranks)
         self.library.threads = self.options.threads or torch.get_num_threads()
+
+    def empty(self, *shape: int, dtype: torch.dtype) -> Tensor:
+        tensor = super().empty(*shape, dtype=dtype)
+        if tensor.nbytes >= MAPPED_AFRESH:
+            prefer_huge_pages(tensor)
+        return tensor
 
     def run(self, kernel: Callable[..., None], *arguments: Any) -> None:
         if kernel.__name__ in NEED_PACKED_WEIGHTS:
@@ -48,21 +60,43 @@ class CpuBackend(ReferenceBackend):
         return HostGraphPool(self.library.link)
 
     def pack(self, weight: Weight) -> AnyWeight:
+        if weight.values.nbytes >= WORTH_RELEASING:  # the originals of those before it, or each would be held twice
+            release_freed_memory()
         return packing.pack(weight, self._weights)
 
     def _multiply_packed(
-        self, out: Tensor, x: Tensor, weight: PackedWeight, bias: Tensor | None, *sorting: Tensor | None
+        self,
+        out: Tensor,
+        x: Tensor,
+        weight: PackedWeight,
+        bias: Tensor | None,
+        gate: Activation | None = None,
+        sorting: Sorting = UNSORTED,
     ) -> None:
         if x.shape[-1] != weight.inputs:
             raise ValueError(f"a weight with {weight.inputs} inputs was given rows of {x.shape[-1]}")
-        fan_out = len(out) // max(len(x), 1)
-        self.library.launch("packed_linear", out, x, weight.values, weight.scales, weight.span, bias, *sorting, fan_out)
+        how = bias, -1 if gate is None else gate, *sorting, out.shape[0] // max(x.shape[0], 1)
+        self.library.launch("packed_linear", out, x, weight.values, weight.scales, weight.span, *how)
 
     def multiply(self, out: Tensor, x: Tensor, weight: AnyWeight, bias: Tensor | None) -> None:
         if isinstance(weight, PackedWeight):
-            self._multiply_packed(out, x, weight, bias, None, None)
+            self._multiply_packed(out, x, weight, bias)
         else:
             super().multiply(out, x, weight, bias)
+
+    def _gated(
+        self, rows: int, x: Tensor, weight: PackedWeight, bias: Tensor | None, gate: Activation, sorting: Sorting
+    ) -> Tensor:
+        """[rows, 1, half of the outputs]. The kernel can gate only if both halves are whole panels."""
+        fused = weight.outputs % (2 * packing.PANEL) == 0
+        out = self.empty(rows, 1, weight.outputs // (1 + fused), dtype=x.dtype)
+        self._multiply_packed(out, x[:, None], weight, bias, gate if fused else None, sorting)
+        return out if fused else self.activate(out, gate, gated=True)
+
+    def gated_linear(self, x: Tensor, weight: AnyWeight, bias: Tensor | None, activation: Activation) -> Tensor:
+        if isinstance(weight, PackedWeight):
+            return self._gated(len(x), x, weight, bias, activation, UNSORTED)[:, 0]
+        return super().gated_linear(x, weight, bias, activation)
 
     def embed(self, ids: Tensor, weight: AnyWeight) -> Tensor:
         if not isinstance(weight, PackedWeight):
@@ -78,11 +112,9 @@ class CpuBackend(ReferenceBackend):
             return super().experts(x, weights, ids, gate_up, down, shared)
         order, starts = (self.empty(size, dtype=torch.int64) for size in (ids.numel(), len(down.values) + 1))
         self.library.launch("sort_by_expert", order, starts, ids.flatten())
-        inner = self.empty(ids.numel(), 1, gate_up.outputs, dtype=x.dtype)
-        self._multiply_packed(inner, x[:, None], gate_up, None, order, starts)
-        inner = self.activate(inner, Activation.SILU, gated=True)
+        inner = self._gated(ids.numel(), x, gate_up, None, Activation.SILU, (order, starts))
         answers = self.empty(ids.numel(), 1, down.outputs, dtype=x.dtype)
-        self._multiply_packed(answers, inner, down, None, order, starts)
+        self._multiply_packed(answers, inner, down, None, sorting=(order, starts))
         out = self.empty(*x.shape, dtype=x.dtype)
         self.library.launch("combine_experts", out, answers.view(*ids.shape, -1), weights, ids, shared)
         return out

@@ -14,13 +14,13 @@ from runner_graph.host import recording
 from runner_strategies import Refusal
 
 Instructions = Literal["auto", "avx2", "portable"]
-Launch = tuple[int, bytes]  # a kernel's address, and its argument struct
 
 # In the order of the enum in tensor.h.
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int8, torch.float8_e4m3fn, torch.int32, torch.int64)
 _CODES = {dtype: (code, dtype.itemsize) for code, dtype in enumerate(DTYPES)}
 _TENSOR = struct.Struct("Q10q")
 _ABSENT = bytes(_TENSOR.size)
+_LAUNCH = struct.Struct("Qq")  # as in team.c
 _INTEGER, _REAL = struct.Struct("q"), struct.Struct("d")
 
 
@@ -49,7 +49,7 @@ def _open(instructions: str) -> ctypes.CDLL:
         library = ctypes.CDLL(spec.origin)
     except OSError as error:
         raise Refusal(f"the {instructions} CPU kernels do not load: {error}") from error
-    library.run.argtypes = ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64
+    library.run.argtypes = ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64
     return library
 
 
@@ -68,16 +68,13 @@ class Library:
         if kernel not in self._addresses:
             self._addresses[kernel] = ctypes.cast(self._library[kernel], ctypes.c_void_p).value or 0
         with torch._C.DisableTorchFunction():
-            launch = self._addresses[kernel], b"".join(map(_encode, arguments))
+            encoded = b"".join(map(_encode, arguments))
+            launch = _LAUNCH.pack(self._addresses[kernel], _LAUNCH.size + len(encoded)) + encoded
             if (graph := recording()) is None:
-                self._library.run(ctypes.byref(_Launch(*launch)), 1, self.threads)
+                self._library.run(launch, len(launch), self.threads)
             else:
                 graph.add_native(launch, [argument for argument in arguments if isinstance(argument, Tensor)])
 
-    def link(self, launches: Sequence[Launch]) -> Callable[[], None]:
-        array = (_Launch * len(launches))(*(_Launch(*launch) for launch in launches))
-        return partial(self._library.run, array, len(launches), self.threads)
-
-
-class _Launch(ctypes.Structure):
-    _fields_ = (("kernel", ctypes.c_void_p), ("arguments", ctypes.c_char_p))
+    def link(self, launches: Sequence[bytes]) -> Callable[[], None]:
+        joined = b"".join(launches)
+        return partial(self._library.run, joined, len(joined), self.threads)

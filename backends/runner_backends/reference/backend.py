@@ -11,8 +11,8 @@ from torch import Tensor
 from runner_backends.reference import attention, experts, latent, layers, sampling
 from runner_backends.reference.memory import host_memory
 from runner_graph import HostGraphPool, call_on_host, update_tasks
-from runner_graph.arena import map_pages
 from runner_graph.host import unrecorded
+from runner_graph.pages import map_pages
 from runner_strategies import (
     Activation,
     AnyWeight,
@@ -53,7 +53,7 @@ class ReferenceBackend(Backend):
         """Kernels fill tensors made here, so a subclass can swap in native ones with the same arguments."""
         call_on_host(kernel, *arguments)
 
-    def share_machine(self, index: int, ranks: int) -> None:
+    def share_machine(self, ranks: int) -> None:
         self._ranks_on_machine = ranks
 
     def memory(self) -> DeviceMemory:
@@ -209,7 +209,7 @@ class ReferenceBackend(Backend):
         self.run(sampling.truncate_logits, logits, choice.temperature, choice.top_k, choice.top_p, choice.min_p)
 
     def pick(self, logits: Tensor, choice: Choice | None = None) -> Tensor:
-        out = self.empty(len(logits), dtype=torch.int64)
+        out = self.empty(logits.shape[0], dtype=torch.int64)
         noise = (None, None, None) if choice is None else (choice.temperature, choice.seeds, choice.positions)
         self.run(sampling.pick_tokens, out, logits, *noise)
         return out

@@ -32,8 +32,7 @@ static void keep_best_groups(const Route *a, float *choice, float *group_scores)
 KERNEL(route, Route) {
     const i64 experts = a->logits.shape[1], count = a->ids.shape[1];
     float *scores = scratch(3 * experts), *choice = scores + experts;
-#pragma omp for
-    for (i64 token = 0; token < a->logits.shape[0]; token++) {
+    EACH_ROW(token, a->logits.shape[0]) {
         const float *logits = (const float *)at(&a->logits, token, 0, 0);
         float top = -INFINITY, total = 0, chosen = 0, *weights = (float *)at(&a->weights, token, 0, 0);
         for (i64 e = 0; e < experts; e++) top = fmaxf(top, logits[e]);
@@ -58,10 +57,9 @@ typedef struct {
 
 /* A counting sort of the flat choices `ids` by expert. Another rank's, -1, are left out. */
 KERNEL(sort_by_expert, Sort) {
-#pragma omp single
-    {
-        const i64 experts = a->starts.shape[0] - 1, count = a->ids.shape[0], *ids = (const i64 *)a->ids.data;
-        i64 *order = (i64 *)a->order.data, *starts = (i64 *)a->starts.data;
+    const i64 experts = a->starts.shape[0] - 1, count = a->ids.shape[0], *ids = (const i64 *)a->ids.data;
+    i64 *order = (i64 *)a->order.data, *starts = (i64 *)a->starts.data;
+    if (me->index == 0) {
         memset(starts, 0, (experts + 1) * sizeof(i64));
         for (i64 i = 0; i < count; i++)
             if (ids[i] >= 0) starts[ids[i]]++;
@@ -69,6 +67,7 @@ KERNEL(sort_by_expert, Sort) {
         for (i64 i = count - 1; i >= 0; i--)
             if (ids[i] >= 0) order[--starts[ids[i]]] = i;
     }
+    meet(me);
 }
 
 typedef struct {
@@ -78,8 +77,7 @@ typedef struct {
 KERNEL(combine_experts, Combine) {
     const i64 size = a->out.shape[1], padded = round_up(size, LANES);
     float *total = scratch(2 * padded), *row = total + padded;
-#pragma omp for
-    for (i64 token = 0; token < a->out.shape[0]; token++) {
+    EACH_ROW(token, a->out.shape[0]) {
         if (a->shared.data) widen(total, at(&a->shared, token, 0, 0), a->shared.dtype, size);
         else memset(total, 0, padded * sizeof(float));
         for (i64 choice = 0; choice < a->weights.shape[1]; choice++) {

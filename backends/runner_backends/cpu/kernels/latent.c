@@ -14,8 +14,7 @@ typedef struct {
 KERNEL(finish_prolog, FinishProlog) {
     const i64 rope = a->table.shape[1], rank = a->gain.shape[0], dtype = a->latent.dtype, block = a->cache.shape[2];
     float *angles = scratch(2 * round_up(rank + rope, LANES)), *row = angles + round_up(rope, LANES);
-#pragma omp for
-    for (i64 token = 0; token < a->latent.shape[0]; token++) {
+    EACH_ROW(token, a->latent.shape[0]) {
         widen(angles, at(&a->table, within(integer(&a->positions, token, 0), a->table.shape[0]), 0, 0), a->table.dtype, rope);
         for (i64 head = 0; head < a->query.shape[1]; head++) {
             widen(row, at(&a->query, token, head, 0), dtype, rope);
@@ -64,13 +63,14 @@ static void score_keys(const Select *a, i64 token, i64 sequence, i64 start, i64 
     }
     for (; start < end; start += INDEX_CHUNK) {
         const i64 count = MIN(INDEX_CHUNK, end - start);
-        vec totals[INDEX_CHUNK] = {{0}}, products[INDEX_CHUNK][2];
+        vec totals[INDEX_CHUNK] = {{0}};
+        Columns products[INDEX_CHUNK];
         for (i64 i = 0; i < count; i++) {
             fetch(cached(&a->keys, &a->table, sequence, 0, MIN(start + i + INDEX_CHUNK, end - 1)), size * a->keys.item);
             widen(keys + i * stride, cached(&a->keys, &a->table, sequence, 0, start + i), a->keys.dtype, size);
         }
         for (i64 head = 0; head < heads; head += PANEL) {
-            times_panel((Product){keys, stride, 1, (char *)(queries + head * size), .depth = size}, count, products);
+            times_panel(keys, stride, 1, count, queries + head * size, size, products);
             for (i64 i = 0; i < count; i++)
                 for (int h = 0; h < 2; h++) totals[i] += vmax(products[i][h], splat(0)) * VEC(gains + head + h * LANES);
         }
@@ -99,17 +99,16 @@ KERNEL(select_tokens, Select) {
     const i64 shares = tokens < round ? INDEX_SHARES : 1;
     for (i64 first = 0, sequence = 0; first < tokens; first += round) {
         const i64 members = MIN(round, tokens - first);
-#pragma omp for schedule(dynamic)
-        for (i64 task = 0; task < members * shares; task++) {
+        EACH_TASK(task, members * shares) {
             const i64 member = task / shares, share = task % shares, visible = visible_keys(a, first + member, &sequence);
             if (visible > (a->scores.data ? 0 : count))
                 score_keys(a, first + member, sequence, visible * share / shares, visible * (share + 1) / shares,
                            (float *)at(&a->scratch, member, 0, 0));
         }
-#pragma omp for schedule(dynamic)
-        for (i64 token = first; token < first + members; token++) {
+        EACH_TASK(member, members) {
+            const i64 token = first + member;
             int32_t *best = (int32_t *)at(&a->out, token, 0, 0);
-            float *scores = (float *)at(&a->scratch, token - first, 0, 0);
+            float *scores = (float *)at(&a->scratch, member, 0, 0);
             keep_best(best, count, scores, visible_keys(a, token, &sequence));
             for (i64 i = 0; a->scores.data && i < count; i++)
                 *(float *)at(&a->scores, token, i, 0) = best[i] < 0 ? -INFINITY : scores[best[i]];

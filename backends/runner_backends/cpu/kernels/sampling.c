@@ -1,22 +1,38 @@
 /* From logits to tokens. reference/sampling.py defines what these compute. */
 #include "ranking.h"
 
-INLINE float largest(const float *row, i64 size) {
-    vec top = splat(-INFINITY);
-    i64 i = 0;
-    for (; i + LANES <= size; i += LANES) top = vmax(VEC(row + i), top);
-    float best = max_lanes(top);
-    for (; i < size; i++) best = MAX(row[i], best);
-    return best;
+/* The vector that begins at `i`, with minus infinity beyond the row. */
+INLINE vec load_logits(const float *row, i64 i, i64 size) {
+    if (i + LANES <= size) return VEC(row + i);
+    float tail[LANES];
+    for (int lane = 0; lane < LANES; lane++) tail[lane] = i + lane < size ? row[i + lane] : -INFINITY;
+    return VEC(tail);
 }
 
-/* Copies a row into whole vectors, divided by `temperature`, with its unnormalised probabilities. */
-INLINE float weigh(float *values, float *weights, const float *logits, i64 size, float temperature) {
-    for (i64 i = 0; i < size; i++) values[i] = logits[i] / temperature;
-    for (i64 i = size; i % LANES; i++) values[i] = -INFINITY;
-    const float top = largest(values, size);
-    for (i64 i = 0; i < size; i += LANES) VEC(weights + i) = vexp(VEC(values + i) - top);
-    return top;
+static float largest(const float *row, i64 size) {
+    vec top = splat(-INFINITY);
+    for (i64 i = 0; i < size; i += LANES) top = vmax(load_logits(row, i, size), top);
+    return max_lanes(top);
+}
+
+/* The least value among the likeliest, which together have `share` of the weight of all that reach `bar`.
+   Overwrites `values`. */
+static float nucleus(float *values, float *weights, i64 size, float top, float bar, float share) {
+    vec totals = {0};
+    for (i64 i = 0; i < size; i += LANES)
+        totals += VEC(weights + i) = choose(VEC(values + i) >= bar, vexp(VEC(values + i) - top), splat(0));
+    /* All that are lighter than this cannot make up the rest, so only the others need ranking. */
+    const float total = sum_lanes(totals), light = (1 - share) * total / size / 2;
+    i64 kept = 0;
+    for (i64 i = 0; i < size; i += LANES) {
+        if (!any(VEC(weights + i) > light)) continue;
+        for (i64 token = i; token < i + LANES; token++) {
+            values[kept] = values[token], weights[kept] = weights[token];
+            kept += weights[token] > light;
+        }
+    }
+    for (i64 i = kept; i % LANES; i++) values[i] = -INFINITY, weights[i] = 0;
+    return threshold(values, weights, kept, fmaxf(share * total, 1));
 }
 
 typedef struct {
@@ -26,62 +42,64 @@ typedef struct {
 KERNEL(truncate_logits, Truncate) {
     const i64 size = a->logits.shape[1], padded = round_up(size, LANES);
     float *values = scratch(2 * padded), *weights = values + padded;
-#pragma omp for schedule(dynamic)
-    for (i64 row = 0; row < a->logits.shape[0]; row++) {
+    EACH_TASK(row, a->logits.shape[0]) {
         const float temperature = real(&a->temperature, row, 0), top_p = real(&a->top_p, row, 0);
         const i64 top_k = integer(&a->top_k, row, 0);
         if (!temperature) continue;
         float *logits = (float *)at(&a->logits, row, 0, 0);
-        float bar = weigh(values, weights, logits, size, temperature) + logf(real(&a->min_p, row, 0));
+        for (i64 i = 0; i < size; i++) values[i] = logits[i] /= temperature;
+        for (i64 i = size; i < padded; i++) values[i] = -INFINITY;
+        const float top = largest(values, size);
+        float bar = top + logf(real(&a->min_p, row, 0));
         if (top_k < size) bar = fmaxf(bar, threshold(values, NULL, size, top_k));
-        if (top_p < 1) {
-            vec total = {0};
-            for (i64 i = 0; i < size; i += LANES) total += choose(VEC(values + i) >= bar, VEC(weights + i), splat(0));
-            bar = fmaxf(bar, threshold(values, weights, size, fmaxf(top_p * sum_lanes(total), 1)));
-        }
-        for (i64 i = 0; i < size; i++) logits[i] = values[i] >= bar ? values[i] : -INFINITY;
+        if (top_p < 1) bar = fmaxf(bar, nucleus(values, weights, size, top, bar, top_p));
+        for (i64 i = 0; i < size; i++) logits[i] = logits[i] >= bar ? logits[i] : -INFINITY;
     }
 }
 
-INLINE uint32_t mix(uint32_t x) {
+INLINE uvec mix(uvec x) {
     x = (x ^ x >> 16) * 0x21f0aaad;
     x = (x ^ x >> 15) * 0x735a2d97;
     return x ^ x >> 15;
 }
 
-typedef struct {
-    Tensor out, logits, temperature, seeds, positions;
-} Pick;
-
 static i64 race(const float *logits, i64 size, uint64_t seed, uint32_t position) {
-    const i64 padded = round_up(size, LANES);
-    float *values = scratch(2 * padded), *weights = values + padded;
-    weigh(values, weights, logits, size, 1);
-    const uint32_t inner = mix(mix(mix(position) ^ (uint32_t)seed) ^ (uint32_t)(seed >> 32));
-    const uint32_t outer = mix(mix(inner) + (uint32_t)seed + 0x9e3779b9);
+    const uvec inner = mix(mix(mix((uvec){0} + position) ^ (uint32_t)seed) ^ (uint32_t)(seed >> 32));
+    const uvec outer = mix(mix(inner) + (uint32_t)seed + 0x9e3779b9);
+    const float top = largest(logits, size);
     i64 winner = 0;
     double best = 0;
-    for (i64 token = 0; token < size; token++) {
-        if (!(weights[token] > 0)) continue;
-        const double uniform = (mix(mix(token ^ inner) ^ outer) + 0.5) * 0x1p-32;
-        if (weights[token] <= best * uniform) continue; /* the wait is never shorter than `uniform` */
-        const double speed = weights[token] / -log1p(-uniform);
-        if (speed > best) best = speed, winner = token;
+    for (i64 i = 0; i < size; i += LANES) {
+        const vec values = load_logits(logits, i, size);
+        if (!any(values > -INFINITY)) continue;
+        const vec weights = vexp(values - top);
+        const uvec bits = mix(mix((uvec)(LANE_NUMBERS + (int32_t)i) ^ inner) ^ outer);
+        /* A wait is never shorter than its uniform number, of which this takes a little less. */
+        const ivec may_lead = weights > __builtin_convertvector((ivec)(bits >> 8), vec) * (float)(best * 0x0.ffp-24);
+        if (!any(may_lead)) continue;
+        for (int lane = 0; lane < LANES; lane++) {
+            const double speed = may_lead[lane] ? weights[lane] / -log1p(-(bits[lane] + 0.5) * 0x1p-32) : 0;
+            if (speed > best) best = speed, winner = i + lane;
+        }
     }
     return winner;
 }
 
 static i64 argmax(const float *logits, i64 size) {
     const float top = largest(logits, size);
-    for (i64 token = 0; token < size; token++)
-        if (logits[token] == top) return token;
-    return 0;
+    i64 token = 0;
+    while (token < size && !any(load_logits(logits, token, size) == top)) token += LANES;
+    while (token < size && logits[token] != top) token++;
+    return token < size ? token : 0;
 }
+
+typedef struct {
+    Tensor out, logits, temperature, seeds, positions;
+} Pick;
 
 KERNEL(pick_tokens, Pick) {
     const i64 size = a->logits.shape[1];
-#pragma omp for schedule(dynamic)
-    for (i64 row = 0; row < a->logits.shape[0]; row++) {
+    EACH_TASK(row, a->logits.shape[0]) {
         const float *logits = (const float *)at(&a->logits, row, 0, 0);
         const int noisy = a->temperature.data && real(&a->temperature, row, 0);
         *(i64 *)at(&a->out, row, 0, 0) =

@@ -1,15 +1,6 @@
 /* How a kernel sees its arguments, and rows moved between their stored type and float32. */
 #pragma once
-#include <stdio.h>
-#include <stdlib.h>
-
-#include "vector.h"
-
-#ifdef _OPENMP
-#include <omp.h>
-#else
-#define omp_get_num_threads() 1
-#endif
+#include "team.h"
 
 /* In the order of DTYPES in library.py. */
 enum { FLOAT32, BFLOAT16, FLOAT16, INT8, FLOAT8, INT32, INT64 };
@@ -19,10 +10,6 @@ typedef struct {
     char *data;
     i64 dtype, item, shape[4], stride[4];
 } Tensor;
-
-/* A kernel takes one struct of Tensor, i64 and double fields, in the order that Python passes them.
-   Every thread of the team calls it, and it ends in a barrier. */
-#define KERNEL(name, Arguments) __attribute__((visibility("default"))) void name(const Arguments *a)
 
 INLINE char *at(const Tensor *t, i64 i, i64 j, i64 k) {
     return t->data + (i * t->stride[0] + j * t->stride[1] + k * t->stride[2]) * t->item;
@@ -73,16 +60,9 @@ INLINE void narrow(char *out, const float *source, i64 dtype, i64 count) {
     }
 }
 
-/* This thread's working memory, valid until its next call. */
-float *scratch(i64 floats);
-
 /* Block tables mark what is not allocated with -1. Block 0 is reserved, so reading it is harmless. */
 INLINE char *cached(const Tensor *cache, const Tensor *table, i64 sequence, i64 head, i64 position) {
     uint32_t size = cache->shape[2], index = (uint32_t)position / size;
     i64 block = integer(table, sequence, index);
     return at(cache, MAX(block, 0), head, position - index * size);
-}
-
-INLINE void fetch(const char *address, i64 size) {
-    for (i64 i = 0; i < size; i += 64) __builtin_prefetch(address + i);
 }

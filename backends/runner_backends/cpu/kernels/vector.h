@@ -21,20 +21,41 @@ typedef uint16_t halves __attribute__((vector_size(16), aligned(1), may_alias));
 typedef int8_t bytes __attribute__((vector_size(8), aligned(1), may_alias));
 
 #define VEC(address) (*(vec *)(address))
+#define LANE_NUMBERS ((ivec){0, 1, 2, 3, 4, 5, 6, 7})
 
 INLINE i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
 INLINE i64 round_up(i64 a, i64 b) { return ceil_div(a, b) * b; }
-INLINE vec splat(float x) { return (vec){x, x, x, x, x, x, x, x}; }
-INLINE vec choose(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
+INLINE void fetch(const char *address, i64 size) {
+    for (i64 i = 0; i < size; i += 64) __builtin_prefetch(address + i);
+}
 
-/* Both return b where a is NaN. */
+INLINE vec splat(float x) { return (vec){x, x, x, x, x, x, x, x}; }
+
+/* vmax and vmin return b where a is NaN. */
 #ifdef __AVX2__
+INLINE vec choose(ivec mask, vec yes, vec no) { return _mm256_blendv_ps(no, yes, (vec)mask); }
 INLINE vec vmax(vec a, vec b) { return _mm256_max_ps(a, b); }
 INLINE vec vmin(vec a, vec b) { return _mm256_min_ps(a, b); }
 #else
+INLINE vec choose(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
 INLINE vec vmax(vec a, vec b) { return choose(a > b, a, b); }
 INLINE vec vmin(vec a, vec b) { return choose(a < b, a, b); }
 #endif
+
+/* Left alone, the compiler moves sums between registers, or loads an operand again for each use. */
+#ifdef __AVX2__
+#define ADD_PRODUCT(sum, a, b) __asm__ volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b))
+#else
+#define ADD_PRODUCT(sum, a, b) ((sum) += (a) * (b))
+#endif
+
+INLINE int any(ivec mask) {
+#ifdef __AVX2__
+    return _mm256_movemask_ps((vec)mask);
+#else
+    return mask[0] | mask[1] | mask[2] | mask[3] | mask[4] | mask[5] | mask[6] | mask[7];
+#endif
+}
 
 INLINE float sum_lanes(vec v) { return ((v[0] + v[4]) + (v[1] + v[5])) + ((v[2] + v[6]) + (v[3] + v[7])); }
 
@@ -81,7 +102,11 @@ INLINE vec from_bfloat16(halves h) {
 INLINE halves to_bfloat16(vec x) {
     uvec bits = (uvec)x;
     uvec rounded = (uvec)choose(x != x, splat(NAN), (vec)(bits + 0x7fff + (bits >> 16 & 1))) >> 16;
+#ifdef __AVX2__
+    return (halves)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)rounded), _mm256_extracti128_si256((__m256i)rounded, 1));
+#else
     return __builtin_convertvector(rounded, halves);
+#endif
 }
 
 INLINE vec from_float16(halves h) {

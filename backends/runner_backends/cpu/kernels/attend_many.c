@@ -1,0 +1,82 @@
+/* Attention for many queries. They go in the lanes, which makes both products tiles and the softmax lane-wise. */
+#include "attention.h"
+
+enum { FETCH_LEAD = 12 };
+
+/* Up to CHUNK keys and values, widened to float32. In a latent cache both are the same rows. */
+typedef struct {
+    i64 start, key_stride, value_stride;
+    float *keys, *values;
+} Chunk;
+
+INLINE const char *entry_of(const Attention *a, const Tensor *cache, const Task *t, i64 key) {
+    return cached(cache, &a->table, t->sequence, t->kv_head, a->selected.data ? integer(&a->selected, t->token[0], key) : key);
+}
+
+static void load_chunk(const Attention *a, const Task *t, const Chunk *chunk) {
+    const i64 key_size = a->keys.shape[3], value_size = a->values.shape[3], end = t->end[t->count - 1];
+    const i64 value_offset = a->values.data - a->keys.data;
+    const int alike = !memcmp(a->keys.stride, a->values.stride, sizeof a->keys.stride);
+    for (i64 i = 0, index = chunk->start; i < CHUNK && index < end; i++, index++) {
+        if (index + FETCH_LEAD < end) {
+            const char *later = entry_of(a, &a->keys, t, index + FETCH_LEAD);
+            fetch(later, key_size * a->keys.item);
+            if (alike && value_offset) fetch(later + value_offset, value_size * a->keys.item);
+        }
+        const char *key = entry_of(a, &a->keys, t, index);
+        widen(chunk->keys + i * chunk->key_stride, key, a->keys.dtype, key_size);
+        if (chunk->values == chunk->keys) continue;
+        const char *value = alike ? key + value_offset : entry_of(a, &a->values, t, index);
+        widen(chunk->values + i * chunk->value_stride, value, a->values.dtype, value_size);
+    }
+}
+
+/* Queries q to q + PANEL, whose vectors and outputs are stored transposed. `update` is scratch. */
+static void attend_panel(const Attention *a, Task *t, i64 q, const Chunk *chunk, const Columns *query, Columns *out,
+                         Columns *update) {
+    const i64 last = MIN(q + PANEL, t->count) - 1, count = MIN(CHUNK, t->end[last] - chunk->start);
+    if (count <= 0) return;
+    const int all_visible = t->first[last] <= chunk->start && chunk->start + count <= t->end[q];
+    Columns weights[CHUNK], fade;
+    times_panel(chunk->keys, chunk->key_stride, 1, count, query, a->keys.shape[3], weights);
+    for (int h = 0; h < 2; h++, q += LANES) {
+        const ivec first = *(ivec *)(t->first + q), end = *(ivec *)(t->end + q);
+        vec top = VEC(t->top + q), total = {0};
+        for (int32_t i = 0, key = chunk->start; i < count; i++, key++) {
+            const vec scores = scores_of(a, weights[i][h]);
+            weights[i][h] = all_visible ? scores : choose((key >= first) & (key < end), scores, splat(-INFINITY));
+            top = vmax(weights[i][h], top);
+        }
+        for (i64 i = 0; i < count; i++) total += weights[i][h] = vexp(weights[i][h] - top);
+        fade[h] = vexp(VEC(t->top + q) - top);
+        VEC(t->top + q) = top, VEC(t->total + q) = VEC(t->total + q) * fade[h] + total;
+    }
+    times_panel(chunk->values, 1, chunk->value_stride, a->values.shape[3], weights, count, update);
+    for (i64 d = 0; d < a->values.shape[3]; d++)
+        for (int h = 0; h < 2; h++) out[d][h] = out[d][h] * fade[h] + update[d][h];
+}
+
+void attend_many(const Attention *a, Task *t) {
+    const i64 key_size = a->keys.shape[3], value_size = a->values.shape[3], padded = round_up(t->count, PANEL);
+    Chunk chunk = {.key_stride = round_up(key_size, PANEL), .value_stride = round_up(value_size, PANEL)};
+    const i64 both = chunk.key_stride + chunk.value_stride;
+    float *queries = scratch((padded + PANEL + CHUNK) * both), *out = queries + padded * key_size, *row = queries + padded * both;
+    chunk.keys = row + PANEL * both, chunk.values = chunk.keys + CHUNK * chunk.key_stride;
+    if (a->values.data == a->keys.data) chunk.values = chunk.keys, chunk.value_stride = chunk.key_stride;
+
+    memset(queries, 0, padded * both * sizeof(float));
+    for (i64 q = t->count; q < padded; q++) t->first[q] = t->end[q] = t->top[q] = t->total[q] = 0;
+    for (i64 q = 0; q < t->count; q++) {
+        widen(row, at(&a->query, t->token[q], t->head[q], 0), a->query.dtype, key_size);
+        for (i64 d = 0; d < key_size; d++) queries[(q - q % PANEL) * key_size + d * PANEL + q % PANEL] = row[d];
+    }
+    for (chunk.start = t->first[0]; chunk.start < t->end[t->count - 1]; chunk.start += CHUNK) {
+        load_chunk(a, t, &chunk);
+        for (i64 q = 0; q < t->count; q += PANEL)
+            attend_panel(a, t, q, &chunk, (Columns *)(queries + q * key_size), (Columns *)(out + q * value_size), (Columns *)row);
+    }
+    for (i64 q = 0; q < t->count; q++) {
+        for (i64 d = 0; d < value_size; d++) row[d] = out[(q - q % PANEL) * value_size + d * PANEL + q % PANEL];
+        finish_query(a, t, q, row);
+    }
+}

@@ -1,0 +1,107 @@
+/* Runs a list of launches on one team of threads: a single eager call, or a whole graph. */
+#include "team.h"
+
+#include <sched.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#ifdef _OPENMP
+#include <omp.h>
+#else
+#define omp_get_num_threads() 1
+#define omp_get_thread_num() 0
+#endif
+
+#if defined(__x86_64__)
+#define PAUSE() __builtin_ia32_pause()
+#elif defined(__aarch64__)
+#define PAUSE() __asm__ volatile("yield")
+#else
+#define PAUSE()
+#endif
+
+enum { SPINS_BEFORE_YIELDING = 2000 };
+
+typedef struct {
+    _Alignas(128) atomic_llong value;
+} Counter;
+
+struct Team {
+    Counter arrivals;
+    Counter (*taken)[2]; /* of each thread's share; loops use the two in turn, so that one can be cleared meanwhile */
+};
+
+i64 next_task(Member *me, i64 count) {
+    while (me->next >= me->end) {
+        if (me->helped == me->size) return -1;
+        const i64 owner = (me->index + me->helped) % me->size, first = share_start(me, owner, count);
+        const i64 length = share_start(me, owner + 1, count) - first;
+        atomic_llong *taken = &me->team->taken[owner][me->meetings & 1].value;
+        /* Taking tasks stalls the reads in flight, so it takes half of those that are left at once. */
+        const i64 left = length - *taken, bite = ceil_div(left, 2);
+        if (left <= 0) {
+            me->helped++;
+        } else {
+            me->next = first + atomic_fetch_add(taken, bite);
+            me->end = MIN(me->next + bite, first + length);
+        }
+    }
+    return me->next++;
+}
+
+int meet(Member *me) {
+    me->meetings++, me->helped = 0;
+    atomic_store_explicit(&me->team->taken[me->index][me->meetings & 1].value, 0, memory_order_relaxed);
+    atomic_llong *arrivals = &me->team->arrivals.value;
+    for (i64 spins = 0, seen = atomic_fetch_add(arrivals, 1) + 1; seen < me->meetings * me->size; seen = *arrivals) {
+        if (spins++ < SPINS_BEFORE_YIELDING) PAUSE();
+        else sched_yield(); /* the missing thread may be waiting for this core */
+    }
+    return 0;
+}
+
+/* Launches lie end to end, each followed by its kernel's arguments. */
+typedef struct {
+    void (*kernel)(const void *, Member *);
+    i64 bytes; /* of both */
+} Launch;
+
+__attribute__((visibility("default"))) void run(const char *launches, i64 bytes, i64 threads) {
+    Counter taken[threads][2];
+    memset(taken, 0, sizeof taken);
+    Team team = {.taken = taken};
+#pragma omp parallel num_threads(threads)
+    {
+        Member me = {&team, omp_get_thread_num(), omp_get_num_threads()};
+        for (const char *next = launches; next < launches + bytes;) {
+            const Launch *launch = (const Launch *)next;
+            next += launch->bytes;
+            fetch(next, 768); /* the weights have pushed the arguments out of every cache */
+            launch->kernel(launch + 1, &me);
+        }
+    }
+}
+
+__attribute__((visibility("default"))) int has_avx2(void) {
+#ifdef __x86_64__
+    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+#else
+    return 0;
+#endif
+}
+
+float *scratch(i64 floats) {
+    static _Thread_local float *memory;
+    static _Thread_local i64 capacity;
+    if (floats > capacity) {
+        free(memory);
+        capacity = round_up(floats, 1 << 14);
+        memory = aligned_alloc(64, capacity * sizeof(float));
+        if (!memory) {
+            fputs("runner-core: out of memory for a kernel's scratch space\n", stderr);
+            abort();
+        }
+    }
+    return memory;
+}

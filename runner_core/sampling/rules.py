@@ -11,6 +11,7 @@ from runner_core.sampling.options import SamplingOptions, ThinkingMarkers
 from runner_core.schedule import NewRequest
 
 FORBIDDEN = -torch.inf
+UNSETTLED = 256  # the last tokens of a site, of which far fewer can be drafts, or not be there yet
 
 
 @frozen(eq=False)
@@ -77,24 +78,40 @@ def force(site: Site, where: Tensor, tokens: Tensor) -> None:
     site.logits.copy_(torch.where(where[:, None], only, site.logits))
 
 
-def limit_thinking(budget: int, markers: ThinkingMarkers, device: torch.device) -> Rule:
-    start, natural_end, forced_end = (
-        _ids(ids, device) for ids in (markers.start, markers.natural_end, markers.forced_end)
-    )
+class LastEnd:
+    """[N] the position after a marker's last appearance before each row, or 0. Settled tokens are searched once."""
 
-    def last_end_of(marker: Tensor, site: Site) -> Tensor:
-        """[N] the position after the marker's last appearance before each row, or 0."""
-        padded = torch.nn.functional.pad(site.tokens, (len(marker), 0), value=-1)
-        ends_here = (padded.unfold(0, len(marker), 1) == marker).all(1)
-        return (ends_here * torch.arange(len(ends_here), device=device)).cummax(0).values[site.positions]
+    def __init__(self, marker: Sequence[int], device: torch.device) -> None:
+        self._marker = _ids(marker, device)
+        self._settled = 0
+        self._found = _ids([0], device)  # the answer for position `_settled`
+
+    def __call__(self, site: Site) -> Tensor:
+        size, length = len(self._marker), len(site.tokens)
+        if length < self._settled + UNSETTLED // 2:  # the request is still short, or was rewound
+            self._settled, self._found = 0, torch.zeros_like(self._found)
+        first = self._settled
+        padded = torch.nn.functional.pad(site.tokens[max(first - size, 0) :], (max(size - first, 0), 0), value=-1)
+        ends_here = (padded.unfold(0, size, 1) == self._marker).all(1)
+        ends = (
+            torch.where(ends_here, torch.arange(first, length + 1, device=padded.device), self._found).cummax(0).values
+        )
+        self._settled = max(length - UNSETTLED, first)
+        self._found = ends[self._settled - first]
+        return ends[site.positions - first]
+
+
+def limit_thinking(budget: int, markers: ThinkingMarkers, device: torch.device) -> Rule:
+    forced_end = _ids(markers.forced_end, device)
+    searches = [LastEnd(marker, device) for marker in (markers.start, markers.natural_end, markers.forced_end)]
 
     def rule(site: Site) -> None:
-        opened = last_end_of(start, site)
-        closed = torch.maximum(last_end_of(natural_end, site), last_end_of(forced_end, site))
+        opened, *endings = (search(site) for search in searches)
         written = torch.zeros_like(opened)  # tokens of the forced ending that are out already
         for count in range(1, len(forced_end)):
             written[(site.before(count, 0) == forced_end[:count]).all(1)] = count
-        force(site, (opened > closed) & (site.positions - opened >= min(budget, 1 << 62)), forced_end[written])
+        overdue = (opened > torch.maximum(*endings)) & (site.positions - opened >= min(budget, 1 << 62))
+        force(site, overdue, forced_end[written])
 
     return rule
 

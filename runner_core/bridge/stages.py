@@ -7,8 +7,7 @@ from torch import Tensor
 from vllm.sequence import IntermediateTensors
 
 from runner_strategies import Group
-
-AUXILIARY = "aux_hidden_states"  # begins the names of the layers' outputs that an Eagle3 head reads
+from runner_strategies.loading import AUXILIARY
 
 
 class Stage:
@@ -32,5 +31,5 @@ class Stage:
             return torch.cat([tensors[name] for name in sorted(tensors)], dim=1)
         if not passing:
             return result
-        last, own = result if isinstance(result, tuple) else (result, [])
+        last, own = result
         return last, [*passing.values(), *own]

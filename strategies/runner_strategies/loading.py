@@ -8,6 +8,9 @@ from torch import Tensor, nn
 
 from runner_strategies.operands import AnyWeight, Norm, Rotary, Weight
 
+# A pipeline passes intermediate tensors whose names begin with this on to its last stage, for a draft head.
+AUXILIARY = "aux_hidden_states"
+
 
 class Loader(Protocol):
     """Reads operands out of vLLM's layers."""

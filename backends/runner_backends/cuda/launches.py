@@ -1,12 +1,14 @@
 """The reference's functions of the same names, on the kernels."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from runner_backends.cuda import kernels
-from runner_backends.reference.layers import normalize
+from runner_backends.reference import latent
 from runner_strategies import Weight
 
 BUSY_PROGRAMS = 512  # about four for each multiprocessor of an H100
@@ -89,23 +91,8 @@ def rotate(x: Tensor, positions: Tensor, table: Tensor, interleaved: bool) -> No
     kernels.rotate[(len(x),)](x, positions, table, x.stride(), INTERLEAVED=interleaved, **sizes)
 
 
-def finish_prolog(
-    query_out: Tensor,
-    cache: Tensor,
-    query: Tensor,
-    latent: Tensor,
-    gain: Tensor,
-    eps: float,
-    positions: Tensor,
-    table: Tensor,
-    interleaved: bool,
-    slots: Tensor,
-) -> None:
-    rotate(query_out.copy_(query), positions, table, interleaved)
-    entry, rank = latent[:, None].clone(), len(gain)
-    normalize(entry[..., :rank], None, entry[..., :rank], None, gain, None, eps, False)
-    rotate(entry[..., rank:], positions, table, interleaved)
-    write_cache(cache, entry, slots)
+def finish_prolog(*arguments: Any) -> None:
+    latent.finish_prolog(*arguments, rotate=rotate, write_cache=write_cache)
 
 
 def select_tokens(

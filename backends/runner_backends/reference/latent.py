@@ -1,5 +1,7 @@
 """What latent and sparse attention add."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -18,6 +20,9 @@ def finish_prolog(
     table: Tensor,
     interleaved: bool,
     slots: Tensor,
+    *,
+    rotate: Callable[..., None] = rotate,
+    write_cache: Callable[..., None] = write_cache,
 ) -> None:
     """Rotates the query's rope part into `query_out`, and caches the normalised latent with its rotated key."""
     query_out.copy_(query)

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from runner_graph import all_gather
 from runner_strategies import Ranks
+from runner_strategies.loading import AUXILIARY
 
-NAME = "aux_hidden_states_{:04}"  # the runner passes tensors of such names on to the last stage
+NAME = AUXILIARY + "_{:04}"
 
 
 class LayerTaps:

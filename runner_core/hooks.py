@@ -67,15 +67,15 @@ class Hooks:
         return reason
 
     def decoding(self, batch: Batch) -> np.ndarray[tuple[int], np.dtype[np.bool_]]:
-        phases = np.zeros(len(batch.rows), dtype=np.int64)
+        phases = None
         for name, classifier in self._classifiers.items():
-            for opinion in classifier(batch=batch):
-                if np.shape(opinion) != phases.shape:
+            for opinion in map(np.asarray, classifier(batch=batch)):
+                if opinion.shape != batch.rows.shape:
                     raise PluginError(
-                        name, "classify", f"it gave {np.shape(opinion)} phases for {len(phases)} requests"
+                        name, "classify", f"it gave {opinion.shape} phases for {len(batch.rows)} requests"
                     )
-                phases = np.where(phases == Phase.UNDECIDED.value, opinion, phases)
-        return np.equal(phases, Phase.DECODE.value)
+                phases = opinion if phases is None else np.where(phases == Phase.UNDECIDED, opinion, phases)
+        return np.zeros(len(batch.rows), dtype=np.bool_) if phases is None else np.equal(phases, int(Phase.DECODE))
 
     def split(self, batch: Batch) -> list[Share]:
         """Each share is a part of the one before it."""

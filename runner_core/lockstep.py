@@ -19,7 +19,7 @@ class Demand:
 
     @classmethod
     def of(cls, batch: Batch) -> "Demand":
-        requests, longest = len(batch.rows), int((batch.positions_bound + batch.query_lens).max(initial=1))
+        requests, longest = len(batch.rows), max((batch.positions_bound + batch.query_lens).tolist(), default=1)
         return cls(max(batch.num_tokens, 1), max(requests, 1), requests - batch.num_decodes, longest)
 
     @property

@@ -99,11 +99,10 @@ class Runner:
                 for path in self.paths:
                     path.receive(request.blocks)
             self.hooks.request_added(request.request_id, row)
-        for progress in schedule.continuing:
-            if self.state.update(progress):
-                row = self.state.rows[progress.request_id]
-                self.sampler.rewind(row, progress.computed)
-                self.hooks.request_rewound(progress.request_id, row, progress.computed)
+        for index in self.state.update(schedule.continuing):
+            request_id, position = schedule.continuing.request_ids[index], schedule.continuing.computed[index]
+            self.sampler.rewind(self.state.rows[request_id], position)
+            self.hooks.request_rewound(request_id, self.state.rows[request_id], position)
 
     def _remove(self, request_id: str) -> int | None:
         if (row := self.state.remove(request_id)) is not None:
@@ -112,8 +111,8 @@ class Runner:
 
     def _classify(self, batch: Batch) -> Batch:
         decoding = self.hooks.decoding(batch)
-        decodes = int(decoding.sum())
-        if not decoding[:decodes].all():
+        decodes = int(np.count_nonzero(decoding))
+        if decodes < len(decoding) and not decoding[:decodes].all():
             batch = batch.take(np.argsort(~decoding, kind="stable"))
         return evolve(batch, num_decodes=decodes)
 

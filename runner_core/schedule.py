@@ -23,9 +23,11 @@ class NewRequest:
 
 @frozen
 class Progress:
-    request_id: str
-    computed: int  # as if every draft still in flight were accepted
-    new_blocks: BlockIds | None
+    """Of the requests that were running already."""
+
+    request_ids: Sequence[str] = ()
+    computed: Sequence[int] = ()  # as if every draft still in flight were accepted
+    new_blocks: Sequence[BlockIds | None] = ()
 
 
 @frozen(kw_only=True)
@@ -36,7 +38,7 @@ class Schedule:
     finished: Collection[str] = ()
     preempted: Collection[str] = ()
     added: Sequence[NewRequest] = ()
-    continuing: Sequence[Progress] = ()
+    continuing: Progress = Progress()
 
 
 @frozen(eq=False)

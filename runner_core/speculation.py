@@ -61,7 +61,8 @@ class Speculator:
                 pass
 
     def _verified(self, batch: Batch, features: Tensor, result: StepResult) -> Verified:
-        sampled = batch.take(result.sampling)
+        sampling = batch.samples.nonzero()[0]
+        sampled = batch.take(sampling)
         following = evolve(
             sampled,
             query_lens=np.ones_like(sampled.rows),
@@ -74,7 +75,7 @@ class Speculator:
         last = self._state.backend.upload(batch.query_lens.cumsum() - 1)
         if result.rejected is not None:
             last = last - result.rejected
-        last = last[self._state.backend.upload(result.sampling)]
+        last = last[self._state.backend.upload(sampling)]
         return Verified(
             batch=batch,
             features=features,

@@ -1,21 +1,14 @@
 """What lasts between steps. A request keeps its row until it finishes or is preempted."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
-from attrs import define
 from torch import Tensor
 
+from runner_core.block_table import BlockTable
 from runner_core.schedule import BlockIds, NewRequest, Progress, Schedule
-from runner_strategies import Backend, Batch, Drafts, EngineTraits, Ints
-
-
-@define(eq=False)
-class BlockTable:
-    block_size: int
-    blocks: Tensor  # [rows, blocks] int32; -1 where nothing is allocated
-    counts: Ints  # [rows]
+from runner_strategies import Backend, Batch, Drafts, EngineTraits, Ints, Lengths
 
 
 class RequestState:
@@ -31,7 +24,8 @@ class RequestState:
         self._exact = not (overlapped and engine.max_drafts)
 
         size, self._width = engine.max_requests + 1, engine.max_model_len + 2 * engine.max_drafts + 2
-        self.tokens = backend.allocate(4 * size * self._width).view(torch.int32).view(size, self._width)
+        self._cells = backend.allocate(4 * size * self._width).view(torch.int32)
+        self.tokens = self._cells.view(size, self._width)
         self.computed = torch.zeros(size, dtype=torch.int64, device=backend.device)
         self._at_most = np.zeros(size, dtype=np.int64)  # the host's bounds on `computed`
         self._at_least = np.zeros(size, dtype=np.int64)
@@ -39,15 +33,7 @@ class RequestState:
         self._draft_lens = np.zeros(size, dtype=np.int64)
 
     def make_tables(self, block_sizes: Sequence[int]) -> None:
-        rows = len(self.tokens)
-        self.tables = [
-            BlockTable(
-                size,
-                torch.full((rows, self._width // size + 1), -1, dtype=torch.int32, device=self.backend.device),
-                np.zeros(rows, dtype=np.int64),
-            )
-            for size in block_sizes
-        ]
+        self.tables = [BlockTable(size, len(self.tokens), self._width) for size in block_sizes]
 
     def add(self, request: NewRequest) -> int:
         row = self.rows[request.request_id] = self._free.pop()
@@ -56,8 +42,7 @@ class RequestState:
         self._prefill_lens[row] = len(request.tokens)
         self._draft_lens[row] = 0
         for table in self.tables:
-            table.blocks[row, : table.counts[row]] = -1
-            table.counts[row] = 0
+            table.clear(row)
         self._append_blocks(row, request.blocks)
         return row
 
@@ -66,31 +51,32 @@ class RequestState:
             self._free.append(row)
         return row
 
-    def update(self, progress: Progress) -> bool:
-        """Returns whether the scheduler went back behind what the request had surely computed."""
-        row = self.rows[progress.request_id]
-        self._at_most[row] = progress.computed
-        if progress.new_blocks is not None:
-            self._append_blocks(row, progress.new_blocks)
-        rewound = bool(progress.computed < self._at_least[row])
-        if rewound:
-            self.computed[row] = self._at_least[row] = progress.computed
-            self._draft_lens[row] = 0
+    def update(self, progress: Progress) -> list[int]:
+        """Returns the indices of the requests in which the scheduler went back behind what was surely computed."""
+        rows, computed = self._rows_of(progress.request_ids), np.array(progress.computed, dtype=np.int64)
+        self._at_most[rows] = computed
+        for index, blocks in enumerate(progress.new_blocks):
+            if blocks is not None:
+                self._append_blocks(rows[index], blocks)
+        rewound: list[int] = (computed < self._at_least[rows]).nonzero()[0].tolist()
+        for index in rewound:
+            self.computed[rows[index]] = self._at_least[rows[index]] = progress.computed[index]
+            self._draft_lens[rows[index]] = 0
         return rewound
+
+    def _rows_of(self, request_ids: Iterable[str]) -> Ints:
+        return np.array([self.rows[request_id] for request_id in request_ids], dtype=np.int64)
 
     def _append_blocks(self, row: int, groups: BlockIds) -> None:
         for table, blocks in zip(self.tables, groups, strict=True):
-            if blocks:
-                start = table.counts[row]
-                table.blocks[row, start : start + len(blocks)] = self.backend.upload(np.array(blocks, dtype=np.int32))
-                table.counts[row] += len(blocks)
+            table.append(row, blocks)
 
     def batch(self, schedule: Schedule) -> Batch:
         """Room for drafts that the proposer did not fill is left unused."""
         ids = list(schedule.tokens)
-        rows = np.array([self.rows[request_id] for request_id in ids], dtype=np.int64)
+        rows = self._rows_of(ids)
         query_lens = np.array(list(schedule.tokens.values()), dtype=np.int64)
-        draft_lens = np.zeros_like(rows)
+        offsets = draft_lens = np.zeros(len(ids), dtype=np.int64)
         if schedule.draft_room:
             room = np.array([schedule.draft_room.get(request_id, 0) for request_id in ids], dtype=np.int64)
             draft_lens = np.minimum(room, self._draft_lens[rows])
@@ -102,17 +88,31 @@ class RequestState:
             draft_lens=draft_lens,
             prefill_lens=self._prefill_lens[rows],
             anchors=self.computed,
-            offsets=np.zeros_like(rows),
+            offsets=offsets,
             positions_bound=self._at_most[rows],
             exact=self._exact,
         )
 
+    def cells(self, rows: Ints, positions: Lengths, shift: int = 0) -> Tensor:
+        """Indices for `read` and `write`."""
+        starts, upload = rows * self._width + shift, self.backend.upload
+        return upload(starts) + positions.device if positions.known is None else upload(starts + positions.known)
+
+    def read(self, cells: Tensor) -> Tensor:
+        return self._cells.index_select(0, cells)
+
+    def write(self, cells: Tensor, tokens: Tensor) -> None:
+        self._cells.scatter_(0, cells, tokens.int())
+
     def advance(self, batch: Batch, rejected: Tensor | None) -> None:
         """Makes a new `computed`, since the batch's anchors must keep their meaning."""
-        steps = self.backend.upload(batch.query_lens)
-        rows = self.backend.upload(batch.rows)
-        self.computed = self.computed.index_add(0, rows, steps if rejected is None else steps - rejected)
+        upload = self.backend.upload
         self._at_least[batch.rows] += batch.query_lens - batch.draft_lens
+        if not self._max_drafts:  # then the bound is the position
+            self.computed = upload(self._at_least.copy())
+            return
+        steps = upload(batch.query_lens)
+        self.computed = self.computed.index_add(0, upload(batch.rows), steps if rejected is None else steps - rejected)
         self._draft_lens[batch.rows] = 0
 
     def store_drafts(self, rows: Ints, drafts: Drafts) -> None:
@@ -122,7 +122,7 @@ class RequestState:
 
     def pending_drafts(self) -> dict[str, list[int]]:
         """The drafts that each request would verify next. Waits for the device."""
-        rows = np.array(list(self.rows.values()), dtype=np.int64)
+        rows = self._rows_of(self.rows)
         drafts = self.tokens[self._draft_places(rows, self._max_drafts)].tolist()
         return {
             key: tokens[: self._draft_lens[row]] for (key, row), tokens in zip(self.rows.items(), drafts, strict=True)

@@ -1,6 +1,7 @@
 """A graph's own copy of its inputs: any tree of tensors in attrs records and tuples."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
+from functools import cache
 from typing import Any, TypeVar, cast
 
 import attrs
@@ -9,6 +10,12 @@ from torch import Tensor
 from runner_strategies import Lengths, Refusal
 
 Tree = TypeVar("Tree")
+
+
+@cache
+def _field_names(kind: Any) -> tuple[str, ...]:
+    """Empty, unless it is an attrs class."""
+    return tuple(attrs.fields_dict(kind)) if attrs.has(kind) else ()
 
 
 def map_tensors(tree: Tree, change: Callable[[Tensor], Tensor | None]) -> Tree:
@@ -40,10 +47,10 @@ def copy_into(fixed: Any, fresh: Any, name: str = "inputs") -> None:
     if type(fixed) is not type(fresh):
         raise _stale(name, fixed, fresh)
     if isinstance(fixed, Tensor):
-        if fixed.shape != fresh.shape:
-            if fixed.shape[0] != fresh.shape[0] or fixed.shape[-1] < fresh.shape[-1]:
-                raise _stale(name, fixed.shape, fresh.shape)
-            fixed = fixed[..., : fresh.shape[-1]]
+        if (room := fixed.shape) != (shape := fresh.shape):
+            if room[0] != shape[0] or room[-1] < shape[-1]:
+                raise _stale(name, room, shape)
+            fixed = fixed.narrow(-1, 0, shape[-1])
         fixed.copy_(fresh)
     elif isinstance(fixed, Lengths):
         copy_into(fixed.device, fresh.device, name)
@@ -51,9 +58,9 @@ def copy_into(fixed: Any, fresh: Any, name: str = "inputs") -> None:
     elif isinstance(fixed, tuple) and len(fixed) == len(fresh):
         for pair in zip(fixed, fresh, strict=True):
             copy_into(*pair, name)
-    elif attrs.has(type(fixed)):
-        for field in attrs.fields(type(fixed)):
-            copy_into(getattr(fixed, field.name), getattr(fresh, field.name), field.name)
+    elif names := _field_names(cast(Hashable, type(fixed))):
+        for field in names:
+            copy_into(getattr(fixed, field), getattr(fresh, field), field)
     elif fixed != fresh:
         raise _stale(name, fixed, fresh)
 

@@ -10,4 +10,4 @@ class Decode(Plugin):
 
     @hookimpl
     def classify(self, batch: Batch) -> Ints:
-        return np.where(batch.positions_bound >= batch.prefill_lens, Phase.DECODE.value, Phase.UNDECIDED.value)
+        return np.where(batch.positions_bound >= batch.prefill_lens, int(Phase.DECODE), int(Phase.UNDECIDED))

@@ -76,5 +76,5 @@ def schedule_of(output: SchedulerOutput) -> Schedule:
             )
             for new in output.scheduled_new_reqs
         ],
-        continuing=list(map(Progress, running.req_ids, running.num_computed_tokens, running.new_block_ids)),
+        continuing=Progress(running.req_ids, running.num_computed_tokens, running.new_block_ids),
     )

@@ -86,7 +86,7 @@ class Scheduler:
                 self.running[key], job.admitted_with = job, len(job.tokens)
                 added.append(NewRequest(key, list(job.tokens), job.request.prompt, at, [list(job.blocks)], SAMPLING))
             else:
-                continuing.append(Progress(key, at, [blocks]))
+                continuing.append((key, at, [blocks]))
         self.waiting += preempted
         finished, self._finished = self._finished, []
         return Schedule(
@@ -98,7 +98,7 @@ class Scheduler:
             finished=finished,
             preempted=[job.request_id for job in preempted],
             added=added,
-            continuing=continuing,
+            continuing=Progress(*zip(*continuing, strict=True)),
         )
 
     def _due_for_preemption(self, job: Job) -> bool:

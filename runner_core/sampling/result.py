@@ -9,7 +9,7 @@ from torch import Tensor
 
 from runner_core.sampling.logprobs import Scores
 from runner_graph.buffers import map_tensors
-from runner_strategies import Backend, Batch, Ints, starts_of
+from runner_strategies import Backend, Batch, Ints
 
 Tree = TypeVar("Tree")
 
@@ -29,21 +29,19 @@ class Download(Generic[Tree]):
 @frozen(eq=False, kw_only=True)
 class StepResult:
     batch: Batch
-    sampling: Ints  # the requests that sampled, as indices into the batch
+    starts: Ints  # [R + 1] each request's first token in `sampled`
     rejected: Tensor | None  # [R] on the device; None when no request had drafts
-    sampled: Download[tuple[Tensor, Tensor | None]]  # a token for every sampled position, and `rejected`
+    rejected_copy: Callable[[], Tensor] | None  # waits for it on the host
+    sampled: Callable[[], Tensor]  # waits for a token for every sampled position
     logprobs: Download[Scores] | None = None
     logprob_starts: list[int] = field(factory=list)  # [R] each request's first row in `logprobs`
     prompts: dict[str, Download[tuple[Scores | None, Tensor | None]]] = field(factory=dict)
 
     def rejected_on_host(self) -> Ints:
-        _, rejected = self.sampled.wait()
-        return np.zeros_like(self.batch.rows) if rejected is None else rejected.numpy()
+        return np.zeros_like(self.batch.rows) if self.rejected_copy is None else self.rejected_copy().numpy()
 
     def tokens(self) -> list[list[int]]:
         """Each request's new tokens; none while its prompt is incomplete."""
-        flat = self.sampled.wait()[0].tolist()
-        counts = self.batch.samples * (self.batch.draft_lens + 1)
-        starts = starts_of(counts)[:-1]
-        ends = starts + counts - self.rejected_on_host()
-        return [flat[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]
+        flat, starts = self.sampled().tolist(), self.starts.tolist()
+        ends = starts[1:] if self.rejected is None else (self.starts[1:] - self.rejected_on_host()).tolist()
+        return [flat[start:end] for start, end in zip(starts, ends, strict=False)]

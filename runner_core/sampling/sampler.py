@@ -13,6 +13,7 @@ from torch import Tensor
 
 from runner_core.sampling.logprobs import PromptScorer, Scores, score
 from runner_core.sampling.options import SamplerSettings
+from runner_core.sampling.places import Places
 from runner_core.sampling.result import Download, StepResult
 from runner_core.sampling.rules import FORBIDDEN, Penalties, Rule, Site, forbidden_by, has_penalties, rules_for
 from runner_core.schedule import Grammar, NewRequest
@@ -28,24 +29,6 @@ class Extras:
     rules: list[Rule]
     penalties: Penalties | None
     prompt: PromptScorer | None
-
-
-class Places:
-    """The L positions that a step samples: for each request that samples, one more than it has drafts."""
-
-    def __init__(self, batch: Batch, state: RequestState) -> None:
-        upload = state.backend.upload
-        self.counts = batch.samples * (batch.draft_lens + 1)  # [R]
-        self.starts = starts_of(self.counts)  # [R + 1]
-        self.size = int(self.starts[-1])
-        from_end = np.arange(self.size) - self.starts[1:].repeat(self.counts)  # -1 for a request's last
-        self.host_rows = batch.rows.repeat(self.counts)
-        self.rows = upload(self.host_rows)
-        self.positions = batch.anchors[self.rows] + upload(batch.query_lens.repeat(self.counts) + from_end + 1)
-        self.token_indices = batch.query_lens.cumsum().repeat(self.counts) + from_end
-
-    def of(self, index: int) -> slice:
-        return slice(self.starts[index], self.starts[index + 1])
 
 
 class Sampler:
@@ -94,8 +77,8 @@ class Sampler:
         extras = {i: self._extras[row] for i, row in enumerate(batch.rows.tolist()) if row in self._extras}
         prompts = self._score_prompts(batch, hidden, extras)
         extras = {index: value for index, value in extras.items() if places.counts[index]}
-        if places.size < len(hidden):
-            hidden = hidden[self._backend.upload(places.token_indices)]
+        if places.size < hidden.shape[0]:
+            hidden = hidden[self._backend.upload(places.token_indices())]
 
         logits = self._logits(hidden) if places.size else hidden.new_empty((0, self._vocab_size), dtype=torch.float32)
         self._mask(logits, batch, places, grammar)
@@ -103,22 +86,23 @@ class Sampler:
         for index, extra in extras.items():
             self._apply_rules(logits, batch, places, index, extra)
         tokens = self._pick(logits, places, extras)
-        rejected = self._verify(tokens, batch, places) if batch.draft_lens.any() else None
+        rejected = self._verify(tokens, batch, places) if np.count_nonzero(batch.draft_lens) else None
         self._commit(tokens, rejected, places, extras)
 
         logprobs, logprob_starts = self._score(reported, tokens, places, extras)
         return StepResult(
             batch=batch,
-            sampling=places.counts.nonzero()[0],
+            starts=places.starts,
             rejected=rejected,
-            sampled=Download((tokens, rejected), self._backend),
+            sampled=self._backend.download(tokens),
+            rejected_copy=None if rejected is None else self._backend.download(rejected),
             logprobs=logprobs,
             logprob_starts=logprob_starts,
             prompts=prompts,
         )
 
     def _mask(self, logits: Tensor, batch: Batch, places: Places, grammar: Grammar | None) -> None:
-        if len(self._masked):
+        if self._settings.masked_ids:
             logits.index_fill_(1, self._masked, FORBIDDEN)
         if grammar is None or not grammar.request_ids:
             return
@@ -145,16 +129,16 @@ class Sampler:
 
     def choose(self, rows: Ints, logits: Tensor, positions: Tensor) -> Tensor:
         """Truncates the logits in place as each row's request asks, and draws."""
-        if not self._reals[0, rows].any():
+        if not np.count_nonzero(self._reals[0][rows]):
             return self._backend.pick(logits)
-        temperature, top_p, min_p = self._backend.upload(self._reals[:, rows])
-        top_k, seeds = self._backend.upload(self._integers[:, rows])
+        temperature, top_p, min_p = self._backend.upload(self._reals[:, rows]).unbind()
+        top_k, seeds = self._backend.upload(self._integers[:, rows]).unbind()
         choice = Choice(temperature, top_k, top_p, min_p, seeds, positions)
         self._backend.truncate(logits, choice)
         return self._backend.pick(logits, choice)
 
     def _pick(self, logits: Tensor, places: Places, extras: dict[int, Extras]) -> Tensor:
-        tokens = self.choose(places.host_rows, logits, places.positions)
+        tokens = self.choose(places.rows, logits, places.positions)
         for index, extra in extras.items():
             if script := extra.request.sampling.forced_ids:
                 step = (places.positions[places.of(index)] - extra.request.prompt_len).clamp(max=len(script) - 1)
@@ -163,7 +147,7 @@ class Sampler:
 
     def _verify(self, tokens: Tensor, batch: Batch, places: Places) -> Tensor:
         """[R] how many of each request's drafts follow the first one that differs from the sampled token."""
-        agrees = self._state.tokens[places.rows, places.positions] == tokens
+        agrees = self._state.read(places.cells) == tokens
         columns = np.arange(batch.draft_lens.max())
         is_draft = columns < batch.draft_lens[:, None]
         where = self._backend.upload(np.where(is_draft, places.starts[:-1, None] + columns, 0))
@@ -171,7 +155,7 @@ class Sampler:
         return self._backend.upload(batch.draft_lens) - accepted
 
     def _commit(self, tokens: Tensor, rejected: Tensor | None, places: Places, extras: dict[int, Extras]) -> None:
-        self._state.tokens[places.rows, places.positions] = tokens.int()
+        self._state.write(places.cells, tokens)
         for index, extra in extras.items():
             if extra.penalties:
                 own = tokens[places.of(index)]

@@ -20,7 +20,7 @@ class Phase(IntEnum):
 def starts_of(lengths: Ints) -> Ints:
     """Where each of several packed runs begins, followed by their total."""
     starts = np.zeros(len(lengths) + 1, dtype=np.int64)
-    lengths.cumsum(out=starts[1:])
+    np.add.accumulate(lengths, out=starts[1:])
     return starts
 
 
@@ -47,7 +47,7 @@ class Batch:
 
     @property
     def num_tokens(self) -> int:
-        return int(self.query_lens.sum())
+        return sum(self.query_lens.tolist())
 
     @property
     def samples(self) -> NDArray[np.bool_]:
@@ -141,7 +141,7 @@ class ModelOutput:
     features: Tensor  # [T, any] what a draft head continues from
 
     def first(self, tokens: int) -> "ModelOutput":
-        if tokens == len(self.hidden):
+        if tokens == self.hidden.shape[0]:
             return self
         hidden = self.hidden[:tokens]
         return ModelOutput(hidden, hidden if self.features is self.hidden else self.features[:tokens])

@@ -6,7 +6,10 @@ import mmap
 import torch
 from torch import Tensor
 
+LARGEST_REUSED = 32 << 20  # bytes; malloc maps a larger block afresh each time
 _LIBC = ctypes.CDLL(None)
+_IS_GLIBC = hasattr(_LIBC, "gnu_get_libc_version")
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def prefer_huge_pages(tensor: Tensor) -> None:
@@ -23,7 +26,14 @@ def map_pages(size: int) -> mmap.mmap:
     return pages
 
 
+def reuse_freed_memory() -> None:
+    """Otherwise glibc gives a layer's activations back, and the next layer faults the pages in again."""
+    if _IS_GLIBC:
+        _LIBC.mallopt(_M_MMAP_THRESHOLD, LARGEST_REUSED)
+        _LIBC.mallopt(_M_TRIM_THRESHOLD, 2 * LARGEST_REUSED)
+
+
 def release_freed_memory() -> None:
     """glibc keeps what is freed between blocks that are in use."""
-    if hasattr(_LIBC, "malloc_trim"):
+    if _IS_GLIBC:
         _LIBC.malloc_trim(0)

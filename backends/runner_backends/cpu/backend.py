@@ -12,10 +12,9 @@ from runner_backends.cpu.library import Instructions, Library
 from runner_backends.reference.backend import ReferenceBackend
 from runner_graph import HostGraphPool
 from runner_graph.arena import Arena
-from runner_graph.pages import prefer_huge_pages, release_freed_memory
+from runner_graph.pages import LARGEST_REUSED, prefer_huge_pages, release_freed_memory, reuse_freed_memory
 from runner_strategies import Activation, AnyWeight, GraphPool, PackedWeight, Packing, Weight
 
-MAPPED_AFRESH = 32 << 20  # bytes from which malloc never reuses memory, so that each page faults again
 WORTH_RELEASING = 1 << 20
 NEED_PACKED_WEIGHTS = {"linear", "experts"}  # their native forms are launched below, under other names
 
@@ -42,11 +41,12 @@ class CpuBackend(ReferenceBackend):
 
     def share_machine(self, ranks: int) -> None:
         super().share_machine(ranks)
+        reuse_freed_memory()
         self.library.threads = self.options.threads or torch.get_num_threads()
 
     def empty(self, *shape: int, dtype: torch.dtype) -> Tensor:
         tensor = super().empty(*shape, dtype=dtype)
-        if tensor.nbytes >= MAPPED_AFRESH:
+        if tensor.nbytes >= LARGEST_REUSED:
             prefer_huge_pages(tensor)
         return tensor
 

@@ -1,4 +1,4 @@
-"""Weights rearranged into the panels that tile.h multiplies: [matrices, panels, inputs, 16 outputs]."""
+"""Weights rearranged into the panels that tile.c multiplies: [matrices, panels, inputs, 16 outputs]."""
 
 import torch
 import torch.nn.functional as F

@@ -13,13 +13,14 @@ typedef struct {
 static Run run_from(const Attention *a, const Task *t, i64 start) {
     const i64 left = t->end[t->count - 1] - start, block = a->keys.shape[2];
     if (left <= 0) return (Run){0};
-    return (Run){start, MIN(MIN(left, RUN), block - start % block), cached(&a->keys, &a->table, t->sequence, t->kv_head, start),
+    return (Run){start, MIN(MIN(left, RUN), block - start % block),
+                 cached(&a->keys, &a->table, t->sequence, t->kv_head, start),
                  cached(&a->values, &a->table, t->sequence, t->kv_head, start)};
 }
 
 /* products[query][key], each still spread over the lanes. The const arguments must be literals at the call. */
-INLINE void dots(const int queries, const i64 dtype, const Tensor *keys, const float *query, const Run *run, const char *ahead,
-                 vec products[][RUN]) {
+INLINE void dots(const int queries, const i64 dtype, const Tensor *keys, const float *query, const Run *run,
+                 const char *ahead, vec products[][RUN]) {
     const i64 size = keys->shape[3], step = keys->stride[2] * keys->item;
     for (i64 i = 0; i < run->count; i += 2) {
         const char *pair[2] = {run->keys + i * step, run->keys + MIN(i + 1, run->count - 1) * step};
@@ -38,8 +39,8 @@ INLINE void dots(const int queries, const i64 dtype, const Tensor *keys, const f
     }
 }
 
-INLINE void any_dots(i64 queries, const i64 dtype, const Tensor *keys, const float *query, const Run *run, const char *ahead,
-                     vec products[][RUN]) {
+INLINE void any_dots(i64 queries, const i64 dtype, const Tensor *keys, const float *query, const Run *run,
+                     const char *ahead, vec products[][RUN]) {
     if (queries == 1) dots(1, dtype, keys, query, run, ahead, products);
     else if (queries == 2) dots(2, dtype, keys, query, run, ahead, products);
     else dots(3, dtype, keys, query, run, ahead, products);
@@ -62,8 +63,8 @@ static float weigh(const Attention *a, Task *t, i64 q, const Run *run, vec produ
 }
 
 /* Queries `first` to `first + count` over one run. Meanwhile as many bytes as it reads are fetched from `ahead`. */
-static void attend_run(const Attention *a, Task *t, i64 first, i64 count, const Run *run, const char *ahead, const float *query,
-                       float *out) {
+static void attend_run(const Attention *a, Task *t, i64 first, i64 count, const Run *run, const char *ahead,
+                       const float *query, float *out) {
     vec products[AT_ONCE][RUN];
     float weights[AT_ONCE][RUN], fade[AT_ONCE];
     if (a->keys.dtype == BFLOAT16) any_dots(count, BFLOAT16, &a->keys, query, run, ahead, products);

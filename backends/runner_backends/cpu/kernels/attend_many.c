@@ -10,7 +10,8 @@ typedef struct {
 } Chunk;
 
 INLINE const char *entry_of(const Attention *a, const Tensor *cache, const Task *t, i64 key) {
-    return cached(cache, &a->table, t->sequence, t->kv_head, a->selected.data ? integer(&a->selected, t->token[0], key) : key);
+    const i64 position = a->selected.data ? integer(&a->selected, t->token[0], key) : key;
+    return cached(cache, &a->table, t->sequence, t->kv_head, position);
 }
 
 static void load_chunk(const Attention *a, const Task *t, const Chunk *chunk) {
@@ -60,7 +61,8 @@ void attend_many(const Attention *a, Task *t) {
     const i64 key_size = a->keys.shape[3], value_size = a->values.shape[3], padded = round_up(t->count, PANEL);
     Chunk chunk = {.key_stride = round_up(key_size, PANEL), .value_stride = round_up(value_size, PANEL)};
     const i64 both = chunk.key_stride + chunk.value_stride;
-    float *queries = scratch((padded + PANEL + CHUNK) * both), *out = queries + padded * key_size, *row = queries + padded * both;
+    float *queries = scratch((padded + PANEL + CHUNK) * both), *out = queries + padded * key_size;
+    float *row = queries + padded * both;
     chunk.keys = row + PANEL * both, chunk.values = chunk.keys + CHUNK * chunk.key_stride;
     if (a->values.data == a->keys.data) chunk.values = chunk.keys, chunk.value_stride = chunk.key_stride;
 
@@ -73,7 +75,8 @@ void attend_many(const Attention *a, Task *t) {
     for (chunk.start = t->first[0]; chunk.start < t->end[t->count - 1]; chunk.start += CHUNK) {
         load_chunk(a, t, &chunk);
         for (i64 q = 0; q < t->count; q += PANEL)
-            attend_panel(a, t, q, &chunk, (Columns *)(queries + q * key_size), (Columns *)(out + q * value_size), (Columns *)row);
+            attend_panel(a, t, q, &chunk, (Columns *)(queries + q * key_size), (Columns *)(out + q * value_size),
+                         (Columns *)row);
     }
     for (i64 q = 0; q < t->count; q++) {
         for (i64 d = 0; d < value_size; d++) row[d] = out[(q - q % PANEL) * value_size + d * PANEL + q % PANEL];

@@ -42,7 +42,8 @@ static void describe_task(const Attention *a, Task *t, i64 index) {
                         : a->causal  ? length - tokens + offset + 1
                                      : length;
         t->head[q] = t->kv_head * group + (first + q) % group;
-        while (a->selected.data && chosen < a->selected.shape[1] && integer(&a->selected, t->token[0], chosen) >= 0) chosen++;
+        while (a->selected.data && chosen < a->selected.shape[1] && integer(&a->selected, t->token[0], chosen) >= 0)
+            chosen++;
         t->end[q] = a->selected.data ? chosen : MAX(end, 0);
         t->first[q] = a->window ? MAX(end - a->window, 0) : 0;
         t->top[q] = -1e30f, t->total[q] = 0;
@@ -69,7 +70,8 @@ KERNEL(attend, Attention) {
     EACH_TASK(task, tasks) {
         if (task < before) before = t.sequence = 0;
         i64 per_head;
-        for (; task >= before + (per_head = tasks_of(a, t.sequence)) * kv_heads; t.sequence++) before += per_head * kv_heads;
+        for (; task >= before + (per_head = tasks_of(a, t.sequence)) * kv_heads; t.sequence++)
+            before += per_head * kv_heads;
         t.kv_head = (task - before) / per_head;
         /* Late tokens see the most keys: starting with them evens out the threads. */
         describe_task(a, &t, per_head - 1 - (task - before) % per_head);

@@ -36,7 +36,8 @@ KERNEL(route, Route) {
         const float *logits = (const float *)at(&a->logits, token, 0, 0);
         float top = -INFINITY, total = 0, chosen = 0, *weights = (float *)at(&a->weights, token, 0, 0);
         for (i64 e = 0; e < experts; e++) top = fmaxf(top, logits[e]);
-        for (i64 e = 0; e < experts; e++) total += scores[e] = a->sigmoid ? 1 / (1 + expf(-logits[e])) : expf(logits[e] - top);
+        for (i64 e = 0; e < experts; e++)
+            total += scores[e] = a->sigmoid ? 1 / (1 + expf(-logits[e])) : expf(logits[e] - top);
         for (i64 e = 0; e < experts; e++) {
             if (!a->sigmoid) scores[e] /= total;
             choice[e] = scores[e] + (a->bias.data ? real(&a->bias, e, 0) : 0);

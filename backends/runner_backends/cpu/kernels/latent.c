@@ -15,7 +15,7 @@ KERNEL(finish_prolog, FinishProlog) {
     const i64 rope = a->table.shape[1], rank = a->gain.shape[0], dtype = a->latent.dtype, block = a->cache.shape[2];
     float *angles = scratch(2 * round_up(rank + rope, LANES)), *row = angles + round_up(rope, LANES);
     EACH_ROW(token, a->latent.shape[0]) {
-        widen(angles, at(&a->table, within(integer(&a->positions, token, 0), a->table.shape[0]), 0, 0), a->table.dtype, rope);
+        load_angles(angles, &a->table, integer(&a->positions, token, 0));
         for (i64 head = 0; head < a->query.shape[1]; head++) {
             widen(row, at(&a->query, token, head, 0), dtype, rope);
             rotate_row(row, angles, rope, a->interleaved);
@@ -100,7 +100,8 @@ KERNEL(select_tokens, Select) {
     for (i64 first = 0, sequence = 0; first < tokens; first += round) {
         const i64 members = MIN(round, tokens - first);
         EACH_TASK(task, members * shares) {
-            const i64 member = task / shares, share = task % shares, visible = visible_keys(a, first + member, &sequence);
+            const i64 member = task / shares, share = task % shares;
+            const i64 visible = visible_keys(a, first + member, &sequence);
             if (visible > (a->scores.data ? 0 : count))
                 score_keys(a, first + member, sequence, visible * share / shares, visible * (share + 1) / shares,
                            (float *)at(&a->scratch, member, 0, 0));

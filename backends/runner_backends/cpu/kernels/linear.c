@@ -111,11 +111,13 @@ static void multiply_pair(const Linear *a, const Block *block, i64 panel) {
             __builtin_prefetch(block->out[row] + (panel + i * pairs_of(a)) * PANEL * a->out.item, 1);
     if (2 * block->rows <= TILE_ROWS) { /* few rows alone would wait on each other's sums */
         multiply_scaled(a, block->matrix, panel, product_of(a, block, panel), block->rows, 2, sums);
-        for (i64 row = 0; row < block->rows; row++) finish_row(a, block->out[row], panel, sums[2 * row], sums[2 * row + 1]);
+        for (i64 row = 0; row < block->rows; row++)
+            finish_row(a, block->out[row], panel, sums[2 * row], sums[2 * row + 1]);
     } else {
         multiply_panel(a, block, panel, panel + pairs_of(a), sums);
         multiply_panel(a, block, panel + pairs_of(a), panel + 1, sums + BLOCK_ROWS);
-        for (i64 row = 0; row < block->rows; row++) finish_row(a, block->out[row], panel, sums[row], sums[BLOCK_ROWS + row]);
+        for (i64 row = 0; row < block->rows; row++)
+            finish_row(a, block->out[row], panel, sums[row], sums[BLOCK_ROWS + row]);
     }
 }
 

@@ -51,7 +51,7 @@ KERNEL(rotate, Rotate) {
     const i64 size = a->table.shape[1], padded = round_up(size, LANES);
     float *row = scratch(2 * padded), *angles = row + padded;
     EACH_ROW(token, a->x.shape[0]) {
-        widen(angles, at(&a->table, within(integer(&a->positions, token, 0), a->table.shape[0]), 0, 0), a->table.dtype, size);
+        load_angles(angles, &a->table, integer(&a->positions, token, 0));
         for (i64 head = 0; head < a->x.shape[1]; head++) {
             widen(row, at(&a->x, token, head, 0), a->x.dtype, size);
             rotate_row(row, angles, size, a->interleaved);

@@ -16,6 +16,10 @@ INLINE void normalize_row(float *row, i64 size, const Tensor *gain, float eps, i
     for (i64 i = 0; i < size; i++) row[i] *= scale * gains[i];
 }
 
+INLINE void load_angles(float *angles, const Tensor *table, i64 position) {
+    widen(angles, at(table, within(position, table->shape[0]), 0, 0), table->dtype, table->shape[1]);
+}
+
 /* `angles` holds size / 2 cosines, then as many sines. */
 INLINE void rotate_row(float *restrict row, const float *restrict angles, i64 size, i64 interleaved) {
     const i64 half = size / 2;

@@ -102,7 +102,8 @@ KERNEL(pick_tokens, Pick) {
     EACH_TASK(row, a->logits.shape[0]) {
         const float *logits = (const float *)at(&a->logits, row, 0, 0);
         const int noisy = a->temperature.data && real(&a->temperature, row, 0);
-        *(i64 *)at(&a->out, row, 0, 0) =
-            noisy ? race(logits, size, integer(&a->seeds, row, 0), integer(&a->positions, row, 0)) : argmax(logits, size);
+        i64 *token = (i64 *)at(&a->out, row, 0, 0);
+        if (noisy) *token = race(logits, size, integer(&a->seeds, row, 0), integer(&a->positions, row, 0));
+        else *token = argmax(logits, size);
     }
 }

@@ -20,7 +20,8 @@ typedef struct {
 /* Both loops give each thread a contiguous share of the indices below `count`, and end in a barrier.
    In the second, a thread that has finished its share goes on with what is left of the others'. */
 #define EACH_ROW(i, count) \
-    for (i64 i = share_start(me, me->index, count), end_ = share_start(me, me->index + 1, count); i < end_ || meet(me); i++)
+    for (i64 i = share_start(me, me->index, count), end_ = share_start(me, me->index + 1, count); \
+         i < end_ || meet(me); i++)
 #define EACH_TASK(i, count) for (i64 i; (i = next_task(me, count)) >= 0 || meet(me);)
 
 INLINE i64 share_start(const Member *me, i64 index, i64 count) { return ceil_div(count * index, me->size); }

@@ -48,7 +48,8 @@ void multiply_tile(const Product *p, i64 rows, i64 panels, Columns sums[]) {
     }
 }
 
-void times_panel(const float *left, i64 left_row, i64 left_step, i64 rows, const void *panel, i64 depth, Columns sums[]) {
+void times_panel(const float *left, i64 left_row, i64 left_step, i64 rows, const void *panel, i64 depth,
+                 Columns sums[]) {
     Product p = {left, left_row, left_step, panel, FLOAT32, depth, sizeof(Columns), .ahead = panel};
     for (i64 row = 0; row < rows; row += TILE_ROWS, p.left += TILE_ROWS * left_row)
         any_tile(rows - row, 1, FLOAT32, &p, sums + row);

@@ -42,4 +42,5 @@ INLINE i64 lane_of(i64 dtype, i64 i) { return dtype == BFLOAT16 ? i - i % PANEL 
 void multiply_tile(const Product *p, i64 rows, i64 panels, Columns sums[]);
 
 /* Any number of rows times one dense float32 panel. */
-void times_panel(const float *left, i64 left_row, i64 left_step, i64 rows, const void *panel, i64 depth, Columns sums[]);
+void times_panel(const float *left, i64 left_row, i64 left_step, i64 rows, const void *panel, i64 depth,
+                 Columns sums[]);

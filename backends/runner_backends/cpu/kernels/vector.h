@@ -103,7 +103,8 @@ INLINE halves to_bfloat16(vec x) {
     uvec bits = (uvec)x;
     uvec rounded = (uvec)choose(x != x, splat(NAN), (vec)(bits + 0x7fff + (bits >> 16 & 1))) >> 16;
 #ifdef __AVX2__
-    return (halves)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)rounded), _mm256_extracti128_si256((__m256i)rounded, 1));
+    const __m256i wide = (__m256i)rounded;
+    return (halves)_mm_packus_epi32(_mm256_castsi256_si128(wide), _mm256_extracti128_si256(wide, 1));
 #else
     return __builtin_convertvector(rounded, halves);
 #endif

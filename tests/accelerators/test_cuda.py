@@ -83,7 +83,7 @@ def test_a_steady_decode_step_reads_nothing_on_the_host():
         e.runner.execute(Schedule(tokens={"a": 3}, added=[NewRequest("a", [5, 6, 7], 3, 0, [[1]], sampling)]))
         e.runner.sample()
         with NoHostReads():
-            e.runner.execute(Schedule(tokens={"a": 1}, continuing=[Progress("a", 3, None)]))
+            e.runner.execute(Schedule(tokens={"a": 1}, continuing=Progress(["a"], [3], [None])))
             result = e.runner.sample()
         assert (len(result.tokens()[0]), e.stats["graph_replays"]) == (1, 1)
 

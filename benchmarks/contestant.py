@@ -5,6 +5,7 @@ import os
 import runpy
 import sys
 import time
+from functools import cache, partial
 from pathlib import Path
 
 THROUGHPUT = Path(__file__).parents[1] / "runner_core/bridge/throughput.py"
@@ -16,12 +17,18 @@ class Vllm:
 
         self.llm = LLM(**arguments)
         self._timing = runpy.run_path(str(THROUGHPUT))
+        self._prompts = cache(partial(self._timing["random_prompts"], self.llm))
 
     def throughput(self, **workload):
         return self._timing["measure"](self.llm, **workload)
 
-    def decode_rate(self, prompts, new_tokens):
-        return self._timing["decode_rate"](self.llm, prompts, new_tokens)
+    def decode_rate(self, prompts, new_tokens, **sampling):
+        return self._timing["decode_rate"](self.llm, prompts, new_tokens, **sampling)
+
+    def decode_only(self, batch_sizes, prompt_tokens, new_tokens, **sampling):
+        """As `throughput`, but always on the same prompts, which the prefix cache then saves from prefill."""
+        batches = (self._prompts(requests, prompt_tokens) for requests in batch_sizes)
+        return {f"decode, {len(batch)}": self.decode_rate(batch, new_tokens, **sampling) for batch in batches}
 
     def generate(self, prompts, **sampling):
         """Prompts are token ids."""
@@ -33,6 +40,9 @@ class Vllm:
 
     def stats(self):
         return self.llm.collective_rpc("runner_stats")[0]
+
+    def on_worker(self, name, **arguments):
+        return self.llm.collective_rpc(name, kwargs=arguments)[0]
 
     def stats_by_rank(self):
         return self.llm.collective_rpc("runner_stats")

@@ -2,10 +2,7 @@
 
 import argparse
 import json
-import os
 import random
-import subprocess
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -15,28 +12,15 @@ from statistics import median
 import openai
 
 from harness import CORES, SMALL, interleaved, report
-from runner_core.proxy.local import OVER_LOOPBACK, free_ports, is_up
+from runner_core.proxy.local import OVER_LOOPBACK, free_ports
+from servers import RUNNER_CORE, address, launch
 
 CLIENTS, REQUESTS, PROMPT_TOKENS = 4, 24, 8
 
 
 def start(stack, *arguments):
-    port, side_port = free_ports(2)
-    own = {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(side_port), "OMP_NUM_THREADS": str(max(CORES // 2, 1))}
-    command = [sys.executable, "-m", "runner_core", *arguments, "--port", str(port)]
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    process = stack.enter_context(subprocess.Popen(command, env={**os.environ, **OVER_LOOPBACK, **own}, **quiet))
-    stack.callback(process.terminate)
-    return process, f"http://127.0.0.1:{port}"
-
-
-def address(started):
-    process, url = started
-    while not is_up(url):
-        if process.poll() is not None:
-            raise RuntimeError(f"this stopped; run it to see why: {process.args}")
-        time.sleep(0.5)
-    return url
+    own = {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(*free_ports(1)), "OMP_NUM_THREADS": str(max(CORES // 2, 1))}
+    return launch(stack, [*RUNNER_CORE, *arguments], OVER_LOOPBACK | own)
 
 
 def serve(stack, role, classify):

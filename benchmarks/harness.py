@@ -17,7 +17,14 @@ import runner_core
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "runner-core"
 LOCAL = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
 CORES = len(os.sched_getaffinity(0))
+MACHINE = f"{CORES} cores of {cpuinfo.get_cpu_info()['brand_raw']}"
 SMALL, LARGER = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
+# Leaves SmolLM2 with next to no weights.
+NEXT_TO_NOTHING = {"num_hidden_layers": 1, "hidden_size": 18, "intermediate_size": 16, "head_dim": 2}
+
+
+def run(*command):
+    return subprocess.run([str(part) for part in command], check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
 class Contestant:
@@ -78,7 +85,7 @@ def best_of(results, prefix):
 
 
 def report(title, headings, rows):
-    print(f"\n{title} ({CORES} cores of {cpuinfo.get_cpu_info()['brand_raw']})\n")
+    print(f"\n{title} ({MACHINE})\n")
     print(tabulate(rows, headings, tablefmt="github", floatfmt=".1f"), flush=True)
 
 

@@ -2,13 +2,11 @@
 
 import asyncio
 import json
-import os
 import random
-import subprocess
 import sys
-import tempfile
 import time
 from collections import Counter
+from contextlib import ExitStack
 
 import aiohttp
 import psutil
@@ -16,8 +14,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from deepseek import checkpoint
-from harness import LOCAL, SMALL, interleaved, ours, report, run_parts
-from runner_core.proxy.local import free_ports, is_up
+from harness import SMALL, interleaved, ours, report, run_parts
+from runner_core.proxy.local import is_up
+from servers import RUNNER_CORE, address, launch
 
 REQUESTS, CLIENTS, PROMPTS, TOKENS = 5000, 64, 200, 24
 TOY = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -84,23 +83,15 @@ async def _page(url):
 
 def serving(_):
     vocabulary = len(AutoTokenizer.from_pretrained(SMALL))
-    model, [port] = checkpoint("soak", "llama", **TOY, vocab_size=vocabulary, initializer_range=0.1), free_ports(1)
-    flags = f"--port {port} --tokenizer {SMALL} --profile ngram --dtype float32 --block-size 16 --max-model-len 256"
-    too_little_kv = "--max-num-seqs", str(CLIENTS), "--num-gpu-blocks-override", "60"
-    command, url = [sys.executable, "-m", "runner_core", "serve", model, *flags.split()], f"http://127.0.0.1:{port}"
-    with (
-        tempfile.TemporaryFile() as log,
-        subprocess.Popen([*command, *too_little_kv], env=os.environ | LOCAL, stdout=log, stderr=log) as server,
-    ):
-        try:
-            while not is_up(url) and server.poll() is None:
-                time.sleep(1)
-            asyncio.run((clients := Clients(url, server, model)).run())
-            time.sleep(2)
-            lines = [line for line in asyncio.run(_page(f"{url}/metrics")).splitlines() if line.startswith("vllm:")]
-            alive = is_up(url)
-        finally:
-            server.terminate()
+    model = checkpoint("soak", "llama", **TOY, vocab_size=vocabulary, initializer_range=0.1)
+    flags = f"--tokenizer {SMALL} --profile ngram --dtype float32 --block-size 16 --max-model-len 256"
+    too_little_kv = "--max-num-seqs", CLIENTS, "--num-gpu-blocks-override", 60
+    with ExitStack() as stack:
+        server, url = launched = launch(stack, [*RUNNER_CORE, "serve", model, *flags.split(), *too_little_kv])
+        asyncio.run((clients := Clients(address(launched), server, model)).run())
+        time.sleep(2)
+        lines = [line for line in asyncio.run(_page(f"{url}/metrics")).splitlines() if line.startswith("vllm:")]
+        alive = is_up(url)
     metrics = {line.partition("{")[0].removeprefix("vllm:"): float(line.split()[-1]) for line in lines}
     warm, last, wrong = clients.memory[1], clients.memory[-1], clients.wrong_answers()
     rows = [*clients.outcomes.items(), ("wrong answers", wrong), ("engine alive", alive)]

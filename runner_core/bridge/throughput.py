@@ -9,9 +9,11 @@ from typing import Any
 from vllm import LLM, SamplingParams
 
 
-def _arrivals(llm: LLM, prompts: Sequence[list[int]], new_tokens: int) -> Iterator[tuple[float, list[int]]]:
+def _arrivals(
+    llm: LLM, prompts: Sequence[list[int]], new_tokens: int, **sampling: Any
+) -> Iterator[tuple[float, list[int]]]:
     """Each time that tokens arrive: the time, and how many each request has."""
-    params = SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True, detokenize=False)
+    params = SamplingParams(max_tokens=new_tokens, ignore_eos=True, detokenize=False, **{"temperature": 0, **sampling})
     counts = {uuid.uuid4().hex: 0 for _ in prompts}
     for request_id, prompt in zip(counts, prompts, strict=True):
         llm.llm_engine.add_request(request_id, {"type": "token", "prompt_token_ids": prompt}, params)
@@ -22,23 +24,26 @@ def _arrivals(llm: LLM, prompts: Sequence[list[int]], new_tokens: int) -> Iterat
             yield time.perf_counter(), list(counts.values())
 
 
-def decode_rate(llm: LLM, prompts: Sequence[list[int]], new_tokens: int) -> float:
+def decode_rate(llm: LLM, prompts: Sequence[list[int]], new_tokens: int, **sampling: Any) -> float:
     """From when every request has a token until just before the first one ends, so the batch is always full."""
-    full = [(at, sum(n)) for at, n in _arrivals(llm, prompts, new_tokens) if min(n) > 0 and max(n) < new_tokens]
+    arrivals = _arrivals(llm, prompts, new_tokens, **sampling)
+    full = [(at, sum(counts)) for at, counts in arrivals if min(counts) > 0 and max(counts) < new_tokens]
     if len(full) < 2:
         raise ValueError(f"{len(prompts)} requests never decoded together; ask for fewer, or for more new tokens")
     return (full[-1][1] - full[0][1]) / (full[-1][0] - full[0][0])
 
 
+def random_prompts(llm: LLM, count: int, length: int) -> list[list[int]]:
+    """New each time, so that the prefix cache does not know them."""
+    return [random.choices(range(llm.llm_engine.model_config.get_vocab_size()), k=length) for _ in range(count)]
+
+
 def measure(llm: LLM, batch_sizes: Sequence[int], prompt_tokens: int, new_tokens: int) -> dict[str, float]:
-    """Prompts are random each time, so that the prefix cache never helps. Prefill is pooled over the sizes."""
-    vocabulary = range(llm.llm_engine.model_config.get_vocab_size())
-
-    def prompts(count: int) -> list[list[int]]:
-        return [random.choices(vocabulary, k=prompt_tokens) for _ in range(count)]
-
-    rates = {f"decode, {requests}": decode_rate(llm, prompts(requests), new_tokens) for requests in batch_sizes}
-    started = time.perf_counter()
+    """Prefill is pooled over the sizes."""
+    rates, prefill_seconds = {}, 0.0
     for requests in batch_sizes:
-        list(_arrivals(llm, prompts(requests), 1))
-    return {**rates, "prefill": sum(batch_sizes) * prompt_tokens / (time.perf_counter() - started)}
+        prompts, started = random_prompts(llm, requests, prompt_tokens), time.perf_counter()
+        list(_arrivals(llm, prompts, 1))
+        prefill_seconds += time.perf_counter() - started
+        rates[f"decode, {requests}"] = decode_rate(llm, prompts, new_tokens)
+    return {**rates, "prefill": sum(batch_sizes) * prompt_tokens / prefill_seconds}

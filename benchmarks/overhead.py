@@ -1,0 +1,82 @@
+"""What a step costs beside the model's kernels, what sampling adds, and what 8-bit weights save."""
+
+import shutil
+import sys
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+
+from harness import CACHE, LARGER, NEXT_TO_NOTHING, SMALL, compare, interleaved, ours, report, run_parts
+
+TURNS = 3  # for each round: these runs are short, and the differences small
+
+
+def _decode(engine, requests=1, prompt_tokens=128, new_tokens=64, **sampling):
+    return engine("decode_only", batch_sizes=[requests], prompt_tokens=prompt_tokens, new_tokens=new_tokens, **sampling)
+
+
+def step(rounds):
+    def laps(engine, requests, prompt_tokens, new_tokens):
+        _decode(engine, requests, prompt_tokens, new_tokens)
+        return engine("on_worker", name="read_stopwatch", requests=requests)
+
+    timed = {"worker_extension_cls": "stopwatch.Stopwatch"}
+    nothing = {"load_format": "dummy", "hf_overrides": {**NEXT_TO_NOTHING, "vocab_size": 64}}
+    with (
+        ours(SMALL, **timed) as real,
+        ours(SMALL, max_model_len=256, **timed) as short,
+        ours(SMALL, skip_tokenizer_init=True, **nothing, **timed) as empty,
+    ):
+        for engine in (real, short, empty):
+            engine("on_worker", name="start_stopwatch")
+        runs = {
+            "SmolLM2-135M, 1 request": partial(laps, real, 1, 128, 64),
+            "the same, max_model_len 256 for 8,192": partial(laps, short, 1, 128, 64),
+            "the same, 4,096 tokens of context": partial(laps, real, 1, 4096, 64),
+            "SmolLM2-135M, 256 requests": partial(laps, real, 256, 2, 12),
+            "next to no weights, 1 request": partial(laps, empty, 1, 128, 64),
+            "next to no weights, 256 requests": partial(laps, empty, 256, 2, 256),
+        }
+        results = interleaved(runs, rounds)
+    rows = [[name, *(1e6 * seconds for seconds in figures.values())] for name, figures in results.items()]
+    report("A decode step", ["microseconds", "ours, outside kernels", "of which hook dispatch"], rows)
+
+
+def sampling(rounds):
+    def both(engine, **options):
+        return _decode(engine, 1, **options) | _decode(engine, 32, new_tokens=16, **options)
+
+    with ours(SMALL) as engine:
+        runs = {"top-p": partial(both, engine, temperature=0.8, top_p=0.9), "greedy": partial(both, engine)}
+        results = interleaved(runs, TURNS * rounds)
+    compare("Temperature 0.8 with top-p 0.9", ("top-p", results["top-p"]), {"greedy": results["greedy"]})
+
+
+def _eight_bit_copy(model, format):
+    """As in published checkpoints, the embedding and output layer keep their 16 bits."""
+    if not (folder := CACHE / "models" / f"{Path(model).name}-{format}").exists():
+        sys.path.append(str(Path(__file__).parents[1] / "tests"))
+        from support.quantized import quantized
+
+        source = snapshot_download(model, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+        shutil.move(quantized(source, format)[0], folder)
+    return folder
+
+
+def eight_bit(rounds):
+    for model in (SMALL, LARGER):
+        copies = {"int8": _eight_bit_copy(model, "w8a8"), "FP8": _eight_bit_copy(model, "w8a8_fp8"), "16-bit": model}
+        with ExitStack() as stack:
+            engines = {name: stack.enter_context(ours(copy)) for name, copy in copies.items()}
+            for engine in engines.values():
+                engine.wait()
+            results = interleaved({name: partial(_decode, e) for name, e in engines.items()}, TURNS * rounds)
+        rates = {name: figures["decode, 1"] for name, figures in results.items()}
+        rows = [[name, rate, f"{rate / rates['16-bit']:.2f}x"] for name, rate in rates.items()]
+        report(f"{model}, 1 request", ["weights", "tokens/s", "ratio"], rows)
+
+
+if __name__ == "__main__":
+    run_parts(__doc__, [step, sampling, eight_bit])

@@ -76,7 +76,7 @@ class RequestState:
         ids = list(schedule.tokens)
         rows = self._rows_of(ids)
         query_lens = np.array(list(schedule.tokens.values()), dtype=np.int64)
-        offsets = draft_lens = np.zeros(len(ids), dtype=np.int64)
+        draft_lens = np.zeros(len(ids), dtype=np.int64)
         if schedule.draft_room:
             room = np.array([schedule.draft_room.get(request_id, 0) for request_id in ids], dtype=np.int64)
             draft_lens = np.minimum(room, self._draft_lens[rows])
@@ -88,7 +88,7 @@ class RequestState:
             draft_lens=draft_lens,
             prefill_lens=self._prefill_lens[rows],
             anchors=self.computed,
-            offsets=offsets,
+            offsets=np.zeros(len(ids), dtype=np.int64),
             positions_bound=self._at_most[rows],
             exact=self._exact,
         )

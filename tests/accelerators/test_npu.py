@@ -11,7 +11,7 @@ from vllm import EngineArgs
 import ascend
 import runner_core
 from ascend import wheel
-from ascend.runtime import Device, Hang
+from ascend.runtime import Device, Event, ExternalEvent, Hang, NPUGraph
 from runner_core import conformance
 from runner_core.bridge import activation, limits
 from runner_strategies import PackedWeight
@@ -173,6 +173,19 @@ def test_the_stand_in_notices_a_missing_wait():
     ascend.runtime.Stream.wait_stream = lambda *_: None
     with engine(tiny("qwen3", head_dim=128), NPU, **FLAGS) as e, pytest.raises(Hang, match="without waiting"):
         e.generate(prompts(3))
+
+
+@emulated
+def test_an_event_waits_only_for_what_was_queued_before_it():
+    """vLLM reads a step's tokens on a thread of its own, at any moment of the next step."""
+    earlier, later, graph = Event(), Event(), NPUGraph()
+    graph.events.append(ExternalEvent())
+    earlier.record()
+    graph.replay()
+    later.record()
+    earlier.synchronize()
+    with pytest.raises(Hang, match="nobody recorded"):
+        later.synchronize()
 
 
 @emulated

@@ -26,11 +26,14 @@ class Stream:
 
 
 class Event:
+    """Waits for what was queued before it, whatever another thread has queued since."""
+
     def record(self):
-        pass
+        self.behind_a_stall = Device.current.stalled is not None
 
     def synchronize(self):
-        Device.current.synchronize()
+        if self.behind_a_stall:
+            Device.current.synchronize()
 
 
 class ExternalEvent:

@@ -8,7 +8,7 @@ from runner_graph.arena import Arena
 from runner_strategies import PackedWeight, Weight
 
 PANEL = 16
-FLOAT8_RESCALE = 256.0  # the kernel reads e4m3 bits as float16, whose exponent bias is 8 more
+FLOAT8_RESCALE = 2.0**40  # see FLOAT8_INPUT_GAIN in linear.c
 
 
 def _panels(values: Tensor, arena: Arena) -> Tensor:
@@ -18,7 +18,7 @@ def _panels(values: Tensor, arena: Arena) -> Tensor:
         values = values.view(torch.int8)
     if spare:
         values = F.pad(values, (0, 0, 0, spare))
-    if dtype == torch.bfloat16:  # outputs i and i + 8 share 32 bits
+    if dtype in (torch.bfloat16, torch.float8_e4m3fn):  # outputs i and i + 8 lie side by side
         source = values.unflatten(1, (-1, 2, PANEL // 2)).permute(0, 1, 4, 3, 2)
     else:
         source = values.unflatten(1, (-1, PANEL)).transpose(2, 3)

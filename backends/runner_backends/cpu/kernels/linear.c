@@ -7,6 +7,10 @@
 
 enum { BLOCK_ROWS = 96, FETCH_AHEAD = 1024 };
 
+/* Of the 2^120 that `from_float8` leaves out, the inputs make up this much, so that no product underflows.
+   The packed scales make up the rest. */
+static const float FLOAT8_INPUT_GAIN = 0x1p80f;
+
 typedef struct {
     Tensor out;     /* [rows, matrices, outputs]; for experts [rows * fan_out, 1, outputs] */
     Tensor x;       /* [rows, matrices, inputs] */
@@ -50,7 +54,7 @@ static void multiply_scaled(const Linear *a, i64 matrix, i64 panel, Product p, i
     }
 }
 
-/* Many rows repay turning an 8-bit panel into float32 once. FP8 is the dearer to convert. */
+/* Many rows repay turning an 8-bit panel into float32 once. */
 static void expand_panel(const Linear *a, i64 matrix, i64 panel, Columns out[]) {
     const char *term = at(&a->weight, matrix, panel, 0);
     for (i64 k = 0, span = 0; k < a->weight.shape[2]; span++) {
@@ -75,7 +79,7 @@ static void multiply_panel(const Linear *a, const Block *block, i64 panel, i64 n
     const i64 tiles = ceil_div(block->rows, TILE_ROWS);
     Product p = product_of(a, block, panel);
     p.ahead = at(&a->weight, block->matrix, next_panel, 0), p.ahead_step = ceil_div(p.right_step, tiles);
-    if (a->scales.data && tiles > (p.dtype == FLOAT8 ? 1 : 2)) {
+    if (a->scales.data && tiles > 2) {
         expand_panel(a, block->matrix, panel, block->expanded);
         p.right = (char *)block->expanded, p.dtype = FLOAT32, p.right_step = sizeof(Columns);
     }
@@ -136,7 +140,10 @@ static void load_block(const Linear *a, Block *block, i64 index) {
     for (i64 i = 0; i < block->rows; i++) {
         i64 row = index * BLOCK_ROWS + i, column = matrix;
         if (a->order.data) row = integer(&a->order, integer(&a->starts, matrix, 0) + row, 0), column = 0;
-        widen(block->x + i * block->stride, at(&a->x, row / a->fan_out, column, 0), a->x.dtype, a->x.shape[2]);
+        float *x = block->x + i * block->stride;
+        widen(x, at(&a->x, row / a->fan_out, column, 0), a->x.dtype, a->x.shape[2]);
+        if (a->weight.dtype == FLOAT8)
+            for (i64 k = 0; k < a->x.shape[2]; k += LANES) VEC(x + k) *= FLOAT8_INPUT_GAIN;
         block->out[i] = at(&a->out, row, column, 0);
     }
 }

@@ -16,19 +16,23 @@ INLINE float value_of(i64 rank) {
     return x;
 }
 
-/* The largest threshold at which the values that reach it weigh at least `needed`; each weighs 1 without
-   `weights`. Both rows are padded to a multiple of LANES, `values` with minus infinity. */
+/* What the values that reach `bar` weigh together; each weighs 1 without `weights`.
+   Both rows are padded to a multiple of LANES, `values` with minus infinity. */
+INLINE float weight_from(const float *values, const float *weights, i64 size, float bar) {
+    vec even = {0}, odd = {0};
+    _Pragma("GCC unroll 2") for (i64 i = 0; i < size; i += LANES) {
+        const vec sum = even + (vec)((VEC(values + i) >= bar) & (ivec)(weights ? VEC(weights + i) : splat(1)));
+        even = odd, odd = sum;
+    }
+    return sum_lanes(even + odd);
+}
+
+/* The highest bar at which they weigh at least `needed`. */
 INLINE float threshold(const float *values, const float *weights, i64 size, float needed) {
     i64 low = rank_of(-INFINITY), high = rank_of(INFINITY);
     while (low < high) {
         const i64 middle = high - (high - low) / 2;
-        const float bar = value_of(middle);
-        vec even = {0}, odd = {0};
-        for (i64 i = 0; i < size; i += LANES) {
-            const vec sum = even + choose(VEC(values + i) >= bar, weights ? VEC(weights + i) : splat(1), splat(0));
-            even = odd, odd = sum;
-        }
-        if (sum_lanes(even + odd) >= needed) low = middle;
+        if (weight_from(values, weights, size, value_of(middle)) >= needed) low = middle;
         else high = middle - 1;
     }
     return value_of(low);

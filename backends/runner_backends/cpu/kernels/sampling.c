@@ -15,24 +15,32 @@ static float largest(const float *row, i64 size) {
     return max_lanes(top);
 }
 
-/* The least value among the likeliest, which together have `share` of the weight of all that reach `bar`.
-   Overwrites `values`. */
-static float nucleus(float *values, float *weights, i64 size, float top, float bar, float share) {
+/* `threshold` for logits, which seldom lie far below the `top`: a few passes find a narrow band around the answer,
+   and only the band is searched to the last bit. `band` has room for both rows. */
+INLINE float cutoff(const float *values, const float *weights, i64 size, float top, float needed, float *band) {
+    float low = -INFINITY, high = INFINITY, above = 0, *band_weights = band + size;
+    for (float bar = top - 16, step = 8; step > 0.1f; step /= 2) {
+        const float weight = weight_from(values, weights, size, bar);
+        if (weight >= needed) low = bar, bar += step;
+        else high = bar, above = weight, bar -= step;
+    }
+    i64 kept = 0;
+    for (i64 i = 0; i < size; i += LANES) {
+        for (int lanes = lanes_of((VEC(values + i) >= low) & (VEC(values + i) < high)); lanes; lanes &= lanes - 1) {
+            const i64 token = i + __builtin_ctz(lanes);
+            band[kept] = values[token], band_weights[kept++] = weights ? weights[token] : 1;
+        }
+    }
+    for (i64 i = kept; i % LANES; i++) band[i] = -INFINITY, band_weights[i] = 0;
+    return fmaxf(low, threshold(band, band_weights, kept, needed - above));
+}
+
+/* Returns their sum. */
+static float weigh(float *weights, const float *values, i64 size, float top, float bar) {
     vec totals = {0};
     for (i64 i = 0; i < size; i += LANES)
         totals += VEC(weights + i) = choose(VEC(values + i) >= bar, vexp(VEC(values + i) - top), splat(0));
-    /* All that are lighter than this cannot make up the rest, so only the others need ranking. */
-    const float total = sum_lanes(totals), light = (1 - share) * total / size / 2;
-    i64 kept = 0;
-    for (i64 i = 0; i < size; i += LANES) {
-        if (!any(VEC(weights + i) > light)) continue;
-        for (i64 token = i; token < i + LANES; token++) {
-            values[kept] = values[token], weights[kept] = weights[token];
-            kept += weights[token] > light;
-        }
-    }
-    for (i64 i = kept; i % LANES; i++) values[i] = -INFINITY, weights[i] = 0;
-    return threshold(values, weights, kept, fmaxf(share * total, 1));
+    return sum_lanes(totals);
 }
 
 typedef struct {
@@ -41,7 +49,7 @@ typedef struct {
 
 KERNEL(truncate_logits, Truncate) {
     const i64 size = a->logits.shape[1], padded = round_up(size, LANES);
-    float *values = scratch(2 * padded), *weights = values + padded;
+    float *values = scratch(4 * padded), *weights = values + padded, *band = weights + padded;
     EACH_TASK(row, a->logits.shape[0]) {
         const float temperature = real(&a->temperature, row, 0), top_p = real(&a->top_p, row, 0);
         const i64 top_k = integer(&a->top_k, row, 0);
@@ -51,8 +59,11 @@ KERNEL(truncate_logits, Truncate) {
         for (i64 i = size; i < padded; i++) values[i] = -INFINITY;
         const float top = largest(values, size);
         float bar = top + logf(real(&a->min_p, row, 0));
-        if (top_k < size) bar = fmaxf(bar, threshold(values, NULL, size, top_k));
-        if (top_p < 1) bar = fmaxf(bar, nucleus(values, weights, size, top, bar, top_p));
+        if (top_k < size) bar = fmaxf(bar, cutoff(values, NULL, padded, top, top_k, band));
+        if (top_p < 1) {
+            const float needed = fmaxf(top_p * weigh(weights, values, padded, top, bar), 1);
+            bar = fmaxf(bar, cutoff(values, weights, padded, top, needed, band));
+        }
         for (i64 i = 0; i < size; i++) logits[i] = logits[i] >= bar ? logits[i] : -INFINITY;
     }
 }

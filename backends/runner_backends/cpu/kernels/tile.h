@@ -19,7 +19,7 @@ typedef struct {
 
 INLINE i64 term_bytes(i64 dtype) { return PANEL * (dtype == FLOAT32 ? 4 : dtype == INT8 || dtype == FLOAT8 ? 1 : 2); }
 
-/* Sixteen stored values. In bfloat16 the even ones fill the first vector, so widening is a shift and a mask. */
+/* Sixteen stored values. In bfloat16 and FP8 the even ones fill the first vector: widening is shifts and masks. */
 INLINE void load_term(const i64 dtype, const char *term, Columns out) {
     if (dtype == BFLOAT16) {
         uvec pairs = *(const uvec *)term;
@@ -35,7 +35,7 @@ INLINE void load_term(const i64 dtype, const char *term, Columns out) {
     }
 }
 
-/* Where `load_term` puts the stored value `i`. */
+/* Where `load_term` puts the stored value `i` of a 16- or 32-bit type. */
 INLINE i64 lane_of(i64 dtype, i64 i) { return dtype == BFLOAT16 ? i - i % PANEL + i % 2 * LANES + i % PANEL / 2 : i; }
 
 /* sums[row * panels + panel] = left @ right, for one or two panels and at most TILE_ROWS sums. */

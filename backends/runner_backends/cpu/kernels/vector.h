@@ -49,13 +49,17 @@ INLINE vec vmin(vec a, vec b) { return choose(a < b, a, b); }
 #define ADD_PRODUCT(sum, a, b) ((sum) += (a) * (b))
 #endif
 
-INLINE int any(ivec mask) {
+/* A bit for each lane that is set. */
+INLINE int lanes_of(ivec mask) {
 #ifdef __AVX2__
     return _mm256_movemask_ps((vec)mask);
 #else
-    return mask[0] | mask[1] | mask[2] | mask[3] | mask[4] | mask[5] | mask[6] | mask[7];
+    const ivec bits = mask & (ivec){1, 2, 4, 8, 16, 32, 64, 128};
+    return bits[0] | bits[1] | bits[2] | bits[3] | bits[4] | bits[5] | bits[6] | bits[7];
 #endif
 }
+
+INLINE int any(ivec mask) { return lanes_of(mask) != 0; }
 
 INLINE float sum_lanes(vec v) { return ((v[0] + v[4]) + (v[1] + v[5])) + ((v[2] + v[6]) + (v[3] + v[7])); }
 
@@ -142,15 +146,15 @@ INLINE vec from_int8(bytes b) {
 #endif
 }
 
-/* Sixteen e4m3 values, each 256 times too small: their bits are moved into a float16 unchanged. */
+/* Sixteen e4m3 values, the even ones first. Their bits move into a float32 unchanged, so each is 2^120 too small. */
 INLINE void from_float8(const char *source, vec out[2]) {
 #ifdef __AVX2__
-    __m256i wide = _mm256_slli_epi16(_mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)source)), 7);
-    wide = _mm256_and_si256(wide, _mm256_set1_epi16((short)0xbf80));
-    out[0] = _mm256_cvtph_ps(_mm256_castsi256_si128(wide));
-    out[1] = _mm256_cvtph_ps(_mm256_extracti128_si256(wide, 1));
+    const uvec pairs = (uvec)_mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)source));
 #else
-    for (int i = 0; i < 2; i++)
-        out[i] = from_float16(__builtin_convertvector(((const bytes *)source)[i], halves) << 7 & 0xbf80);
+    typedef int8_t narrow __attribute__((vector_size(16), aligned(1), may_alias));
+    typedef int16_t wide __attribute__((vector_size(32)));
+    const uvec pairs = (uvec)__builtin_convertvector(*(const narrow *)source, wide);
 #endif
+    out[0] = (vec)(pairs << 20 & 0x87f00000);
+    out[1] = (vec)(pairs << 4 & 0x87f00000);
 }

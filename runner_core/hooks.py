@@ -24,32 +24,33 @@ from runner_strategies import (
 from runner_strategies import hooks as specs
 
 
+def _relay(plugins: Mapping[str, Plugin], seconds: Counter[tuple[str, str]]) -> pluggy.HookRelay:
+    manager = pluggy.PluginManager(specs.PROJECT)
+    for group in (specs.Decisions, specs.StartUp, specs.Lifecycle):
+        manager.add_hookspecs(group)
+    try:
+        for name, plugin in reversed(list(plugins.items())):  # pluggy calls the latest first
+            manager.register(plugin, name)
+        manager.check_pending()
+    except pluggy.PluginValidationError as error:
+        raise Refusal(f"plugin '{manager.get_name(error.plugin)}' does not fit the hooks: {error}") from error
+    for hook, caller in vars(manager.hook).items():
+        for own in caller.get_hookimpls():
+            if not (own.wrapper or own.hookwrapper):
+                own.function = observed(own.plugin_name, hook, own.function, seconds)
+    return manager.hook
+
+
 class Hooks:
     def __init__(self, plugins: Mapping[str, Plugin]) -> None:
-        manager = pluggy.PluginManager(specs.PROJECT)
-        for group in (specs.Decisions, specs.StartUp, specs.Lifecycle):
-            manager.add_hookspecs(group)
-        try:
-            for name, plugin in reversed(list(plugins.items())):  # pluggy calls the latest first
-                manager.register(plugin, name)
-            manager.check_pending()
-        except pluggy.PluginValidationError as error:
-            raise Refusal(f"plugin '{manager.get_name(error.plugin)}' does not fit the hooks: {error}") from error
-
         self._seconds: Counter[tuple[str, str]] = Counter()
-        for hook, caller in vars(manager.hook).items():
-            for own in caller.get_hookimpls():
-                if not (own.wrapper or own.hookwrapper):
-                    own.function = observed(own.plugin_name, hook, own.function, self._seconds)
+        self._hook = _relay(plugins, self._seconds)
+        # Quicker to call than pluggy's subset callers, which filter their plugins each time.
+        relays = {name: _relay({name: plugin}, self._seconds) for name, plugin in plugins.items()}
 
         def alone(hook: str) -> dict[str, pluggy.HookCaller]:
-            return {
-                name: manager.subset_hook_caller(hook, [other for other in plugins.values() if other is not plugin])
-                for name, plugin in plugins.items()
-                if hasattr(plugin, hook)
-            }
+            return {name: getattr(relays[name], hook) for name, plugin in plugins.items() if hasattr(plugin, hook)}
 
-        self._hook = manager.hook
         self._builders = alone("build_metadata")
         self._classifiers = alone("classify")
         self._splitters = list(alone("split").values())

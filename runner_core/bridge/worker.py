@@ -1,9 +1,9 @@
 """The class that vLLM is given as `worker_cls`."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from attrs import asdict
@@ -36,6 +36,7 @@ from runner_core.schedule import Grammar
 from runner_strategies import Refusal
 
 logger = init_logger("vllm.runner_core")
+Result = TypeVar("Result")
 
 
 class Worker(WorkerBase):
@@ -61,14 +62,13 @@ class Worker(WorkerBase):
             destroy_distributed_environment()
             raise
 
-    @contextmanager
-    def _stepping(self) -> Iterator[None]:
+    def _step(self, part: Callable[..., Result], *arguments: Any) -> Result:
         """vLLM hears only one rank's errors. Another would fall out of step with its peers, so it ends instead."""
         if self._failure:  # the engine has sent more calls by now, and reports the last one's error
             raise self._failure
         try:
-            with torch.inference_mode():
-                yield
+            with torch._C._InferenceMode(True):  # torch's Python wrapper is 5% of a step's own cost
+                return part(*arguments)
         except Exception as error:
             self._failure = error
             ranks = self.selection.ranks
@@ -152,30 +152,33 @@ class Worker(WorkerBase):
         return CompilationTimes(language_model=0.0, encoder=0.0)
 
     def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:
-        with self._stepping():
-            if self._profiler:
-                self._profiler.step()
-            if copies := scheduler_output.kv_cache_block_copies:
-                copy_kv_cache_blocks_inplace(self._pages, self._blocks, copies)
-            self._connector.before_step(scheduler_output)
-            self.runner.execute(schedule_of(scheduler_output))
-            if scheduler_output.num_scheduled_tokens:
-                return None
-            return ModelRunnerOutput.with_kv_conn_output_only(self._connector.after_step())
+        return self._step(self._execute, scheduler_output)
 
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> ModelRunnerOutput | AsyncModelRunnerOutput:
-        with self._stepping():
-            if not self.runner.pipeline.is_last:
-                return ModelRunnerOutput.with_kv_conn_output_only(self._connector.after_step())
-            grammar = None
-            if grammar_output is not None:
-                grammar = Grammar(grammar_output.structured_output_request_ids, grammar_output.grammar_bitmask)
-            output = PendingOutput(self.runner.sample(grammar), self._connector.after_step())
-            return output if self.scheduler_config.async_scheduling else output.get_output()
+        return self._step(self._sample, grammar_output)
 
     def execute_dummy_batch(self) -> None:
-        with self._stepping():
-            self.runner.follow()
+        self._step(self.runner.follow)
+
+    def _execute(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:
+        if self._profiler:
+            self._profiler.step()
+        if copies := scheduler_output.kv_cache_block_copies:
+            copy_kv_cache_blocks_inplace(self._pages, self._blocks, copies)
+        self._connector.before_step(scheduler_output)
+        self.runner.execute(schedule_of(scheduler_output))
+        if scheduler_output.num_scheduled_tokens:
+            return None
+        return ModelRunnerOutput.with_kv_conn_output_only(self._connector.after_step())
+
+    def _sample(self, grammar_output: GrammarOutput | None) -> ModelRunnerOutput | AsyncModelRunnerOutput:
+        if not self.runner.pipeline.is_last:
+            return ModelRunnerOutput.with_kv_conn_output_only(self._connector.after_step())
+        grammar = None
+        if grammar_output is not None:
+            grammar = Grammar(grammar_output.structured_output_request_ids, grammar_output.grammar_bitmask)
+        output = PendingOutput(self.runner.sample(grammar), self._connector.after_step())
+        return output if self.scheduler_config.async_scheduling else output.get_output()
 
     @torch.inference_mode()
     def take_draft_token_ids(self) -> DraftTokenIds:

@@ -75,10 +75,12 @@ class HostPlatform(Platform):
 
     @classmethod
     def pre_register_and_update(cls, parser: Any = None) -> None:
-        """vLLM checks a checkpoint's format against its own kernels before any worker exists."""
         from runner_core.bridge import quantization
 
-        quantization.register()
+        quantization.register()  # vLLM checks a checkpoint's format against its own kernels before any worker exists
+        if parser is not None and cls.device_type == "cpu":
+            # The host's cores do the computing, so scheduling ahead only holds each step's tokens back by a step.
+            parser.set_defaults(async_scheduling=False)
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:

@@ -11,8 +11,20 @@ from runner_core.blame import blamed
 from runner_core.hooks import Hooks
 from runner_core.profile.reading import load_profile
 from runner_core.profile.schema import Profile
-from runner_graph.shapes import DEFAULT_SIZES, DEFAULT_TOKEN_SIZES, GraphPlan
-from runner_strategies import Backend, EngineTraits, GraphMode, ModelTraits, Packing, Plugin, Proposer, Ranks, Refusal
+from runner_graph.shapes import DEFAULT_SIZES, DEFAULT_TOKEN_SIZES, WIDE_TOKEN_SIZES, GraphPlan
+from runner_strategies import (
+    Attention,
+    Backend,
+    EngineTraits,
+    GraphMode,
+    Layout,
+    ModelTraits,
+    Packing,
+    Plugin,
+    Proposer,
+    Ranks,
+    Refusal,
+)
 
 logger = logging.getLogger(__name__)  # not under vLLM's, which our commands silence
 
@@ -65,13 +77,14 @@ class Selection:
         self.backend.check_engine(engine)
         self.decisions.append(Decision("backend", self.backend_name, reason))
         self.packing: Packing = profile.weights.packing or self.backend.default_packing
-        self.graph_mode = self._choose_graph_mode(enforce_eager)
+        self._cheap_padding = self.backend.cheap_padding and self.packing == "always"
 
         self._choose_classifiers()
         self.attention = self._choose_attention(engine.model)
         draft = engine.speculation.model if engine.speculation else None
         self.draft_attention = self._choose_attention(draft) if draft else None
         self._choose_context_parallel()
+        self.graph_mode = self._choose_graph_mode(enforce_eager)
         self.graph_update = self._choose_graph_update()
         self.proposer = self._choose_proposer()
         self.hooks = Hooks(self.plugins)
@@ -82,10 +95,11 @@ class Selection:
             plugin.ranks = ranks
 
     def graph_plan(self, widths: Sequence[int]) -> GraphPlan:
+        token_sizes = WIDE_TOKEN_SIZES if self._cheap_padding else DEFAULT_TOKEN_SIZES
         return GraphPlan.make(
             self.graph_mode,
             sizes=self.profile.graph.sizes or DEFAULT_SIZES,
-            token_sizes=self.profile.graph.token_sizes or DEFAULT_TOKEN_SIZES,
+            token_sizes=self.profile.graph.token_sizes or token_sizes,
             widths=widths,
             max_requests=self.engine.max_requests,
             max_tokens=self.engine.max_tokens,
@@ -114,10 +128,17 @@ class Selection:
         named = self.profile.graph.mode
         if enforce_eager and named not in (None, "none"):
             raise Refusal(f'--enforce-eager and graph.mode = "{named}" in the profile disagree; drop one of them')
-        mode: GraphMode = "none" if enforce_eager else named or "full_decode_only"
+        mode: GraphMode = "none" if enforce_eager else named or self._default_graph_mode()
         reason = "named in the profile" if named else "--enforce-eager" if enforce_eager else "the default"
         self.decisions.append(Decision("graph", mode, reason))
         return mode
+
+    def _default_graph_mode(self) -> GraphMode:
+        """Prefill is replayed where that adds next to no work. Several ranks would send each other the padding."""
+        attention = [plugin for plugin in self.plugins.values() if isinstance(plugin, Attention)]
+        cheap = self._cheap_padding and all(plugin.prefills_alike_in_graphs for plugin in attention)
+        wanted = self.engine.layout == Layout() and not self.engine.decode_only
+        return "full" if cheap and wanted else "full_decode_only"
 
     def _choose_attention(self, model: ModelTraits) -> str:
         named = self.profile.strategies.attention

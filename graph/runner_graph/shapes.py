@@ -8,6 +8,7 @@ from runner_strategies import GraphMode
 
 DEFAULT_SIZES = (*range(1, 9), *range(12, 33, 4), *range(40, 65, 8), *range(80, 129, 16), 160, 192, 224, 256)
 DEFAULT_TOKEN_SIZES = (8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 384, 448, 512)
+WIDE_TOKEN_SIZES = (16, 32, 64, 128, 256, 384, 512, 768, 1024, 1536, 2048)  # where padding is cheap
 
 
 @frozen(order=True)

@@ -1,6 +1,7 @@
 """A model's attention, described without vLLM, and the plugins that put layers there."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 import torch
 from attrs import frozen
@@ -62,6 +63,7 @@ class Attention(Plugin):
     """Implements `serves_attention` and `build_metadata`. Its `vllm_adapter` finds the sites in vLLM's model."""
 
     role = "attention"
+    prefills_alike_in_graphs: ClassVar[bool] = False  # a captured prefill is no more work than an eager one
 
     def make_layers(self, site: HeadSite | LatentSite, prepare: Prepare) -> Sequence[CacheLayer]:
         """A layer for each of the site's caches. The first is the one that attends, and is bound last."""

@@ -8,7 +8,7 @@ from runner_core import versions
 from runner_core.bridge.planning import plan
 from support.checkpoints import new_folder, tiny
 from support.drafters import served
-from support.engines import arguments_for, engine, refused
+from support.engines import DECODE_ONLY, arguments_for, engine, refused
 from support.oracle import assert_matches, prompts
 from support.quantized import quantized
 
@@ -56,7 +56,7 @@ def test_verifying_sound_graphs_changes_nothing(mode):
 )
 def test_verifying_names_the_graph_and_the_stale_input(update, cause):
     message = f"the target's graph for 4 tokens of 4 requests differs from an eager pass: {cause}"
-    profile = {"strategies": {"graph_update": update}, "graph": {"verify": 1}}
+    profile = {"strategies": {"graph_update": update}, "graph": {**DECODE_ONLY, "verify": 1}}
     with engine(tiny("llama"), profile) as e, pytest.raises(ValueError, match=message):
         e.generate(prompts(3, 4, 5))
 

@@ -4,15 +4,16 @@ import pytest
 import torch
 
 from runner_backends.cpu.library import Library
+from runner_graph import call_on_host
 from support.checkpoints import tiny
-from support.engines import engine, greedy
+from support.engines import DECODE_ONLY, engine, greedy
 from support.oracle import assert_matches, prompts
 
 
 @pytest.mark.parametrize("backend", ["reference", "cpu"])
 @pytest.mark.parametrize("update", ["no_update", "no_tasks"])
 def test_an_omitted_update_gives_wrong_numbers(update, backend):
-    with engine(tiny("llama"), {"backend": backend, "strategies": {"graph_update": update}}) as e:
+    with engine(tiny("llama"), {"backend": backend, "graph": DECODE_ONLY, "strategies": {"graph_update": update}}) as e:
         outputs = e.generate(prompts(9))
         assert_matches(tiny("llama"), e.generate(prompts(9), greedy(1)))
     with pytest.raises(AssertionError):
@@ -34,8 +35,9 @@ def test_padding_writes_to_no_slot(backend):
         e.step()
         storage = torch.empty(0).set_(e.worker._pages[0].untyped_storage())  # every layer, to the pool's last slot
         before = storage.clone()
+        replays = e.stats["graph_replays"]
         e.step()
-        assert e.stats["graph_replays"] == 1
+        assert e.stats["graph_replays"] == replays + 1
         assert (before != storage).sum() == 3 * 2 * (2 * 2 * 16)  # tokens, layers, keys and values of two heads
         assert_matches(tiny("llama"), e.drain())
 
@@ -58,9 +60,42 @@ def test_a_pass_over_poisoned_padding_spreads_no_nan():
 
 
 def test_each_eager_step_has_a_reason():
-    with engine(tiny("llama"), {"graph": {"sizes": [2]}}, async_scheduling=False) as e:
+    with engine(tiny("llama"), {"graph": {**DECODE_ONLY, "sizes": [2]}}, async_scheduling=False) as e:
         e.generate(prompts(4, 5, 6), [greedy(3), greedy(6), greedy(8)])
         assert (e.stats["eager_steps"], e.stats["graph_replays"]) == ({"prefill": 1, "too_large": 2}, 5)
+
+
+@pytest.mark.parametrize(
+    ("family", "profile", "eager"),
+    [
+        ("llama", {}, set()),
+        ("qwen3_moe", {}, set()),
+        ("deepseek_v3", {}, {"prefill"}),
+        ("llama", {"backend": "reference"}, {"prefill"}),
+        ("llama", {"weights": {"packing": "never"}}, {"prefill"}),
+    ],
+)
+def test_prefill_is_replayed_by_default_only_where_that_is_cheap(family, profile, eager):
+    with engine(tiny(family), profile) as e:
+        assert_matches(tiny(family), e.generate(prompts(1, 17, 90)))
+        assert set(e.stats["eager_steps"]) == eager
+
+
+@pytest.mark.parametrize("family", ["qwen2", "gpt2", "qwen3_moe"])
+def test_padding_reaches_every_product_as_one_repeated_row(family, monkeypatch):
+    """That is what lets the kernel skip it."""
+    padding, launch = [], Library.launch
+
+    def watched(self, name, *arguments):
+        if name == "packed_linear" and len(arguments[1]) == 16:
+            call_on_host(lambda x: padding.append(x[5:].clone()), arguments[1])
+        launch(self, name, *arguments)
+
+    monkeypatch.setattr(Library, "launch", watched)
+    with engine(tiny(family)) as e:
+        e.generate(prompts(5), greedy(1))
+    assert len(padding) >= 8
+    assert all((rows == rows[0]).all() for rows in padding)
 
 
 def test_graph_sizes_share_their_memory():
@@ -70,12 +105,12 @@ def test_graph_sizes_share_their_memory():
 
 def test_the_first_classifier_in_the_profile_wins():
     for order, replayed in (["all_prefill", "decode"], False), (["decode", "all_prefill"], True):
-        with engine(tiny("llama"), {"strategies": {"classify": order}}) as e:
+        with engine(tiny("llama"), {"graph": DECODE_ONLY, "strategies": {"classify": order}}) as e:
             assert_matches(tiny("llama"), e.generate(prompts(6)))
             assert bool(e.stats["graph_replays"]) == replayed
 
 
 def test_a_split_batch_is_restored():
-    with engine(tiny("llama"), {"strategies": {"context_parallel": ["reversed_rows"]}}) as e:
+    with engine(tiny("llama"), {"graph": DECODE_ONLY, "strategies": {"context_parallel": ["reversed_rows"]}}) as e:
         assert_matches(tiny("llama"), e.generate(prompts(6, 30, 11)))
         assert e.stats["graph_replays"] == 0  # the share that it returns is unclassified

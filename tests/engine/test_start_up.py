@@ -2,7 +2,8 @@
 
 import pytest
 from transformers import BertConfig, Mamba2Config
-from vllm import LLM
+from vllm import LLM, AsyncEngineArgs
+from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 import runner_core
 from runner_backends.cpu import library
@@ -102,8 +103,16 @@ def test_engine_args_embeds_the_profile_and_keeps_the_callers_own(tmp_path):
     arguments = runner_core.engine_args(path, additional_config={"theirs": 1}, seed=4)
     path.unlink()
     with engine(tiny("llama"), arguments["additional_config"]["runner_profile"]) as e:
-        assert [shape.requests for shape in e.runner.target.graphs] == [3]
+        assert [shape.requests for shape in e.runner.target.graphs if not shape.mixed] == [3]
     assert (arguments["seed"], arguments["additional_config"]["theirs"]) == (4, 1)
+
+
+@pytest.mark.parametrize(("flags", "overlapped"), [([], False), (["--async-scheduling"], True)])
+def test_a_server_on_the_cpu_schedules_ahead_only_if_asked(flags, overlapped):
+    parser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser())
+    parsed = parser.parse_args(["--model", tiny("llama"), "--skip-tokenizer-init", *flags])
+    config = AsyncEngineArgs.from_cli_args(parsed).create_engine_config()
+    assert config.scheduler_config.async_scheduling is overlapped
 
 
 def test_the_cache_gets_what_a_share_of_memory_leaves():

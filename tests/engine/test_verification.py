@@ -11,7 +11,7 @@ from vllm.sampling_params import StructuredOutputsParams
 
 from support.checkpoints import SMOLLM, VOCAB, tiny
 from support.drafters import eagle
-from support.engines import engine, greedy, refused
+from support.engines import DECODE_ONLY, engine, greedy, refused
 from support.oracle import assert_matches, logits_of, prompts
 from support.statistics import assert_drawn_from
 
@@ -61,7 +61,7 @@ class TestScripted:
     @classmethod
     def e(cls, request, without_drafts):
         flags = {"async_scheduling": request.param, "enable_trace_replay": True, "disable_log_stats": False}
-        with engine(tiny("llama"), scripted(), **flags) as running:
+        with engine(tiny("llama"), {**scripted(), "graph": DECODE_ONLY}, **flags) as running:
             yield running
 
     @pytest.mark.parametrize("right", [0, 1, 2, 3])
@@ -195,7 +195,7 @@ def test_drafting_adapts_to_acceptance_and_load():
     inputs = prompts(*[5] * 32)
     with engine(
         tiny("llama"),
-        {**scripted(8, adaptive=True), "graph": {"sizes": [1, 32]}},
+        {**scripted(8, adaptive=True), "graph": {**DECODE_ONLY, "sizes": [1, 32]}},
         max_num_seqs=32,
         max_num_batched_tokens=512,
     ) as e:

@@ -142,6 +142,33 @@ def test_8_bit_linear_for_each_head(cpu, dtype, rows, inputs, outputs, block):
     assert_close(out, torch.stack([x[:, head] @ weight.dequantized(head).T for head in range(3)]))
 
 
+@pytest.mark.parametrize("rows", [1, 30])
+@pytest.mark.parametrize("size", [2.0**-40, 1.0, 2.0**40])
+def test_every_fp8_value_is_read_exactly_beside_any_activation(cpu, rows, size):
+    codes = torch.tensor([code for code in range(256) if code % 128 != 127], dtype=torch.uint8)  # all but NaN
+    values = codes.view(torch.float8_e4m3fn).view(1, -1, 1)
+    x = torch.arange(1, rows + 1)[:, None] * size
+    weight = cpu.pack(Weight(values, torch.full((1, len(codes), 1), 2.0**-20), (1, 1)))
+    assert torch.equal(cpu.linear(x, weight), x * values.float().view(1, -1) * 2.0**-20)
+
+
+@given(st.lists(st.integers(0, 2), min_size=1, max_size=6), st.sampled_from([1, 5, 120]))
+def test_repeated_rows_get_their_products_wherever_they_lie(cpu, kinds, run):
+    """The rows differ in their last input alone."""
+    x = randn(1, 2, 20).repeat(len(kinds) * run, 1, 1)
+    x[:, 0, -1] = torch.tensor(kinds).repeat_interleave(run)
+    weight, out = Weight(randn(2, 40, 20)), torch.full((len(x), 2, 40), torch.nan)
+    cpu.linear_per_head(x, cpu.pack(weight), out)
+    assert_close(out, torch.einsum("thi,hoi->tho", x, weight.values))
+
+    gate_up, down = Weight(randn(5, 32, 20) / 4), Weight(randn(5, 20, 16) / 4)
+    routed = REFERENCE.route(randn(len(x), 5), Routing(top_k=2))
+    assert_close(
+        cpu.experts(x[:, 0], *routed, cpu.pack(gate_up), cpu.pack(down), None),
+        REFERENCE.experts(x[:, 0], *routed, gate_up, down, None),
+    )
+
+
 @given(st.booleans(), st.booleans(), st.sampled_from([(1, 1), (4, 2), (3, 1)]), st.booleans(), st.integers(1, 4))
 def test_routing(cpu, sigmoid, biased, groups, renormalize, top_k):
     bias = randn(12) / 9 if biased else None
@@ -237,6 +264,15 @@ def test_draws_from_a_real_vocabulary_whether_flat_or_peaked(cpu, spread, top_p)
     REFERENCE.truncate(theirs, how)
     assert (ours.isfinite().sum(1) - theirs.isfinite().sum(1)).abs().max() <= 1  # the kernel sums in float32
     assert torch.equal(cpu.pick(ours, how), REFERENCE.pick(theirs, how))
+
+
+@pytest.mark.parametrize("spread", [0, 0.01, 3, 300])
+@pytest.mark.parametrize("top_k", [1, 50, 49_000])
+def test_top_k_of_a_real_vocabulary_with_ties(cpu, spread, top_k):
+    logits = (randn(4, 49_153) * spread).bfloat16().float()
+    expected = logits >= logits.topk(top_k).values[:, -1:]
+    cpu.truncate(logits, choice(4, top_k=top_k))
+    assert torch.equal(logits.isfinite(), expected)
 
 
 def test_a_product_is_the_same_whatever_the_batch_and_however_threads_share_it():

@@ -33,6 +33,7 @@ class CpuBackend(ReferenceBackend):
 
     Options = CpuOptions
     default_packing: Packing = "always"
+    cheap_padding = True
 
     def __init__(self, options: CpuOptions) -> None:
         super().__init__(options)

@@ -17,6 +17,7 @@ class GQA(Attention):
     """Multi-head, grouped-query and multi-query attention, with sliding window and soft cap."""
 
     vllm_adapter = "runner_plugins.gqa.vllm_adapter"
+    prefills_alike_in_graphs = True
 
     @hookimpl
     def serves_attention(self, model: ModelTraits) -> str | None:

@@ -129,36 +129,59 @@ INLINE i64 rows_of(const Linear *a, i64 matrix) {
     return a->order.data ? integer(&a->starts, matrix + 1, 0) - integer(&a->starts, matrix, 0) : a->x.shape[0];
 }
 
-INLINE i64 blocks_of(const Linear *a, i64 matrix) { return ceil_div(rows_of(a, matrix), BLOCK_ROWS); }
+/* Where `t` has the `i`th row that uses a matrix. */
+INLINE char *row_in(const Linear *a, const Tensor *t, i64 fan_out, i64 matrix, i64 i) {
+    if (!a->order.data) return at(t, i, matrix, 0);
+    return at(t, integer(&a->order, integer(&a->starts, matrix, 0) + i, 0) / fan_out, 0, 0);
+}
+
+INLINE char *input(const Linear *a, i64 matrix, i64 i) { return row_in(a, &a->x, a->fan_out, matrix, i); }
+INLINE char *output(const Linear *a, i64 matrix, i64 i) { return row_in(a, &a->out, 1, matrix, i); }
+
+/* A graph's padding is one row repeated at the end, so it is multiplied once and copied. */
+static i64 rows_before_repeats(const Linear *a, i64 matrix) {
+    const i64 size = a->x.shape[2] * a->x.item;
+    i64 rows = rows_of(a, matrix);
+    while (rows > 1 && !memcmp(input(a, matrix, rows - 1), input(a, matrix, rows - 2), size)) rows--;
+    return rows;
+}
+
+static void copy_repeats(const Linear *a, const i64 rows[], const Member *me) {
+    for (i64 matrix = 0; matrix < a->weight.shape[0]; matrix++)
+        for (i64 i = rows[matrix] + me->index; i < rows_of(a, matrix); i += me->size)
+            memcpy(output(a, matrix, i), output(a, matrix, rows[matrix] - 1), a->out.shape[2] * a->out.item);
+}
 
 /* Blocks are numbered through all matrices. */
-static void load_block(const Linear *a, Block *block, i64 index) {
+static void load_block(const Linear *a, const i64 rows[], Block *block, i64 index) {
     i64 matrix = 0;
-    for (; index >= blocks_of(a, matrix); matrix++) index -= blocks_of(a, matrix);
+    for (; index * BLOCK_ROWS >= rows[matrix]; matrix++) index -= ceil_div(rows[matrix], BLOCK_ROWS);
     block->matrix = matrix;
-    block->rows = MIN(BLOCK_ROWS, rows_of(a, matrix) - index * BLOCK_ROWS);
+    block->rows = MIN(BLOCK_ROWS, rows[matrix] - index * BLOCK_ROWS);
     for (i64 i = 0; i < block->rows; i++) {
-        i64 row = index * BLOCK_ROWS + i, column = matrix;
-        if (a->order.data) row = integer(&a->order, integer(&a->starts, matrix, 0) + row, 0), column = 0;
         float *x = block->x + i * block->stride;
-        widen(x, at(&a->x, row / a->fan_out, column, 0), a->x.dtype, a->x.shape[2]);
+        widen(x, input(a, matrix, index * BLOCK_ROWS + i), a->x.dtype, a->x.shape[2]);
         if (a->weight.dtype == FLOAT8)
             for (i64 k = 0; k < a->x.shape[2]; k += LANES) VEC(x + k) *= FLOAT8_INPUT_GAIN;
-        block->out[i] = at(&a->out, row, column, 0);
+        block->out[i] = output(a, matrix, index * BLOCK_ROWS + i);
     }
 }
 
 KERNEL(packed_linear, Linear) {
-    i64 blocks = 0, loaded = -1;
-    for (i64 matrix = 0; matrix < a->weight.shape[0]; matrix++) blocks += blocks_of(a, matrix);
+    i64 rows[a->weight.shape[0]], blocks = 0, repeats = 0, loaded = -1;
+    for (i64 matrix = 0; matrix < a->weight.shape[0]; matrix++) {
+        rows[matrix] = rows_before_repeats(a, matrix);
+        blocks += ceil_div(rows[matrix], BLOCK_ROWS), repeats += rows_of(a, matrix) - rows[matrix];
+    }
     /* The extra cache line keeps rows out of each other's cache sets. */
     Block block = {.stride = round_up(a->x.shape[2], PANEL) + PANEL};
     block.x = scratch((BLOCK_ROWS + PANEL) * block.stride);
     block.expanded = (Columns *)(block.x + BLOCK_ROWS * block.stride);
     EACH_TASK(task, blocks * pairs_of(a)) {
-        if (task / pairs_of(a) != loaded) load_block(a, &block, loaded = task / pairs_of(a));
+        if (task / pairs_of(a) != loaded) load_block(a, rows, &block, loaded = task / pairs_of(a));
         multiply_pair(a, &block, task % pairs_of(a));
     }
+    if (repeats) copy_repeats(a, rows, me), meet(me);
 }
 
 typedef struct {

@@ -14,6 +14,7 @@ from support.processes import BIN, KEY, Server
 FLAGS = (
     *("--served-model-name", "tiny", "--dtype", "float32", "--block-size", "16", "--max-model-len", "256"),
     *("--max-num-seqs", "8", "--max-num-batched-tokens", "64"),
+    "--async-scheduling",  # the harder case, and the default on accelerators
 )
 ENVIRONMENT = {**OVER_LOOPBACK, "VLLM_API_KEY": KEY, "VLLM_SERVER_DEV_MODE": "1", "OMP_NUM_THREADS": "1"}
 

@@ -9,6 +9,7 @@ from setuptools.errors import CCompilerError
 
 KERNELS = Path("backends/runner_backends/cpu/kernels")
 FLAGS = ["-O3", "-g0", "-ffp-contract=fast", "-fno-math-errno", "-fvisibility=hidden", "-Wno-psabi"]
+FLAGS += ["-falign-loops=64"]  # or the products' speed moves by 5% with where their loops happen to fall
 INSTRUCTIONS = {"portable": []}
 if platform.machine() in ("x86_64", "AMD64"):
     INSTRUCTIONS["avx2"] = ["-mavx2", "-mfma", "-mf16c", "-mprfchw"]

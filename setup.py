@@ -13,6 +13,8 @@ FLAGS += ["-falign-loops=64"]  # or the products' speed moves by 5% with where t
 INSTRUCTIONS = {"portable": []}
 if platform.machine() in ("x86_64", "AMD64"):
     INSTRUCTIONS["avx2"] = ["-mavx2", "-mfma", "-mf16c", "-mprfchw"]
+    INSTRUCTIONS["avx512"] = [*INSTRUCTIONS["avx2"], "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+    INSTRUCTIONS["avx512_bf16"] = [*INSTRUCTIONS["avx512"], "-mavx512bf16"]
 
 
 class BuildKernels(build_ext):

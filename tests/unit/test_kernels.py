@@ -1,4 +1,4 @@
-"""Each native kernel against the reference backend, at awkward sizes, for both instruction sets."""
+"""Each native kernel against the reference backend, at awkward sizes, for each instruction set that the machine has."""
 
 import numpy as np
 import pytest
@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from runner_backends.cpu.backend import CpuBackend, CpuOptions
+from runner_backends.cpu.library import usable_instructions
 from runner_backends.reference import ReferenceBackend
 from runner_strategies import Activation, Choice, LatentProlog, Norm, Rotary, Routing, Scoring, Weight
 from support.operands import paged, randn
@@ -16,15 +17,29 @@ REFERENCE = ReferenceBackend(None)
 DTYPES = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
 
 
-@pytest.fixture(scope="module", params=[("auto", 2), ("portable", 3)], ids=["fastest", "portable"])
+@pytest.fixture(scope="module", params=usable_instructions())
 def cpu(request):
-    return CpuBackend(CpuOptions(instructions=request.param[0], threads=request.param[1]))
+    return CpuBackend(CpuOptions(instructions=request.param, threads=3 if request.param == "portable" else 2))
 
 
 def assert_close(actual, expected):
     """Both sides sum in float32 and round once, so they differ by at most one step of their type."""
     assert actual.dtype == expected.dtype
     torch.testing.assert_close(actual, expected, rtol=max(torch.finfo(actual.dtype).eps, 1e-4), atol=1e-4)
+
+
+@given(DTYPES, DTYPES, st.integers(1, 30), st.integers(1, 70))
+def test_rows_need_not_have_the_weights_type(cpu, row_type, weight_type, rows, inputs):
+    x, values = randn(rows, inputs, dtype=row_type), randn(1, 70, inputs, dtype=weight_type)
+    assert_close(cpu.linear(x, cpu.pack(Weight(values)), dtype=torch.float32), x.float() @ values[0].float().T)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_an_odd_number_of_inputs_takes_nothing_from_the_product_before(cpu, dtype):
+    for inputs, value in ((32, torch.nan), (31, 1.0)):
+        weight = cpu.pack(Weight(torch.ones(1, 3, inputs, dtype=torch.bfloat16)))
+        product = cpu.linear(torch.full((1, inputs), value, dtype=dtype), weight)
+    assert product.tolist() == [[31, 31, 31]]
 
 
 @given(DTYPES, st.integers(1, 200), st.integers(1, 150), st.integers(1, 100), st.booleans())
@@ -35,13 +50,17 @@ def test_linear(cpu, dtype, rows, inputs, outputs, biased):
 
 
 @given(
-    DTYPES, st.sampled_from([1, 3, 4, 100]), st.sampled_from([5, 16, 48]), st.sampled_from(Activation), st.booleans()
+    DTYPES,
+    st.sampled_from([1, 3, 4, 100]),
+    st.sampled_from([5, 16, 32, 96]),
+    st.sampled_from(Activation),
+    st.booleans(),
 )
 def test_gated_linear(cpu, dtype, rows, outputs, activation, biased):
     x, weight = randn(rows, 21, dtype=dtype), Weight(randn(1, 2 * outputs, 21, dtype=dtype) / 4)
     bias = randn(2 * outputs) if biased else None
     # Where the kernel gates, it does not round the product first.
-    product = REFERENCE.linear(x, weight, bias, dtype if outputs % 16 else torch.float32)
+    product = REFERENCE.linear(x, weight, bias, dtype if outputs % cpu.library.layout.panel else torch.float32)
     expected = REFERENCE.activate(product, activation, gated=True).to(dtype)
     assert_close(cpu.gated_linear(x, cpu.pack(weight), bias, activation), expected)
 
@@ -92,7 +111,7 @@ def test_rope(cpu, dtype, half, untouched, interleaved):
     DTYPES,
     st.lists(st.tuples(st.sampled_from([0, 1, 1, 2, 5, 40]), st.integers(0, 130)), min_size=1, max_size=4),
     st.sampled_from([(1, 1), (6, 2), (8, 1), (70, 1)]),
-    st.sampled_from([(8, 8), (20, 12), (72, 64), (16, 16), (64, 64), (32, 80)]),
+    st.sampled_from([(8, 8), (20, 12), (72, 64), (16, 16), (64, 64), (32, 80), (32, 96), (33, 7)]),
     st.builds(
         Scoring,
         scale=st.just(0.3),

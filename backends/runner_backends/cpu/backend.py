@@ -7,7 +7,6 @@ import torch
 from attrs import field, frozen, validators
 from torch import Tensor
 
-from runner_backends.cpu import packing
 from runner_backends.cpu.library import Instructions, Library
 from runner_backends.reference.backend import ReferenceBackend
 from runner_graph import HostGraphPool
@@ -63,7 +62,7 @@ class CpuBackend(ReferenceBackend):
     def pack(self, weight: Weight) -> AnyWeight:
         if weight.values.nbytes >= WORTH_RELEASING:  # the originals of those before it, or each would be held twice
             release_freed_memory()
-        return packing.pack(weight, self._weights)
+        return self.library.layout.pack(weight, self._weights)
 
     def _multiply_packed(
         self,
@@ -89,7 +88,7 @@ class CpuBackend(ReferenceBackend):
         self, rows: int, x: Tensor, weight: PackedWeight, bias: Tensor | None, gate: Activation, sorting: Sorting
     ) -> Tensor:
         """[rows, 1, half of the outputs]. The kernel can gate only if both halves are whole panels."""
-        fused = weight.outputs % (2 * packing.PANEL) == 0
+        fused = weight.outputs % (2 * self.library.layout.panel) == 0
         out = self.empty(rows, 1, weight.outputs // (1 + fused), dtype=x.dtype)
         self._multiply_packed(out, x[:, None], weight, bias, gate if fused else None, sorting)
         return out if fused else self.activate(out, gate, gated=True)

@@ -5,15 +5,17 @@ import struct
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from importlib.util import find_spec
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
 
+from runner_backends.cpu.packing import Layout
 from runner_graph.host import recording
 from runner_strategies import Refusal
 
-Instructions = Literal["auto", "avx2", "portable"]
+Instructions = Literal["auto", "portable", "avx2", "avx512", "avx512_bf16"]
+INSTRUCTION_SETS: tuple[str, ...] = get_args(Instructions)[1:]  # a processor that has one has those before it
 
 # In the order of the enum in tensor.h.
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int8, torch.float8_e4m3fn, torch.int32, torch.int64)
@@ -53,14 +55,23 @@ def _open(instructions: str) -> ctypes.CDLL:
     return library
 
 
+def _supported() -> tuple[str, ...]:
+    return INSTRUCTION_SETS[: _open("portable").instruction_sets()]
+
+
+def usable_instructions() -> list[str]:
+    """What this processor has and the compiler could build, the fastest last."""
+    return [name for name in _supported() if find_spec(f"runner_backends.cpu._{name}")]
+
+
 class Library:
     def __init__(self, instructions: Instructions, threads: int) -> None:
-        has_avx2 = bool(_open("portable").has_avx2())
-        if instructions == "avx2" and not has_avx2:
-            raise Refusal('this processor has no AVX2; set instructions = "auto" under [plugins.cpu]')
-        self.instructions = "avx2" if has_avx2 and instructions != "portable" else "portable"
+        self.instructions = usable_instructions()[-1] if instructions == "auto" else instructions
+        if self.instructions not in _supported():
+            raise Refusal(f'this processor has no {instructions}; set instructions = "auto" under [plugins.cpu]')
         self.threads = threads
         self._library = _open(self.instructions)
+        self.layout = Layout(*(ctypes.c_int64 * 2).in_dll(self._library, "packing"))
         self._addresses: dict[str, int] = {}
 
     def launch(self, kernel: str, *arguments: Any) -> None:

@@ -187,7 +187,7 @@ class ReferenceBackend(Backend):
         scores: Tensor | None = None,
     ) -> None:
         longest = sequences.block_table.shape[1] * cache.keys.shape[2]
-        scratch = self.empty(TOKENS_SCORED_AT_ONCE, longest + 8, dtype=torch.float32)  # and a vector to spare
+        scratch = self.empty(TOKENS_SCORED_AT_ONCE, longest + 16, dtype=torch.float32)  # and a vector to spare
         seen = sequences.visible and sequences.visible.device
         where = sequences.block_table, sequences.query_starts.device, sequences.kv_lens.device
         self.run(latent.select_tokens, out, scores, query, weights, cache.keys, *where, seen, scratch)

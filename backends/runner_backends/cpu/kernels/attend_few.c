@@ -2,7 +2,7 @@
    Queries and outputs are kept in the order in which `load_term` gives a stored row. */
 #include "attention.h"
 
-enum { RUN = 64, AT_ONCE = TILE_ROWS / 2 };
+enum { RUN = 64, AT_ONCE = 3 };
 
 /* Keys and values that lie in one block. */
 typedef struct {

@@ -39,7 +39,7 @@ static void attend_panel(const Attention *a, Task *t, i64 q, const Chunk *chunk,
     if (count <= 0) return;
     const int all_visible = t->first[last] <= chunk->start && chunk->start + count <= t->end[q];
     Columns weights[CHUNK], fade;
-    times_panel(chunk->keys, chunk->key_stride, 1, count, query, a->keys.shape[3], weights);
+    times_panel(FLOAT32, chunk->keys, chunk->key_stride, 1, count, query, a->keys.shape[3], weights);
     for (int h = 0; h < 2; h++, q += LANES) {
         const ivec first = *(ivec *)(t->first + q), end = *(ivec *)(t->end + q);
         vec top = VEC(t->top + q), total = {0};
@@ -52,7 +52,7 @@ static void attend_panel(const Attention *a, Task *t, i64 q, const Chunk *chunk,
         fade[h] = vexp(VEC(t->top + q) - top);
         VEC(t->top + q) = top, VEC(t->total + q) = VEC(t->total + q) * fade[h] + total;
     }
-    times_panel(chunk->values, 1, chunk->value_stride, a->values.shape[3], weights, count, update);
+    times_panel(FLOAT32, chunk->values, 1, chunk->value_stride, a->values.shape[3], weights, count, update);
     for (i64 d = 0; d < a->values.shape[3]; d++)
         for (int h = 0; h < 2; h++) out[d][h] = out[d][h] * fade[h] + update[d][h];
 }

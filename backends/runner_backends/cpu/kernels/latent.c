@@ -70,7 +70,7 @@ static void score_keys(const Select *a, i64 token, i64 sequence, i64 start, i64 
             widen(keys + i * stride, cached(&a->keys, &a->table, sequence, 0, start + i), a->keys.dtype, size);
         }
         for (i64 head = 0; head < heads; head += PANEL) {
-            times_panel(keys, stride, 1, count, queries + head * size, size, products);
+            times_panel(FLOAT32, keys, stride, 1, count, queries + head * size, size, products);
             for (i64 i = 0; i < count; i++)
                 for (int h = 0; h < 2; h++) totals[i] += vmax(products[i][h], splat(0)) * VEC(gains + head + h * LANES);
         }

@@ -11,6 +11,8 @@ enum { BLOCK_ROWS = 96, FETCH_AHEAD = 1024 };
    The packed scales make up the rest. */
 static const float FLOAT8_INPUT_GAIN = 0x1p80f;
 
+EXPORTED const i64 packing[] = {PANEL, TWO_AT_ONCE}; /* the fields of packing.Layout */
+
 typedef struct {
     Tensor out;     /* [rows, matrices, outputs]; for experts [rows * fan_out, 1, outputs] */
     Tensor x;       /* [rows, matrices, inputs] */
@@ -24,7 +26,7 @@ typedef struct {
     i64 fan_out;    /* output rows for each input row */
 } Linear;
 
-/* Up to BLOCK_ROWS rows that use one matrix, widened to float32. */
+/* Up to BLOCK_ROWS rows that use one matrix, in float32 or, for `two_at_once`, as they came. */
 typedef struct {
     i64 matrix, rows, stride;
     float *x;
@@ -33,6 +35,10 @@ typedef struct {
 } Block;
 
 INLINE i64 pairs_of(const Linear *a) { return a->weight.shape[1] / 2; }
+
+/* Where the processor can add two products at once, bfloat16 weights are packed for that. */
+INLINE int packed_in_twos(const Tensor *weight) { return TWO_AT_ONCE && weight->dtype == BFLOAT16; }
+INLINE int two_at_once(const Linear *a) { return packed_in_twos(&a->weight) && a->x.dtype == BFLOAT16; }
 
 /* `multiply_tile`, with each span of an 8-bit weight scaled. */
 static void multiply_scaled(const Linear *a, i64 matrix, i64 panel, Product p, i64 rows, i64 panels, Columns sums[]) {
@@ -54,9 +60,22 @@ static void multiply_scaled(const Linear *a, i64 matrix, i64 panel, Product p, i
     }
 }
 
-/* Many rows repay turning an 8-bit panel into float32 once. */
+/* Weights in twos must become float32 for rows that are not bfloat16. Many rows repay that for 8-bit ones. */
+INLINE int expands(const Linear *a, i64 rows) {
+    return packed_in_twos(&a->weight) ? !two_at_once(a) : a->scales.data && rows > 2 * TILE_ROWS;
+}
+
 static void expand_panel(const Linear *a, i64 matrix, i64 panel, Columns out[]) {
     const char *term = at(&a->weight, matrix, panel, 0);
+    if (packed_in_twos(&a->weight)) {
+        for (i64 k = 0; k < a->weight.shape[2]; k += 2)
+            for (int h = 0; h < 2; h++, term += sizeof(vec)) {
+                Columns both;
+                load_term(BFLOAT16, term, both);
+                out[k][h] = both[0], out[k + 1][h] = both[1];
+            }
+        return;
+    }
     for (i64 k = 0, span = 0; k < a->weight.shape[2]; span++) {
         const vec *scale = (const vec *)at(&a->scales, matrix, panel, span);
         for (const i64 end = MIN(k + a->span, a->weight.shape[2]); k < end; k++, term += PANEL) {
@@ -68,9 +87,10 @@ static void expand_panel(const Linear *a, i64 matrix, i64 panel, Columns out[]) 
 }
 
 INLINE Product product_of(const Linear *a, const Block *block, i64 panel) {
-    const i64 inputs = a->weight.shape[2], term = term_bytes(a->weight.dtype);
+    const i64 dtype = two_at_once(a) ? TWO_BFLOAT16 : a->weight.dtype, term = term_bytes(dtype);
+    const i64 depth = a->weight.shape[2] >> two_at_once(a);
     const char *weights = at(&a->weight, block->matrix, panel, 0);
-    return (Product){block->x, block->stride, 1, weights, a->weight.dtype, inputs, term, pairs_of(a) * inputs * term,
+    return (Product){block->x, block->stride, 1, weights, dtype, depth, term, pairs_of(a) * depth * term,
                      weights + FETCH_AHEAD, term};
 }
 
@@ -79,7 +99,7 @@ static void multiply_panel(const Linear *a, const Block *block, i64 panel, i64 n
     const i64 tiles = ceil_div(block->rows, TILE_ROWS);
     Product p = product_of(a, block, panel);
     p.ahead = at(&a->weight, block->matrix, next_panel, 0), p.ahead_step = ceil_div(p.right_step, tiles);
-    if (a->scales.data && tiles > 2) {
+    if (expands(a, block->rows)) {
         expand_panel(a, block->matrix, panel, block->expanded);
         p.right = (char *)block->expanded, p.dtype = FLOAT32, p.right_step = sizeof(Columns);
     }
@@ -113,7 +133,7 @@ static void multiply_pair(const Linear *a, const Block *block, i64 panel) {
     for (i64 row = 0; row < block->rows; row++) /* another core may hold these lines */
         for (int i = 0; i <= (a->activation < 0); i++)
             __builtin_prefetch(block->out[row] + (panel + i * pairs_of(a)) * PANEL * a->out.item, 1);
-    if (2 * block->rows <= TILE_ROWS) { /* few rows alone would wait on each other's sums */
+    if (2 * block->rows <= TILE_ROWS && !expands(a, block->rows)) { /* few rows alone would wait on each other's sums */
         multiply_scaled(a, block->matrix, panel, product_of(a, block, panel), block->rows, 2, sums);
         for (i64 row = 0; row < block->rows; row++)
             finish_row(a, block->out[row], panel, sums[2 * row], sums[2 * row + 1]);
@@ -160,7 +180,10 @@ static void load_block(const Linear *a, const i64 rows[], Block *block, i64 inde
     block->rows = MIN(BLOCK_ROWS, rows[matrix] - index * BLOCK_ROWS);
     for (i64 i = 0; i < block->rows; i++) {
         float *x = block->x + i * block->stride;
-        widen(x, input(a, matrix, index * BLOCK_ROWS + i), a->x.dtype, a->x.shape[2]);
+        const char *row = input(a, matrix, index * BLOCK_ROWS + i);
+        x[(a->weight.shape[2] - 1) >> two_at_once(a)] = 0; /* an odd number of inputs is padded to twos */
+        if (two_at_once(a)) memcpy(x, row, a->x.shape[2] * a->x.item);
+        else widen(x, row, a->x.dtype, a->x.shape[2]);
         if (a->weight.dtype == FLOAT8)
             for (i64 k = 0; k < a->x.shape[2]; k += LANES) VEC(x + k) *= FLOAT8_INPUT_GAIN;
         block->out[i] = output(a, matrix, index * BLOCK_ROWS + i);
@@ -190,14 +213,15 @@ typedef struct {
 
 /* Reads a row back out of the panels, so a table tied to the output layer is stored once. */
 KERNEL(packed_embedding, Embedding) {
-    const i64 item = a->weight.item;
+    const i64 item = a->weight.item, twos = packed_in_twos(&a->weight);
     EACH_ROW(token, a->out.shape[0]) {
         i64 id = within(integer(&a->ids, token, 0), a->weight.shape[1] * PANEL), column = id % PANEL;
-        if (a->weight.dtype == BFLOAT16) column = column % LANES * 2 + column / LANES; /* the inverse of lane_of */
+        if (twos) column *= 2;
+        else if (a->weight.dtype == BFLOAT16) column = column % LANES * 2 + column / LANES; /* the inverse of lane_of */
         const char *source = at(&a->weight, 0, id / PANEL, 0) + column * item;
         char *out = at(&a->out, token, 0, 0);
         for (i64 i = 0; i < a->out.shape[1]; i++) {
-            if (item == 2) ((uint16_t *)out)[i] = ((const uint16_t *)source)[i * PANEL];
+            if (item == 2) ((uint16_t *)out)[i] = ((const uint16_t *)source)[(i & ~twos) * PANEL + (i & twos)];
             else ((uint32_t *)out)[i] = ((const uint32_t *)source)[i * PANEL];
         }
     }

@@ -67,7 +67,7 @@ typedef struct {
     i64 bytes; /* of both */
 } Launch;
 
-__attribute__((visibility("default"))) void run(const char *launches, i64 bytes, i64 threads) {
+EXPORTED void run(const char *launches, i64 bytes, i64 threads) {
     Counter taken[threads][2];
     memset(taken, 0, sizeof taken);
     Team team = {.taken = taken};
@@ -83,11 +83,18 @@ __attribute__((visibility("default"))) void run(const char *launches, i64 bytes,
     }
 }
 
-__attribute__((visibility("default"))) int has_avx2(void) {
+/* How many of library.py's INSTRUCTION_SETS this processor has. */
+EXPORTED int instruction_sets(void) {
 #ifdef __x86_64__
-    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+#define HAS __builtin_cpu_supports
+    if (!(HAS("avx2") && HAS("fma"))) return 1;
+    if (!(HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl"))) return 2;
+#if __GNUC__ >= 10 || __clang_major__ >= 9
+    if (HAS("avx512bf16")) return 4;
+#endif
+    return 3;
 #else
-    return 0;
+    return 1;
 #endif
 }
 

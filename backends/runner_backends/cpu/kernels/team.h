@@ -3,6 +3,8 @@
 #pragma once
 #include "vector.h"
 
+#define EXPORTED __attribute__((visibility("default")))
+
 typedef struct Team Team;
 
 typedef struct {
@@ -15,7 +17,7 @@ typedef struct {
 
 /* A kernel takes one struct of Tensor, i64 and double fields, in the order that Python passes them.
    Every thread of the team calls it, and all must reach the same loops. */
-#define KERNEL(name, Arguments) __attribute__((visibility("default"))) void name(const Arguments *a, Member *me)
+#define KERNEL(name, Arguments) EXPORTED void name(const Arguments *a, Member *me)
 
 /* Both loops give each thread a contiguous share of the indices below `count`, and end in a barrier.
    In the second, a thread that has finished its share goes on with what is left of the others'. */

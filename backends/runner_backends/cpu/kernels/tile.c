@@ -12,11 +12,14 @@ INLINE void tile(const int rows, const int panels, const i64 dtype, const Produc
     _Pragma("GCC unroll 2") for (i64 k = p->depth; k > 0; k--) {
         UNROLL for (int panel = 0; panel < panels; panel++) {
             Columns weights;
-            __builtin_prefetch(ahead + panel * right_panel);
+            fetch(ahead + panel * right_panel, term_bytes(dtype));
             load_term(dtype, right + panel * right_panel, weights);
             UNROLL for (int row = 0; row < rows; row++) {
                 vec x = splat(left[row * left_row]);
-                UNROLL for (int h = 0; h < 2; h++) ADD_PRODUCT(total[row * panels + panel][h], x, weights[h]);
+                UNROLL for (int h = 0; h < 2; h++) {
+                    if (dtype == TWO_BFLOAT16) ADD_TWO_PRODUCTS(total[row * panels + panel][h], x, weights[h]);
+                    else ADD_PRODUCT(total[row * panels + panel][h], x, weights[h]);
+                }
             }
         }
         left += left_step, right += right_step, ahead += ahead_step;
@@ -24,33 +27,32 @@ INLINE void tile(const int rows, const int panels, const i64 dtype, const Produc
     UNROLL for (int i = 0; i < rows * panels; i++) sums[i][0] = total[i][0], sums[i][1] = total[i][1];
 }
 
+#define ROWS(count) \
+    case count: \
+        if (panels == 1 && count <= TILE_ROWS) tile(count, 1, dtype, p, sums); \
+        else if (2 * count <= TILE_ROWS) tile(count, 2, dtype, p, sums); \
+        break;
+
 INLINE void any_tile(i64 rows, i64 panels, const i64 dtype, const Product *p, Columns sums[]) {
-    switch (panels == 1 ? rows : -rows) {
-    case -1: tile(1, 2, dtype, p, sums); break;
-    case -2: tile(2, 2, dtype, p, sums); break;
-    case -3: tile(3, 2, dtype, p, sums); break;
-    case 1: tile(1, 1, dtype, p, sums); break;
-    case 2: tile(2, 1, dtype, p, sums); break;
-    case 3: tile(3, 1, dtype, p, sums); break;
-    case 4: tile(4, 1, dtype, p, sums); break;
-    case 5: tile(5, 1, dtype, p, sums); break;
-    default: tile(6, 1, dtype, p, sums);
-    }
+    switch (rows) { ROWS(1) ROWS(2) ROWS(3) ROWS(4) ROWS(5) ROWS(6) ROWS(7) ROWS(8) ROWS(9) ROWS(10) ROWS(11) ROWS(12) }
 }
 
 void multiply_tile(const Product *p, i64 rows, i64 panels, Columns sums[]) {
+    if (TWO_AT_ONCE && p->dtype == TWO_BFLOAT16) return any_tile(rows, panels, TWO_BFLOAT16, p, sums);
     switch (p->dtype) {
-    case FLOAT32: any_tile(rows, panels, FLOAT32, p, sums); break;
-    case BFLOAT16: any_tile(rows, panels, BFLOAT16, p, sums); break;
-    case FLOAT16: any_tile(rows, panels, FLOAT16, p, sums); break;
-    case INT8: any_tile(rows, panels, INT8, p, sums); break;
-    default: any_tile(rows, panels, FLOAT8, p, sums);
+    case FLOAT32: return any_tile(rows, panels, FLOAT32, p, sums);
+    case BFLOAT16: return any_tile(rows, panels, BFLOAT16, p, sums);
+    case FLOAT16: return any_tile(rows, panels, FLOAT16, p, sums);
+    case INT8: return any_tile(rows, panels, INT8, p, sums);
+    default: return any_tile(rows, panels, FLOAT8, p, sums);
     }
 }
 
-void times_panel(const float *left, i64 left_row, i64 left_step, i64 rows, const void *panel, i64 depth,
+void times_panel(i64 dtype, const float *left, i64 left_row, i64 left_step, i64 rows, const void *panel, i64 depth,
                  Columns sums[]) {
-    Product p = {left, left_row, left_step, panel, FLOAT32, depth, sizeof(Columns), .ahead = panel};
-    for (i64 row = 0; row < rows; row += TILE_ROWS, p.left += TILE_ROWS * left_row)
-        any_tile(rows - row, 1, FLOAT32, &p, sums + row);
+    Product p = {left, left_row, left_step, panel, dtype, depth, sizeof(Columns), .ahead = panel};
+    for (i64 tiles = ceil_div(rows, TILE_ROWS), count; tiles; tiles--, rows -= count, sums += count) {
+        multiply_tile(&p, count = ceil_div(rows, tiles), 1, sums);
+        p.left += count * left_row;
+    }
 }

@@ -1,9 +1,19 @@
-/* The one matrix product: a few rows of float32 times panels of 16 columns, summed in registers. */
+/* The one matrix product: a few rows times panels that are two vectors wide, summed in float32 registers. */
 #pragma once
 #include "tensor.h"
 
-/* 6 x 16 sums, two weight vectors and a broadcast fill AVX2's sixteen registers. */
-enum { PANEL = 16, TILE_ROWS = 6 };
+/* The sums take three quarters of the registers: 12 of AVX2's 16, and 24 of AVX-512's 32. */
+enum { PANEL = 2 * LANES, TILE_ROWS = LANES * 3 / 4 };
+
+/* One more type of product, on processors that have it: where float32 would lie, both sides hold two consecutive
+   terms in bfloat16. */
+enum { TWO_BFLOAT16 = INT64 + 1 };
+#ifdef ADD_TWO_PRODUCTS
+enum { TWO_AT_ONCE = 1 };
+#else
+enum { TWO_AT_ONCE = 0 };
+#define ADD_TWO_PRODUCTS(sum, a, b) __builtin_unreachable()
+#endif
 
 typedef vec Columns[2]; /* one row of a panel */
 
@@ -17,9 +27,11 @@ typedef struct {
     i64 ahead_step;
 } Product;
 
-INLINE i64 term_bytes(i64 dtype) { return PANEL * (dtype == FLOAT32 ? 4 : dtype == INT8 || dtype == FLOAT8 ? 1 : 2); }
+INLINE i64 term_bytes(i64 dtype) {
+    return PANEL * (dtype == INT8 || dtype == FLOAT8 ? 1 : dtype == BFLOAT16 || dtype == FLOAT16 ? 2 : 4);
+}
 
-/* Sixteen stored values. In bfloat16 and FP8 the even ones fill the first vector: widening is shifts and masks. */
+/* PANEL stored values. In bfloat16 and FP8 the even ones fill the first vector: widening is shifts and masks. */
 INLINE void load_term(const i64 dtype, const char *term, Columns out) {
     if (dtype == BFLOAT16) {
         uvec pairs = *(const uvec *)term;
@@ -27,6 +39,8 @@ INLINE void load_term(const i64 dtype, const char *term, Columns out) {
         out[1] = (vec)(pairs & 0xffff0000);
     } else if (dtype == FLOAT8) {
         from_float8(term, out);
+    } else if (dtype == TWO_BFLOAT16) {
+        out[0] = VEC(term), out[1] = VEC(term + sizeof(vec));
     } else {
         UNROLL for (int h = 0; h < 2; h++) {
             const char *half = term + h * term_bytes(dtype) / 2;
@@ -41,6 +55,6 @@ INLINE i64 lane_of(i64 dtype, i64 i) { return dtype == BFLOAT16 ? i - i % PANEL 
 /* sums[row * panels + panel] = left @ right, for one or two panels and at most TILE_ROWS sums. */
 void multiply_tile(const Product *p, i64 rows, i64 panels, Columns sums[]);
 
-/* Any number of rows times one dense float32 panel. */
-void times_panel(const float *left, i64 left_row, i64 left_step, i64 rows, const void *panel, i64 depth,
+/* Any number of rows times one dense panel, in FLOAT32 or TWO_BFLOAT16. */
+void times_panel(i64 dtype, const float *left, i64 left_row, i64 left_step, i64 rows, const void *panel, i64 depth,
                  Columns sums[]);

@@ -1,0 +1,38 @@
+/* portable.h in AVX2, with FMA and F16C. */
+#pragma once
+#include <immintrin.h>
+
+/* Left alone, the compiler moves sums between registers, or loads an operand again for each use. */
+#define ADD_PRODUCT(sum, a, b) __asm__ volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b))
+
+INLINE vec choose(ivec mask, vec yes, vec no) { return _mm256_blendv_ps(no, yes, (vec)mask); }
+INLINE vec vmax(vec a, vec b) { return _mm256_max_ps(a, b); }
+INLINE vec vmin(vec a, vec b) { return _mm256_min_ps(a, b); }
+INLINE int lanes_of(ivec mask) { return _mm256_movemask_ps((vec)mask); }
+
+INLINE float sum_lanes(vec v) {
+    const __m128 four = _mm256_castps256_ps128(v) + _mm256_extractf128_ps(v, 1);
+    return (four[0] + four[1]) + (four[2] + four[3]);
+}
+
+INLINE float max_lanes(vec v) {
+    const __m128 four = _mm_max_ps(_mm256_castps256_ps128(v), _mm256_extractf128_ps(v, 1));
+    return MAX(MAX(four[0], four[1]), MAX(four[2], four[3]));
+}
+
+INLINE vec sum_each(const vec v[LANES]) {
+    vec low = _mm256_hadd_ps(_mm256_hadd_ps(v[0], v[1]), _mm256_hadd_ps(v[2], v[3]));
+    vec high = _mm256_hadd_ps(_mm256_hadd_ps(v[4], v[5]), _mm256_hadd_ps(v[6], v[7]));
+    return _mm256_permute2f128_ps(low, high, 0x20) + _mm256_permute2f128_ps(low, high, 0x31);
+}
+
+INLINE uvec extend_halves(halves h) { return (uvec)_mm256_cvtepu16_epi32((__m128i)h); }
+
+INLINE halves low_halves(uvec x) {
+    return (halves)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1));
+}
+
+INLINE uvec extend_bytes(const char *source) { return (uvec)_mm256_cvtepi8_epi16(_mm_loadu_si128((void *)source)); }
+INLINE vec from_int8(bytes b) { return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_set_epi64x(0, (i64)b))); }
+INLINE vec from_float16(halves h) { return _mm256_cvtph_ps((__m128i)h); }
+INLINE halves to_float16(vec x) { return (halves)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }

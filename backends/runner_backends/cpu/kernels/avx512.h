@@ -1,0 +1,35 @@
+/* portable.h in AVX-512 (F, BW, DQ and VL). */
+#pragma once
+#include <immintrin.h>
+
+#define ADD_PRODUCT(sum, a, b) __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
+
+#ifdef __AVX512BF16__
+/* Each lane of a and b holds two bfloat16 values. Both products are exact, and are added in float32. */
+#define ADD_TWO_PRODUCTS(sum, a, b) __asm__ volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
+#endif
+
+INLINE vec choose(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
+INLINE vec vmax(vec a, vec b) { return _mm512_max_ps(a, b); }
+INLINE vec vmin(vec a, vec b) { return _mm512_min_ps(a, b); }
+INLINE int lanes_of(ivec mask) { return _mm512_movepi32_mask((__m512i)mask); }
+INLINE float sum_lanes(vec v) { return _mm512_reduce_add_ps(v); }
+INLINE float max_lanes(vec v) { return _mm512_reduce_max_ps(v); }
+
+INLINE vec sum_each(const vec v[LANES]) {
+    const ivec even = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
+    vec sums[LANES];
+    UNROLL for (int i = 0; i < LANES; i++) sums[i] = v[i];
+    UNROLL for (int count = LANES / 2; count; count /= 2)
+        UNROLL for (int i = 0; i < count; i++)
+            sums[i] = _mm512_permutex2var_ps(sums[2 * i], (__m512i)even, sums[2 * i + 1]) +
+                      _mm512_permutex2var_ps(sums[2 * i], (__m512i)(even + 1), sums[2 * i + 1]);
+    return sums[0];
+}
+
+INLINE uvec extend_halves(halves h) { return (uvec)_mm512_cvtepu16_epi32((__m256i)h); }
+INLINE halves low_halves(uvec x) { return (halves)_mm512_cvtepi32_epi16((__m512i)x); }
+INLINE uvec extend_bytes(const char *source) { return (uvec)_mm512_cvtepi8_epi16(_mm256_loadu_si256((void *)source)); }
+INLINE vec from_int8(bytes b) { return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32((__m128i)b)); }
+INLINE vec from_float16(halves h) { return _mm512_cvtph_ps((__m256i)h); }
+INLINE halves to_float16(vec x) { return (halves)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }

@@ -1,4 +1,4 @@
-/* Prints how fast all cores together read memory (GB/s), and multiply and add in float32 (GFLOP/s). */
+/* Prints how fast all cores together read memory (GB/s), and multiply and add into float32 (GFLOP/s). */
 #include <omp.h>
 #include <stdio.h>
 #include <string.h>
@@ -11,7 +11,7 @@ enum { VECTOR = 32 };
 #else
 enum { VECTOR = 16 };
 #endif
-enum { BYTES = 1 << 30, PASSES = 5, SUMS = 12, STEPS = 20000000 };
+enum { BYTES = 1 << 30, PASSES = 5, SUMS = VECTOR == 64 ? 24 : 12, STEPS = 20000000 };
 typedef float vec __attribute__((vector_size(VECTOR)));
 typedef long bits __attribute__((vector_size(VECTOR)));
 
@@ -34,19 +34,31 @@ static double bandwidth(const bits *memory, long streams) {
     return 1e-9 * PASSES * omp_get_max_threads() * streams * length * VECTOR / (omp_get_wtime() - started);
 }
 
-static double arithmetic(void) {
-    const double started = omp_get_wtime();
-#pragma omp parallel
-    {
-        vec x = (vec){0} + 1 / (sink + 2), sums[SUMS];
-        for (int i = 0; i < SUMS; i++) sums[i] = x + (float)i;
-        for (long step = 0; step < STEPS; step++)
-            _Pragma("GCC unroll 16") for (int i = 0; i < SUMS; i++) sums[i] = sums[i] * x + x;
-        for (int i = 0; i < SUMS; i++) x += sums[i];
-        for (unsigned i = 0; i < VECTOR / sizeof(float); i++) sink = x[i];
+#define EACH_SUM _Pragma("GCC unroll 32") for (int i = 0; i < SUMS; i++) /* unrolled, so they stay in registers */
+#define MULTIPLY_ADD(sum, x) sum = sum * x + x
+#define ADD_TWO_BFLOAT16_PRODUCTS(sum, x) __asm__ volatile("vdpbf16ps %1, %1, %0" : "+v"(sum) : "v"(x))
+
+/* Defines a function that times an operation, which does `flops` in each lane. */
+#define ARITHMETIC(name, operation, flops) \
+    static double name(void) { \
+        const double started = omp_get_wtime(); \
+        _Pragma("omp parallel") { \
+            vec x = (vec){0} + 1 / (sink + 2), sums[SUMS]; \
+            EACH_SUM sums[i] = x + (float)i; \
+            for (long step = 0; step < STEPS; step++) EACH_SUM operation(sums[i], x); \
+            EACH_SUM x += sums[i]; \
+            for (unsigned i = 0; i < VECTOR / sizeof(float); i++) sink = x[i]; \
+        } \
+        const double lanes = VECTOR / sizeof(float) * omp_get_max_threads(); \
+        return 1e-9 * flops * STEPS * SUMS * lanes / (omp_get_wtime() - started); \
     }
-    return 2e-9 * STEPS * SUMS * (VECTOR / sizeof(float)) * omp_get_max_threads() / (omp_get_wtime() - started);
-}
+
+ARITHMETIC(in_float32, MULTIPLY_ADD, 2)
+#ifdef __AVX512BF16__
+ARITHMETIC(in_bfloat16, ADD_TWO_BFLOAT16_PRODUCTS, 4)
+#else
+#define in_bfloat16() 0
+#endif
 
 int main(void) {
     bits *memory = mmap(NULL, BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -58,5 +70,6 @@ int main(void) {
         const double rate = bandwidth(memory, streams);
         if (rate > best) best = rate;
     }
-    printf("%f %f\n", best, arithmetic());
+    const double plain = in_float32(), paired = in_bfloat16();
+    printf("%f %f\n", best, paired > plain ? paired : plain);
 }

@@ -3,9 +3,10 @@
 
 enum { FETCH_LEAD = 12 };
 
-/* Up to CHUNK keys and values, widened to float32. In a latent cache both are the same rows. */
+/* Up to CHUNK keys and values, ready to be multiplied. In a latent cache both may be the same rows. */
 typedef struct {
     i64 start, key_stride, value_stride;
+    i64 key_type, key_terms; /* of the product with the queries; the one with the values is in float32 */
     float *keys, *values;
 } Chunk;
 
@@ -25,7 +26,7 @@ static void load_chunk(const Attention *a, const Task *t, const Chunk *chunk) {
             if (alike && value_offset) fetch(later + value_offset, value_size * a->keys.item);
         }
         const char *key = entry_of(a, &a->keys, t, index);
-        widen(chunk->keys + i * chunk->key_stride, key, a->keys.dtype, key_size);
+        load_left(chunk->key_type, chunk->keys + i * chunk->key_stride, key, a->keys.dtype, key_size);
         if (chunk->values == chunk->keys) continue;
         const char *value = alike ? key + value_offset : entry_of(a, &a->values, t, index);
         widen(chunk->values + i * chunk->value_stride, value, a->values.dtype, value_size);
@@ -39,7 +40,7 @@ static void attend_panel(const Attention *a, Task *t, i64 q, const Chunk *chunk,
     if (count <= 0) return;
     const int all_visible = t->first[last] <= chunk->start && chunk->start + count <= t->end[q];
     Columns weights[CHUNK], fade;
-    times_panel(FLOAT32, chunk->keys, chunk->key_stride, 1, count, query, a->keys.shape[3], weights);
+    times_panel(chunk->key_type, chunk->keys, chunk->key_stride, 1, count, query, chunk->key_terms, weights);
     for (int h = 0; h < 2; h++, q += LANES) {
         const ivec first = *(ivec *)(t->first + q), end = *(ivec *)(t->end + q);
         vec top = VEC(t->top + q), total = {0};
@@ -64,13 +65,16 @@ void attend_many(const Attention *a, Task *t) {
     float *queries = scratch((padded + PANEL + CHUNK) * both), *out = queries + padded * key_size;
     float *row = queries + padded * both;
     chunk.keys = row + PANEL * both, chunk.values = chunk.keys + CHUNK * chunk.key_stride;
-    if (a->values.data == a->keys.data) chunk.values = chunk.keys, chunk.value_stride = chunk.key_stride;
+    const int in_twos = TWO_AT_ONCE && a->keys.dtype == BFLOAT16 && a->query.dtype == BFLOAT16;
+    chunk.key_type = in_twos ? TWO_BFLOAT16 : FLOAT32;
+    if (a->values.data == a->keys.data && !in_twos) chunk.values = chunk.keys, chunk.value_stride = chunk.key_stride;
 
     memset(queries, 0, padded * both * sizeof(float));
     for (i64 q = t->count; q < padded; q++) t->first[q] = t->end[q] = t->top[q] = t->total[q] = 0;
     for (i64 q = 0; q < t->count; q++) {
-        widen(row, at(&a->query, t->token[q], t->head[q], 0), a->query.dtype, key_size);
-        for (i64 d = 0; d < key_size; d++) queries[(q - q % PANEL) * key_size + d * PANEL + q % PANEL] = row[d];
+        const char *query = at(&a->query, t->token[q], t->head[q], 0);
+        chunk.key_terms = load_left(chunk.key_type, row, query, a->query.dtype, key_size);
+        for (i64 d = 0; d < chunk.key_terms; d++) queries[(q - q % PANEL) * key_size + d * PANEL + q % PANEL] = row[d];
     }
     for (chunk.start = t->first[0]; chunk.start < t->end[t->count - 1]; chunk.start += CHUNK) {
         load_chunk(a, t, &chunk);

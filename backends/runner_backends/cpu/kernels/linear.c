@@ -180,10 +180,9 @@ static void load_block(const Linear *a, const i64 rows[], Block *block, i64 inde
     block->rows = MIN(BLOCK_ROWS, rows[matrix] - index * BLOCK_ROWS);
     for (i64 i = 0; i < block->rows; i++) {
         float *x = block->x + i * block->stride;
-        const char *row = input(a, matrix, index * BLOCK_ROWS + i);
-        x[(a->weight.shape[2] - 1) >> two_at_once(a)] = 0; /* an odd number of inputs is padded to twos */
-        if (two_at_once(a)) memcpy(x, row, a->x.shape[2] * a->x.item);
-        else widen(x, row, a->x.dtype, a->x.shape[2]);
+        x[a->weight.shape[2] - 1] = 0; /* where weights in twos have one input to spare */
+        load_left(two_at_once(a) ? TWO_BFLOAT16 : FLOAT32, x, input(a, matrix, index * BLOCK_ROWS + i), a->x.dtype,
+                  a->x.shape[2]);
         if (a->weight.dtype == FLOAT8)
             for (i64 k = 0; k < a->x.shape[2]; k += LANES) VEC(x + k) *= FLOAT8_INPUT_GAIN;
         block->out[i] = output(a, matrix, index * BLOCK_ROWS + i);

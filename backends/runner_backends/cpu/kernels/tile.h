@@ -52,6 +52,14 @@ INLINE void load_term(const i64 dtype, const char *term, Columns out) {
 /* Where `load_term` puts the stored value `i` of a 16- or 32-bit type. */
 INLINE i64 lane_of(i64 dtype, i64 i) { return dtype == BFLOAT16 ? i - i % PANEL + i % 2 * LANES + i % PANEL / 2 : i; }
 
+/* A row as the left side of a product in FLOAT32 or TWO_BFLOAT16. Returns its number of terms. */
+INLINE i64 load_left(i64 product, float *out, const char *source, i64 dtype, i64 count) {
+    if (product != TWO_BFLOAT16) return widen(out, source, dtype, count), count;
+    out[(count - 1) / 2] = 0; /* the partner of an odd last value */
+    memcpy(out, source, 2 * count);
+    return ceil_div(count, 2);
+}
+
 /* sums[row * panels + panel] = left @ right, for one or two panels and at most TILE_ROWS sums. */
 void multiply_tile(const Product *p, i64 rows, i64 panels, Columns sums[]);
 

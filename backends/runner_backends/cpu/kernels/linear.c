@@ -5,7 +5,7 @@
 #include "rows.h"
 #include "tile.h"
 
-enum { BLOCK_ROWS = 96, FETCH_AHEAD = 1024 };
+enum { BLOCK_ROWS = 96, FETCH_AHEAD = 128 * LANES };
 
 /* Of the 2^120 that `from_float8` leaves out, the inputs make up this much, so that no product underflows.
    The packed scales make up the rest. */
@@ -86,26 +86,22 @@ static void expand_panel(const Linear *a, i64 matrix, i64 panel, Columns out[]) 
     }
 }
 
-INLINE Product product_of(const Linear *a, const Block *block, i64 panel) {
+/* One panel, or it and its partner. Each tile fetches its share of what comes next, so memory never idles behind
+   arithmetic. */
+static void multiply_panels(const Linear *a, const Block *block, i64 panel, i64 panels, i64 next, Columns sums[]) {
     const i64 dtype = two_at_once(a) ? TWO_BFLOAT16 : a->weight.dtype, term = term_bytes(dtype);
-    const i64 depth = a->weight.shape[2] >> two_at_once(a);
+    const i64 depth = a->weight.shape[2] >> two_at_once(a), tiles = ceil_div(block->rows * panels, TILE_ROWS);
     const char *weights = at(&a->weight, block->matrix, panel, 0);
-    return (Product){block->x, block->stride, 1, weights, dtype, depth, term, pairs_of(a) * depth * term,
-                     weights + FETCH_AHEAD, term};
-}
-
-/* Each tile fetches its share of the panel that comes next, so memory never idles behind arithmetic. */
-static void multiply_panel(const Linear *a, const Block *block, i64 panel, i64 next_panel, Columns sums[]) {
-    const i64 tiles = ceil_div(block->rows, TILE_ROWS);
-    Product p = product_of(a, block, panel);
-    p.ahead = at(&a->weight, block->matrix, next_panel, 0), p.ahead_step = ceil_div(p.right_step, tiles);
+    Product p = {block->x, block->stride, 1, weights, dtype, depth, term, pairs_of(a) * depth * term};
+    p.ahead = tiles == 1 && panels == 2 ? weights + FETCH_AHEAD : at(&a->weight, block->matrix, next, 0);
+    p.ahead_step = ceil_div(term, tiles);
     if (expands(a, block->rows)) {
         expand_panel(a, block->matrix, panel, block->expanded);
         p.right = (char *)block->expanded, p.dtype = FLOAT32, p.right_step = sizeof(Columns);
     }
     for (i64 t = 0, row = 0, rows; t < tiles; t++, row += rows) {
         rows = ceil_div(block->rows - row, tiles - t);
-        multiply_scaled(a, block->matrix, panel, p, rows, 1, sums + row);
+        multiply_scaled(a, block->matrix, panel, p, rows, panels, sums + row * panels);
         p.left += rows * block->stride, p.ahead += p.ahead_step * p.depth;
     }
 }
@@ -133,13 +129,15 @@ static void multiply_pair(const Linear *a, const Block *block, i64 panel) {
     for (i64 row = 0; row < block->rows; row++) /* another core may hold these lines */
         for (int i = 0; i <= (a->activation < 0); i++)
             __builtin_prefetch(block->out[row] + (panel + i * pairs_of(a)) * PANEL * a->out.item, 1);
-    if (2 * block->rows <= TILE_ROWS && !expands(a, block->rows)) { /* few rows alone would wait on each other's sums */
-        multiply_scaled(a, block->matrix, panel, product_of(a, block, panel), block->rows, 2, sums);
+    /* Few rows alone would wait on each other's sums. Many load less this way, if the weights need no widening. */
+    const int few = 2 * block->rows <= TILE_ROWS, many = block->rows > TILE_ROWS;
+    if ((few || (many && two_at_once(a))) && !expands(a, block->rows)) {
+        multiply_panels(a, block, panel, 2, panel + 1, sums);
         for (i64 row = 0; row < block->rows; row++)
             finish_row(a, block->out[row], panel, sums[2 * row], sums[2 * row + 1]);
     } else {
-        multiply_panel(a, block, panel, panel + pairs_of(a), sums);
-        multiply_panel(a, block, panel + pairs_of(a), panel + 1, sums + BLOCK_ROWS);
+        multiply_panels(a, block, panel, 1, panel + pairs_of(a), sums);
+        multiply_panels(a, block, panel + pairs_of(a), 1, panel + 1, sums + BLOCK_ROWS);
         for (i64 row = 0; row < block->rows; row++)
             finish_row(a, block->out[row], panel, sums[row], sums[BLOCK_ROWS + row]);
     }

@@ -5,7 +5,7 @@
 INLINE void tile(const int rows, const int panels, const i64 dtype, const Product *p, Columns sums[]) {
     Columns total[TILE_ROWS];
     UNROLL for (int i = 0; i < rows * panels; i++) total[i][0] = total[i][1] = splat(0);
-    const float *left = p->left;
+    const float *left[3] = {p->left, p->left + 4 * p->left_row, p->left + 8 * p->left_row};
     const char *right = p->right, *ahead = p->ahead;
     const i64 left_row = p->left_row, left_step = p->left_step, ahead_step = p->ahead_step;
     const i64 right_step = p->right_step, right_panel = p->right_panel;
@@ -15,14 +15,18 @@ INLINE void tile(const int rows, const int panels, const i64 dtype, const Produc
             fetch(ahead + panel * right_panel, term_bytes(dtype));
             load_term(dtype, right + panel * right_panel, weights);
             UNROLL for (int row = 0; row < rows; row++) {
-                vec x = splat(left[row * left_row]);
+                vec x = splat(left[row / 4][row % 4 * left_row]);
                 UNROLL for (int h = 0; h < 2; h++) {
                     if (dtype == TWO_BFLOAT16) ADD_TWO_PRODUCTS(total[row * panels + panel][h], x, weights[h]);
                     else ADD_PRODUCT(total[row * panels + panel][h], x, weights[h]);
                 }
             }
         }
-        left += left_step, right += right_step, ahead += ahead_step;
+        UNROLL for (int i = 0; 4 * i < rows; i++) {
+            left[i] += left_step;
+            __asm__("" : "+r"(left[i])); /* or the compiler keeps an offset for each row, and runs out of registers */
+        }
+        right += right_step, ahead += ahead_step;
     }
     UNROLL for (int i = 0; i < rows * panels; i++) sums[i][0] = total[i][0], sums[i][1] = total[i][1];
 }

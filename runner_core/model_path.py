@@ -19,6 +19,8 @@ from runner_graph.buffers import map_tensors
 from runner_graph.verification import require_equal
 from runner_strategies import Batch, CacheAccess, CacheLayer, GraphPool, MetadataSlot, ModelInputs, ModelOutput, Refusal
 
+MOST_LOGITS_IN_A_GRAPH = 32  # rows; beside more, a launch from Python costs little and their memory much
+
 
 class Model(Protocol):
     attention: str  # the plugin that owns `layers`
@@ -50,7 +52,10 @@ class Counts:
 
 
 class ModelPath:
-    def __init__(self, name: str, model: Model, plan: GraphPlan, state: RequestState, selection: Selection) -> None:
+    def __init__(
+        self, name: str, model: Model, plan: GraphPlan, state: RequestState, selection: Selection, sampled: bool = False
+    ) -> None:
+        """`sampled` says that a decoding pass is followed by the logits of all its tokens."""
         self.name = name
         self.model = model
         self.max_len = model.max_len
@@ -65,6 +70,8 @@ class ModelPath:
         self._ranks = selection.ranks
         self._host_params = selection.graph_update.host_params
         self._piecewise = plan.mode == "piecewise"
+        small_decodes = [shape for shape in plan.shapes if not shape.mixed and shape.tokens <= MOST_LOGITS_IN_A_GRAPH]
+        self._with_logits = small_decodes if sampled else []
         self._slots: dict[int, MetadataSlot] = {}  # by cache group
         self._accesses: dict[int, CacheAccess] = {}
 
@@ -139,6 +146,10 @@ class ModelPath:
         self._publish(inputs)
         return self.model.forward(inputs)
 
+    def _forward_to_logits(self, inputs: ModelInputs) -> ModelOutput:
+        output = self._forward(inputs)
+        return evolve(output, logits=self.logits(output.hidden))
+
     def bind(self, groups: Sequence[CacheGroup]) -> None:
         self._slots, self._accesses = {}, {}
         for layer in reversed(self.model.layers):
@@ -163,7 +174,8 @@ class ModelPath:
 
     def _capture(self, shape: Shape, pool: GraphPool) -> Graph:
         example = self._graph_inputs(self._no_requests(), shape, longest=self._state.tokens.shape[1])
-        return Graph(self._forward, example, pool, piecewise=self._piecewise, host_params=self._host_params)
+        forward = self._forward_to_logits if shape in self._with_logits else self._forward
+        return Graph(forward, example, pool, piecewise=self._piecewise, host_params=self._host_params)
 
     def capture(self) -> None:
         """The largest goes first, and the others fit in its place."""
@@ -172,13 +184,14 @@ class ModelPath:
 
     def idle(self) -> None:
         """A pass over nothing but padding."""
-        self._forward(self._inputs(self._no_requests(), Shape(1, 1), longest=1, captured=True))
+        forward = self._forward_to_logits if self._with_logits else self._forward
+        forward(self._inputs(self._no_requests(), Shape(1, 1), longest=1, captured=True))
 
     def measure(self, max_tokens: int) -> tuple[int, int]:
-        """Bytes for the graphs, and for the largest eager step. Both passes are recorded, not run."""
+        """Bytes for the graphs, and for the largest eager step. The passes are recorded, not run."""
         graphs = self._backend.graph_pool()
-        if self.plan.shapes:
-            self._capture(self.plan.shapes[-1], graphs)
+        for shape in sorted({*self.plan.shapes[-1:], *self._with_logits[-1:]}, reverse=True):
+            self._capture(shape, graphs)
         return graphs.size, self.measure_prefill(-(-max_tokens // self._ranks.prefill_context.size))
 
     def measure_prefill(self, tokens: int, cached: int = 0) -> int:

@@ -34,12 +34,12 @@ class Runner:
         self.selection = selection
         self.hooks = selection.hooks
         self.state = RequestState(engine, selection.backend, overlapped=overlapped)
-        self.target = ModelPath(
-            "target", model, selection.graph_plan(range(1, engine.max_drafts + 2)), self.state, selection
-        )
+        plan, ranks = selection.graph_plan(range(1, engine.max_drafts + 2)), selection.ranks
+        sampled = ranks.pipeline.is_last and ranks.prefill_context.size == 1
+        self.target = ModelPath("target", model, plan, self.state, selection, sampled)
         self.sampler = Sampler(self.state, model.logits, engine.model.vocab_size, sampling or SamplerSettings())
         self.speculator = Speculator(selection, self.state, self.sampler, model, draft)
-        self.pipeline = Pipeline(selection.ranks.pipeline, self.state, model.hidden_input)
+        self.pipeline = Pipeline(ranks.pipeline, self.state, model.hidden_input)
         self.paths = [self.target, *self.speculator.paths]
         self.steps = 0
         self.preemptions = 0
@@ -64,7 +64,7 @@ class Runner:
         """Only on the last pipeline stage."""
         assert self._computed is not None, "sample must follow an execute that had tokens"
         (batch, output), self._computed = self._computed, None
-        result = self.sampler.sample(batch, output.hidden, grammar)
+        result = self.sampler.sample(batch, output, grammar)
         self.state.advance(batch, result.rejected)
         self.speculator.propose(batch, output.features, result)
         self.pipeline.send_tokens(batch)

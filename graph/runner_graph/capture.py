@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from attrs import evolve
 from torch import Tensor
 
 from runner_graph.buffers import copy_into, leaves, map_tensors
@@ -48,7 +49,7 @@ class Graph:
         finally:
             _capturing.reset(token)
         weak = map_tensors(output, pool.weak)
-        self._output = ModelOutput(weak.hidden, weak.hidden) if output.features is output.hidden else weak
+        self._output = evolve(weak, features=weak.hidden) if output.features is output.hidden else weak
 
     @property
     def callbacks(self) -> int:

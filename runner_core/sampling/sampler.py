@@ -18,7 +18,7 @@ from runner_core.sampling.result import Download, StepResult
 from runner_core.sampling.rules import FORBIDDEN, Penalties, Rule, Site, forbidden_by, has_penalties, rules_for
 from runner_core.schedule import Grammar, NewRequest
 from runner_core.state import RequestState
-from runner_strategies import Batch, Choice, Ints, starts_of
+from runner_strategies import Batch, Choice, Ints, ModelOutput, starts_of
 
 
 @frozen(eq=False)
@@ -72,15 +72,13 @@ class Sampler:
             known = max(position + 1, len(extras.request.tokens))
             extras.penalties.recount(self._state.tokens[row, extras.request.prompt_len : known])
 
-    def sample(self, batch: Batch, hidden: Tensor, grammar: Grammar | None) -> StepResult:
+    def sample(self, batch: Batch, output: ModelOutput, grammar: Grammar | None) -> StepResult:
         places = Places(batch, self._state)
         extras = {i: self._extras[row] for i, row in enumerate(batch.rows.tolist()) if row in self._extras}
-        prompts = self._score_prompts(batch, hidden, extras)
+        prompts = self._score_prompts(batch, output.hidden, extras)
         extras = {index: value for index, value in extras.items() if places.counts[index]}
-        if places.size < hidden.shape[0]:
-            hidden = hidden[self._backend.upload(places.token_indices())]
 
-        logits = self._logits(hidden) if places.size else hidden.new_empty((0, self._vocab_size), dtype=torch.float32)
+        logits = self._logits_at(places, output)
         self._mask(logits, batch, places, grammar)
         reported = self._to_report(logits, places, extras)
         for index, extra in extras.items():
@@ -100,6 +98,14 @@ class Sampler:
             logprob_starts=logprob_starts,
             prompts=prompts,
         )
+
+    def _logits_at(self, places: Places, output: ModelOutput) -> Tensor:
+        rows = output.hidden if output.logits is None else output.logits
+        if not places.size:
+            return rows.new_empty((0, self._vocab_size), dtype=torch.float32)
+        if places.size < rows.shape[0]:
+            rows = rows[self._backend.upload(places.token_indices())]
+        return self._logits(rows) if output.logits is None else rows
 
     def _mask(self, logits: Tensor, batch: Batch, places: Places, grammar: Grammar | None) -> None:
         if self._settings.masked_ids:

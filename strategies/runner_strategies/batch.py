@@ -139,9 +139,11 @@ class ModelOutput:
 
     hidden: Tensor  # [T, width] what logits are computed from
     features: Tensor  # [T, any] what a draft head continues from
+    logits: Tensor | None = None  # [T, vocabulary] if the pass has computed them already
 
     def first(self, tokens: int) -> "ModelOutput":
         if tokens == self.hidden.shape[0]:
             return self
         hidden = self.hidden[:tokens]
-        return ModelOutput(hidden, hidden if self.features is self.hidden else self.features[:tokens])
+        features = hidden if self.features is self.hidden else self.features[:tokens]
+        return ModelOutput(hidden, features, None if self.logits is None else self.logits[:tokens])

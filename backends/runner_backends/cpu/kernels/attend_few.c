@@ -53,7 +53,8 @@ static float weigh(const Attention *a, Task *t, i64 q, const Run *run, vec produ
     for (i64 i = 0; i < run->count; i += LANES) {
         const ivec key = LANE_NUMBERS + (int32_t)(run->start + i);
         const ivec visible = (key >= t->first[q]) & (key < (int32_t)MIN(t->end[q], run->start + run->count));
-        VEC(weights + i) = choose(visible, scores_of(a, sum_each(products + i)), splat(-INFINITY));
+        const vec scores = scores_of(sum_each(products + i), a->scale, a->soft_cap);
+        VEC(weights + i) = choose(visible, scores, splat(-INFINITY));
         top = vmax(VEC(weights + i), top);
     }
     const float new_top = max_lanes(top), fade = vexp(splat(t->top[q] - new_top))[0];

@@ -39,13 +39,15 @@ static void attend_panel(const Attention *a, Task *t, i64 q, const Chunk *chunk,
     const i64 last = MIN(q + PANEL, t->count) - 1, count = MIN(CHUNK, t->end[last] - chunk->start);
     if (count <= 0) return;
     const int all_visible = t->first[last] <= chunk->start && chunk->start + count <= t->end[q];
-    Columns weights[CHUNK], fade;
+    const float scale = a->scale, soft_cap = a->soft_cap;
+    const i64 value_size = a->values.shape[3];
+    Columns weights[CHUNK] __attribute__((aligned(64))), fade;
     times_panel(chunk->key_type, chunk->keys, chunk->key_stride, 1, count, query, chunk->key_terms, weights);
     for (int h = 0; h < 2; h++, q += LANES) {
         const ivec first = *(ivec *)(t->first + q), end = *(ivec *)(t->end + q);
         vec top = VEC(t->top + q), total = {0};
         for (int32_t i = 0, key = chunk->start; i < count; i++, key++) {
-            const vec scores = scores_of(a, weights[i][h]);
+            const vec scores = scores_of(weights[i][h], scale, soft_cap);
             weights[i][h] = all_visible ? scores : choose((key >= first) & (key < end), scores, splat(-INFINITY));
             top = vmax(weights[i][h], top);
         }
@@ -53,8 +55,8 @@ static void attend_panel(const Attention *a, Task *t, i64 q, const Chunk *chunk,
         fade[h] = vexp(VEC(t->top + q) - top);
         VEC(t->top + q) = top, VEC(t->total + q) = VEC(t->total + q) * fade[h] + total;
     }
-    times_panel(FLOAT32, chunk->values, 1, chunk->value_stride, a->values.shape[3], weights, count, update);
-    for (i64 d = 0; d < a->values.shape[3]; d++)
+    times_panel(FLOAT32, chunk->values, 1, chunk->value_stride, value_size, weights, count, update);
+    for (i64 d = 0; d < value_size; d++)
         for (int h = 0; h < 2; h++) out[d][h] = out[d][h] * fade[h] + update[d][h];
 }
 

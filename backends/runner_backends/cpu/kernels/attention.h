@@ -4,7 +4,7 @@
 #pragma once
 #include "tile.h"
 
-enum { TASK_QUERIES = 192, CHUNK = 48 };
+enum { TASK_QUERIES = 192, CHUNK = 6 * LANES };
 
 typedef struct {
     Tensor out, lse, query, keys, values, table, query_starts, kv_lens, seen, selected;
@@ -30,8 +30,6 @@ void attend_many(const Attention *a, Task *t);
 /* `row` is the query's sum of weighted values, and is overwritten. */
 void finish_query(const Attention *a, const Task *t, i64 q, float *row);
 
-INLINE vec scores_of(const Attention *a, vec products) {
-    const vec scores = products * (float)a->scale;
-    if (!a->soft_cap) return scores;
-    return vtanh(scores / (float)a->soft_cap) * (float)a->soft_cap;
+INLINE vec scores_of(vec products, float scale, float soft_cap) {
+    return soft_cap ? vtanh(products * scale / soft_cap) * soft_cap : products * scale;
 }

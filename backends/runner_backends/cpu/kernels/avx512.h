@@ -9,7 +9,10 @@
 #define ADD_TWO_PRODUCTS(sum, a, b) __asm__ volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
 #endif
 
-INLINE vec choose(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
+INLINE vec choose(ivec mask, vec yes, vec no) {
+    return _mm512_mask_blend_ps(_mm512_movepi32_mask((__m512i)mask), no, yes);
+}
+
 INLINE vec vmax(vec a, vec b) { return _mm512_max_ps(a, b); }
 INLINE vec vmin(vec a, vec b) { return _mm512_min_ps(a, b); }
 INLINE int lanes_of(ivec mask) { return _mm512_movepi32_mask((__m512i)mask); }

@@ -125,7 +125,7 @@ INLINE void finish_row(const Linear *a, char *row, i64 panel, Columns first, Col
 }
 
 static void multiply_pair(const Linear *a, const Block *block, i64 panel) {
-    Columns sums[2 * BLOCK_ROWS];
+    Columns sums[2 * BLOCK_ROWS] __attribute__((aligned(64)));
     for (i64 row = 0; row < block->rows; row++) /* another core may hold these lines */
         for (int i = 0; i <= (a->activation < 0); i++)
             __builtin_prefetch(block->out[row] + (panel + i * pairs_of(a)) * PANEL * a->out.item, 1);

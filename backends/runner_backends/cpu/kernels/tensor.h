@@ -47,17 +47,26 @@ INLINE void widen(float *out, const char *source, i64 dtype, i64 count) {
     else widen_as(FLOAT16, out, source, count);
 }
 
+INLINE void store_as(const i64 dtype, char *out, vec x) {
+    if (dtype == FLOAT32) VEC(out) = x;
+    else *(halves *)out = dtype == BFLOAT16 ? to_bfloat16(x) : to_float16(x);
+}
+
+INLINE void narrow_as(const i64 dtype, char *out, const float *source, i64 count) {
+    const i64 item = dtype == FLOAT32 ? 4 : 2;
+    i64 i = 0;
+    for (; i + LANES <= count; i += LANES) store_as(dtype, out + i * item, VEC(source + i));
+    if (i == count) return;
+    char tail[sizeof(vec)];
+    store_as(dtype, tail, VEC(source + i));
+    memcpy(out + i * item, tail, (count - i) * item);
+}
+
 /* Reads whole vectors, and writes exactly `count` values. */
 INLINE void narrow(char *out, const float *source, i64 dtype, i64 count) {
-    if (dtype == FLOAT32) {
-        memcpy(out, source, count * 4);
-        return;
-    }
-    for (i64 i = 0; i < count; i += LANES) {
-        halves h = dtype == BFLOAT16 ? to_bfloat16(VEC(source + i)) : to_float16(VEC(source + i));
-        if (i + LANES <= count) *(halves *)(out + i * 2) = h;
-        else memcpy(out + i * 2, &h, (count - i) * 2);
-    }
+    if (dtype == FLOAT32) narrow_as(FLOAT32, out, source, count);
+    else if (dtype == BFLOAT16) narrow_as(BFLOAT16, out, source, count);
+    else narrow_as(FLOAT16, out, source, count);
 }
 
 /* Block tables mark what is not allocated with -1. Block 0 is reserved, so reading it is harmless. */

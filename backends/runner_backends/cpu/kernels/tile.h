@@ -55,8 +55,8 @@ INLINE i64 lane_of(i64 dtype, i64 i) { return dtype == BFLOAT16 ? i - i % PANEL 
 /* A row as the left side of a product in FLOAT32 or TWO_BFLOAT16. Returns its number of terms. */
 INLINE i64 load_left(i64 product, float *out, const char *source, i64 dtype, i64 count) {
     if (product != TWO_BFLOAT16) return widen(out, source, dtype, count), count;
-    out[(count - 1) / 2] = 0; /* the partner of an odd last value */
-    memcpy(out, source, 2 * count);
+    widen_as(FLOAT32, out, source, count / 2); /* a copy, without a call */
+    if (count % 2) ((uint32_t *)out)[count / 2] = ((const uint16_t *)source)[count - 1];
     return ceil_div(count, 2);
 }
 

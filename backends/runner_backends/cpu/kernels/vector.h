@@ -50,7 +50,11 @@ INLINE vec vexp(vec x) {
     vec shifted = clamped * 1.44269504f + rounder, n = shifted - rounder;
     vec r = clamped - n * 0.693359375f + n * 2.12194440e-4f;
     vec series = 1 + r * (1 + r * (0.5f + r * (1.0f / 6 + r * (1.0f / 24 + r * (1.0f / 120 + r * (1.0f / 720))))));
+#ifdef __AVX512F__
+    return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, splat(-87), _CMP_NLT_UQ), series, n);
+#else
     return choose(x < -87, splat(0), series * (vec)(((uvec)shifted + 127) << 23));
+#endif
 }
 
 INLINE vec vsigmoid(vec x) { return 1 / (1 + vexp(-x)); }
@@ -59,6 +63,10 @@ INLINE vec vtanh(vec x) { return 2 * vsigmoid(2 * x) - 1; }
 INLINE vec from_bfloat16(halves h) { return (vec)(extend_halves(h) << 16); }
 
 INLINE halves to_bfloat16(vec x) {
+#ifdef __AVX512BF16__
+    enum { SUBNORMAL = 0x20 }; /* which the instruction would flush to zero */
+    if (__builtin_expect(!_mm512_fpclass_ps_mask(x, SUBNORMAL), 1)) return (halves)_mm512_cvtneps_pbh(x);
+#endif
     const uvec bits = (uvec)x;
     return low_halves((uvec)choose(x != x, splat(NAN), (vec)(bits + 0x7fff + (bits >> 16 & 1))) >> 16);
 }

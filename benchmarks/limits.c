@@ -11,7 +11,7 @@ enum { VECTOR = 32 };
 #else
 enum { VECTOR = 16 };
 #endif
-enum { BYTES = 1 << 30, PASSES = 5, SUMS = VECTOR == 64 ? 24 : 12, STEPS = 20000000 };
+enum { BYTES = 1 << 30, PASSES = 5, AHEAD = 4096, SUMS = VECTOR == 64 ? 24 : 12, STEPS = 20000000 };
 typedef float vec __attribute__((vector_size(VECTOR)));
 typedef long bits __attribute__((vector_size(VECTOR)));
 
@@ -27,8 +27,11 @@ static double bandwidth(const bits *memory, long streams) {
         bits seen = {0};
         for (long pass = 0; pass < PASSES; pass++)
             for (long i = 0; i + 1 < length; i += 2)
-                for (long stream = 0; stream < streams; stream++)
-                    seen |= share[stream * length + i] | share[stream * length + i + 1];
+                for (long stream = 0; stream < streams; stream++) {
+                    const bits *two = share + stream * length + i;
+                    for (int j = 0; j < 2 * VECTOR; j += 64) __builtin_prefetch((const char *)two + AHEAD + j);
+                    seen |= two[0] | two[1];
+                }
         for (unsigned i = 0; i < VECTOR / sizeof(long); i++) sink = seen[i];
     }
     return 1e-9 * PASSES * omp_get_max_threads() * streams * length * VECTOR / (omp_get_wtime() - started);

@@ -10,7 +10,7 @@ from huggingface_hub import snapshot_download
 
 from harness import CACHE, LARGER, NEXT_TO_NOTHING, SMALL, compare, interleaved, ours, report, run_parts
 
-TURNS = 3  # for each round: these runs are short, and the differences small
+TURNS = 7  # for each round: these runs are short, and the differences small
 
 
 def _decode(engine, requests=1, prompt_tokens=128, new_tokens=64, **sampling):
@@ -32,14 +32,14 @@ def step(rounds):
         for engine in (real, short, empty):
             engine("on_worker", name="start_stopwatch")
         runs = {
-            "SmolLM2-135M, 1 request": partial(laps, real, 1, 128, 64),
-            "the same, max_model_len 256 for 8,192": partial(laps, short, 1, 128, 64),
-            "the same, 4,096 tokens of context": partial(laps, real, 1, 4096, 64),
+            "SmolLM2-135M, 1 request": partial(laps, real, 1, 128, 32),
+            "the same, max_model_len 256 for 8,192": partial(laps, short, 1, 128, 32),
+            "the same, 4,096 tokens of context": partial(laps, real, 1, 4096, 32),
             "SmolLM2-135M, 256 requests": partial(laps, real, 256, 2, 12),
-            "next to no weights, 1 request": partial(laps, empty, 1, 128, 64),
-            "next to no weights, 256 requests": partial(laps, empty, 256, 2, 256),
+            "next to no weights, 1 request": partial(laps, empty, 1, 128, 32),
+            "next to no weights, 256 requests": partial(laps, empty, 256, 2, 64),
         }
-        results = interleaved(runs, rounds)
+        results = interleaved(runs, TURNS * rounds)
     rows = [[name, *(1e6 * seconds for seconds in figures.values())] for name, figures in results.items()]
     report("A decode step", ["microseconds", "ours, outside kernels", "of which hook dispatch"], rows)
 

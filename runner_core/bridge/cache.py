@@ -91,7 +91,8 @@ def size(
 
 def allocate(plan: KVCacheConfig, backend: Backend, config: VllmConfig) -> list[CacheGroup]:
     layout = config.cache_config.get_resolved_kv_cache_layout()
-    pages = allocate_kv_cache(plan, backend.device, layout, allocate=backend.allocate)
+    # A host maps a page when it is first written, which would slow every prefill until the cache had been filled once.
+    pages = allocate_kv_cache(plan, backend.device, layout, allocate=lambda size: backend.allocate(size).zero_())
     return [
         _group(group.block_size, group.dcp_sharded, {name: pages[name] for name in group.layer_names}, config)
         for group in plan.kv_cache_groups

@@ -22,6 +22,8 @@ from runner_core.profile.reading import builtin_profiles, load_profile
 from runner_core.versions import import_bridge
 from runner_strategies import Refusal
 
+MOST_PROMPTS_AT_ONCE = 256
+
 
 @contextmanager
 def _progress(message: str) -> Iterator[None]:
@@ -51,12 +53,13 @@ def _choose_platform(options: Namespace) -> None:
         os.environ.setdefault("RUNNER_PLATFORM", "npu" if backend == "npu" else "cpu")
 
 
-def _start(model: str, options: Namespace, flags: list[str]) -> Any:
+def _start(model: str, options: Namespace, flags: list[str], **defaults: Any) -> Any:
     _choose_platform(options)
     with _progress("Importing vLLM"):
         vllm = import_bridge("commands")
     with _progress(f"Loading {model}"):
-        return vllm.start({"use_tqdm_on_load": options.verbose, **vllm.engine_flags(model, options.profile, flags)})
+        given = vllm.engine_flags(model, options.profile, flags)
+        return vllm.start({"use_tqdm_on_load": options.verbose, **defaults, **given})
 
 
 def _graph_use(stats: dict[str, Any]) -> str:
@@ -68,7 +71,8 @@ def _graph_use(stats: dict[str, Any]) -> str:
 
 
 def generate(options: Namespace, flags: list[str]) -> None:
-    llm = _start(options.model, options, flags)
+    # The KV cache and the graphs are sized by the number of requests.
+    llm = _start(options.model, options, flags, max_num_seqs=min(len(options.prompts), MOST_PROMPTS_AT_ONCE))
     from runner_core.bridge.commands import stream
 
     sampling = {name: getattr(options, name) for name in ("max_tokens", "temperature", "top_p", "seed")}

@@ -45,11 +45,22 @@ def test_padding_writes_to_no_slot(backend):
 def test_a_dense_model_replays_without_python_and_gates_in_its_products(monkeypatch):
     launched, launch = set(), Library.launch
     monkeypatch.setattr(Library, "launch", lambda self, name, *rest: launched.add(name) or launch(self, name, *rest))
-    with engine(tiny("llama")) as e:
-        assert_matches(tiny("llama"), e.generate(prompts(9, 30)))
+    with engine(model := tiny("llama", intermediate_size=96)) as e:  # whole panels, for any instruction set
+        assert_matches(model, e.generate(prompts(9, 30)))
         assert e.stats["graph_callbacks"] == 0
     assert "packed_linear" in launched
     assert "activate" not in launched
+
+
+def test_decode_graphs_compute_their_logits(monkeypatch):
+    with engine(tiny("llama"), async_scheduling=False) as e:
+        launched, launch = [], Library.launch
+        for index, prompt in enumerate(prompts(5, 6, 7)):  # three requests, in the graph for four
+            e.add(str(index), prompt)
+        e.step()
+        monkeypatch.setattr(Library, "launch", lambda *call: launched.append(call[1]) or launch(*call))
+        assert_matches(tiny("llama"), e.drain())
+    assert set(launched) == {"pick_tokens"}
 
 
 def test_a_pass_over_poisoned_padding_spreads_no_nan():

@@ -1,5 +1,8 @@
 """What is refused at start-up, and how memory is shared out."""
 
+import ctypes
+import mmap
+
 import pytest
 from transformers import BertConfig, Mamba2Config
 from vllm import LLM, AsyncEngineArgs
@@ -115,8 +118,19 @@ def test_a_server_on_the_cpu_schedules_ahead_only_if_asked(flags, overlapped):
     assert config.scheduler_config.async_scheduling is overlapped
 
 
+def test_the_caches_pages_are_mapped_before_the_first_request():
+    with engine(tiny("llama"), kv_cache_memory_bytes=16 << 20, poison=False) as e:
+        storage = e.worker._pages[0].untyped_storage()
+        mapped = (ctypes.c_ubyte * (storage.nbytes() // mmap.PAGESIZE))()
+        span = ctypes.c_void_p(storage.data_ptr()), ctypes.c_size_t(len(mapped) * mmap.PAGESIZE)
+        assert ctypes.CDLL(None).mincore(*span, mapped) == 0
+    assert len(mapped) > 100
+    assert all(page & 1 for page in mapped)
+
+
 def test_the_cache_gets_what_a_share_of_memory_leaves():
     with engine(tiny("llama"), gpu_memory_utilization=0.01, poison=False) as e:
         memory, total = e.stats["memory"], e.runner.selection.backend.memory().total
     assert min(memory[key] for key in ("weights", "graphs", "activations", "logits")) > 0
-    assert 0 <= total * 0.01 - sum(memory.values()) < 2 * 16 * 2 * 32 * 4  # less than a block
+    taken = sum(memory.values()) - memory["weight_copies"]  # which are among the weights
+    assert 0 <= total * 0.01 - taken < 2 * 16 * 2 * 32 * 4  # less than a block

@@ -109,7 +109,8 @@ def test_prefill_weights_are_released_only_where_no_prefill_is_asked_for(tmp_pat
             assert_matches(tiny("deepseek_v3"), e.generate(prompts(100)))  # sent straight to it
             released.append(e.stats["plugin_stats"]["mla"]["released_bytes"])
             weights.append(e.stats["memory"]["weights"])
-    assert released == [2 * 96 * 24 * 4, 0, 0, 0]  # two layers' kv_b_proj, whose 88 outputs pack as 96
+            packed = {16: 96, 32: 128}[e.runner.selection.backend.library.layout.panel]  # of 88 outputs
+    assert released == [2 * packed * 24 * 4, 0, 0, 0]  # two layers' kv_b_proj
     assert weights[1] - weights[0] == released[0]
 
 

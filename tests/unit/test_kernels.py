@@ -1,15 +1,18 @@
 """Each native kernel against the reference backend, at awkward sizes, for each instruction set that the machine has."""
 
+from importlib.util import find_spec
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from runner_backends.cpu import library
 from runner_backends.cpu.backend import CpuBackend, CpuOptions
-from runner_backends.cpu.library import usable_instructions
 from runner_backends.reference import ReferenceBackend
-from runner_strategies import Activation, Choice, LatentProlog, Norm, Rotary, Routing, Scoring, Weight
+from runner_strategies import Activation, Choice, LatentProlog, Norm, Refusal, Rotary, Routing, Scoring, Weight
 from support.operands import paged, randn
 from support.statistics import assert_drawn_from
 
@@ -17,9 +20,24 @@ REFERENCE = ReferenceBackend(None)
 DTYPES = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
 
 
-@pytest.fixture(scope="module", params=usable_instructions())
+@pytest.fixture(scope="module", params=library.usable_instructions())
 def cpu(request):
     return CpuBackend(CpuOptions(instructions=request.param, threads=3 if request.param == "portable" else 2))
+
+
+def test_the_fastest_build_is_chosen_that_the_processor_has_and_the_compiler_made(monkeypatch):
+    flags = set(Path("/proc/cpuinfo").read_text().split())
+    needs = {"portable": set(), "avx2": {"avx2"}, "avx512": {"avx512bw"}, "avx512_bf16": {"avx512_bf16"}}
+    expected = [name for name, needed in needs.items() if needed <= flags]
+    assert CpuBackend(CpuOptions()).library.instructions == expected[-1]
+    monkeypatch.setattr(library, "find_spec", lambda name: None if "avx512" in name else find_spec(name))
+    assert CpuBackend(CpuOptions()).library.instructions == expected[:2][-1]
+
+
+def test_instructions_that_the_processor_lacks_are_refused(monkeypatch):
+    monkeypatch.setattr(library._open("portable"), "instruction_sets", lambda: 2)
+    with pytest.raises(Refusal, match="this processor has no avx512_bf16"):
+        CpuBackend(CpuOptions(instructions="avx512_bf16"))
 
 
 def assert_close(actual, expected):
@@ -126,6 +144,15 @@ def test_paged_attention(cpu, dtype, requests, heads, sizes, scoring):
     ours, theirs = (backend.paged_attention(query, cache, sequences, scoring) for backend in (cpu, REFERENCE))
     assert_close(ours.out, theirs.out)
     assert_close(ours.lse, theirs.lse)
+
+
+@pytest.mark.parametrize("new", [1, 150])
+@pytest.mark.parametrize("latent", [False, True])
+def test_bfloat16_attention_over_many_chunks(cpu, new, latent):
+    cache, sequences = paged(cpu, [(new, 300)], 1, 96, 64, dtype=torch.bfloat16, latent=latent)
+    query = randn(new, 16 if latent else 3, 96, dtype=torch.bfloat16)
+    results = (b.paged_attention(query, cache, sequences, Scoring(scale=0.2)) for b in (cpu, REFERENCE))
+    assert_close(*(result.out for result in results))
 
 
 def test_reference_attention_is_torchs():
@@ -294,10 +321,10 @@ def test_top_k_of_a_real_vocabulary_with_ties(cpu, spread, top_k):
     assert torch.equal(logits.isfinite(), expected)
 
 
-def test_a_product_is_the_same_whatever_the_batch_and_however_threads_share_it():
+def test_a_product_is_the_same_whatever_the_batch_and_however_threads_share_it(cpu):
     x, weight, results = randn(200, 70, dtype=torch.bfloat16), Weight(randn(1, 999, 70, dtype=torch.bfloat16)), []
     for threads, rows in ((1, 200), (2, 1), (3, 3), (7, 8), (16, 97)):
-        backend = CpuBackend(CpuOptions(threads=threads))
+        backend = CpuBackend(CpuOptions(threads=threads, instructions=cpu.library.instructions))
         packed = backend.pack(weight)
         with backend.graph_pool().record() as graph:  # many loops in one call, as in a model
             parts = [backend.linear(part, packed, dtype=torch.float32) for part in x.split(rows)]

@@ -111,35 +111,47 @@ INLINE void add_bias(const Linear *a, i64 panel, Columns sums) {
         ((float *)sums)[i] += real(&a->bias, panel * PANEL + i, 0);
 }
 
-INLINE void store(const Linear *a, char *row, i64 panel, Columns sums) {
-    const i64 column = panel * PANEL, count = a->out.shape[2] - column;
-    if (count >= PANEL) narrow(row + column * a->out.item, (float *)sums, a->out.dtype, PANEL);
-    else if (count > 0) narrow(row + column * a->out.item, (float *)sums, a->out.dtype, count);
+/* The rows' sums lie `step` apart. `dtype` must be a literal at the call. */
+INLINE void store_rows(const i64 dtype, const Block *block, i64 offset, i64 count, Columns sums[], i64 step) {
+    for (i64 row = 0, rows = block->rows; row < rows; row++) {
+        if (count == PANEL) narrow_as(dtype, block->out[row] + offset, (float *)sums[row * step], PANEL);
+        else narrow_as(dtype, block->out[row] + offset, (float *)sums[row * step], count);
+    }
 }
 
-INLINE void finish_row(const Linear *a, char *row, i64 panel, Columns first, Columns second) {
-    if (a->bias.data) add_bias(a, panel, first), add_bias(a, panel + pairs_of(a), second);
-    if (a->activation < 0) store(a, row, panel + pairs_of(a), second);
-    else for (int h = 0; h < 2; h++) first[h] = activated(a->activation, first[h]) * second[h];
-    store(a, row, panel, first);
+static void store(const Linear *a, const Block *block, i64 panel, Columns sums[], i64 step) {
+    const i64 offset = panel * PANEL * a->out.item, count = MIN(a->out.shape[2] - panel * PANEL, PANEL);
+    if (count <= 0) return;
+    if (a->out.dtype == FLOAT32) store_rows(FLOAT32, block, offset, count, sums, step);
+    else if (a->out.dtype == BFLOAT16) store_rows(BFLOAT16, block, offset, count, sums, step);
+    else store_rows(FLOAT16, block, offset, count, sums, step);
+}
+
+static void finish(const Linear *a, const Block *block, i64 panel, Columns first[], Columns second[], i64 step) {
+    const i64 end = block->rows * step, activation = a->activation;
+    for (i64 i = 0; a->bias.data && i < end; i += step)
+        add_bias(a, panel, first[i]), add_bias(a, panel + pairs_of(a), second[i]);
+    for (i64 i = 0; activation >= 0 && i < end; i += step)
+        UNROLL for (int h = 0; h < 2; h++) first[i][h] = activated(activation, first[i][h]) * second[i][h];
+    store(a, block, panel, first, step);
+    if (activation < 0) store(a, block, panel + pairs_of(a), second, step);
 }
 
 static void multiply_pair(const Linear *a, const Block *block, i64 panel) {
     Columns sums[2 * BLOCK_ROWS] __attribute__((aligned(64)));
-    for (i64 row = 0; row < block->rows; row++) /* another core may hold these lines */
-        for (int i = 0; i <= (a->activation < 0); i++)
-            __builtin_prefetch(block->out[row] + (panel + i * pairs_of(a)) * PANEL * a->out.item, 1);
+    for (int i = 0; i <= (a->activation < 0); i++) { /* another core may hold these lines */
+        const i64 offset = (panel + i * pairs_of(a)) * PANEL * a->out.item;
+        for (i64 row = 0; row < block->rows; row++) __builtin_prefetch(block->out[row] + offset, 1);
+    }
     /* Few rows alone would wait on each other's sums. Many load less this way, if the weights need no widening. */
     const int few = 2 * block->rows <= TILE_ROWS, many = block->rows > TILE_ROWS;
     if ((few || (many && two_at_once(a))) && !expands(a, block->rows)) {
         multiply_panels(a, block, panel, 2, panel + 1, sums);
-        for (i64 row = 0; row < block->rows; row++)
-            finish_row(a, block->out[row], panel, sums[2 * row], sums[2 * row + 1]);
+        finish(a, block, panel, sums, sums + 1, 2);
     } else {
         multiply_panels(a, block, panel, 1, panel + pairs_of(a), sums);
         multiply_panels(a, block, panel + pairs_of(a), 1, panel + 1, sums + BLOCK_ROWS);
-        for (i64 row = 0; row < block->rows; row++)
-            finish_row(a, block->out[row], panel, sums[row], sums[BLOCK_ROWS + row]);
+        finish(a, block, panel, sums, sums + BLOCK_ROWS, 1);
     }
 }
 

@@ -29,6 +29,10 @@ class Model(Protocol):
     weight_bytes: int  # read in one step
     max_len: int
 
+    @property
+    def min_tokens(self) -> int:
+        """A pass with fewer is padded."""
+
     def forward(self, inputs: ModelInputs) -> ModelOutput: ...
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -101,7 +105,7 @@ class ModelPath:
             output = self._replay(shape, self._graph_inputs(batch, shape, demand.longest), tokens)
         else:
             counts.eager_steps[shape] = counts.eager_steps.get(shape, 0) + 1
-            shape = demand.shape
+            shape = self.plan.eager(demand.shape)
             output = self._forward(self._inputs(batch, shape, demand.longest, captured=False)).first(tokens)
         counts.pass_tokens += shape.tokens
         counts.padding_tokens += shape.tokens - tokens
@@ -185,7 +189,7 @@ class ModelPath:
     def idle(self) -> None:
         """A pass over nothing but padding."""
         forward = self._forward_to_logits if self._with_logits else self._forward
-        forward(self._inputs(self._no_requests(), Shape(1, 1), longest=1, captured=True))
+        forward(self._inputs(self._no_requests(), self.plan.eager(Shape(1, 1)), longest=1, captured=True))
 
     def measure(self, max_tokens: int) -> tuple[int, int]:
         """Bytes for the graphs, and for the largest eager step. The passes are recorded, not run."""

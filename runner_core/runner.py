@@ -34,7 +34,7 @@ class Runner:
         self.selection = selection
         self.hooks = selection.hooks
         self.state = RequestState(engine, selection.backend, overlapped=overlapped)
-        plan, ranks = selection.graph_plan(range(1, engine.max_drafts + 2)), selection.ranks
+        plan, ranks = selection.graph_plan(range(1, engine.max_drafts + 2), model.min_tokens), selection.ranks
         sampled = ranks.pipeline.is_last and ranks.prefill_context.size == 1
         self.target = ModelPath("target", model, plan, self.state, selection, sampled)
         self.sampler = Sampler(self.state, model.logits, engine.model.vocab_size, sampling or SamplerSettings())

@@ -94,7 +94,7 @@ class Selection:
         for plugin in self.plugins.values():
             plugin.ranks = ranks
 
-    def graph_plan(self, widths: Sequence[int]) -> GraphPlan:
+    def graph_plan(self, widths: Sequence[int], min_tokens: int) -> GraphPlan:
         token_sizes = WIDE_TOKEN_SIZES if self._cheap_padding else DEFAULT_TOKEN_SIZES
         return GraphPlan.make(
             self.graph_mode,
@@ -103,6 +103,7 @@ class Selection:
             widths=widths,
             max_requests=self.engine.max_requests,
             max_tokens=self.engine.max_tokens,
+            min_tokens=min_tokens,
         )
 
     def _make(self, name: str, role: str) -> Plugin:

@@ -33,7 +33,7 @@ class Speculator:
         most, draft_cost = selection.engine.max_drafts, 0.0
         self.paths: list[ModelPath] = []
         if proposer and draft:
-            plan = selection.graph_plan(range(1, most + proposer.extra_tokens + 2))
+            plan = selection.graph_plan(range(1, most + proposer.extra_tokens + 2), draft.min_tokens)
             proposer.drafter = path = ModelPath("drafter", draft, plan, state, selection)
             draft_cost = draft.weight_bytes / (target.weight_bytes * selection.ranks.pipeline.size)
             self.paths.append(path)

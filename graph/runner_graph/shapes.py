@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from attrs import frozen
+from attrs import evolve, frozen
 
 from runner_strategies import GraphMode
 
@@ -31,6 +31,7 @@ def _up_to(sizes: Iterable[int], limit: int) -> set[int]:
 class GraphPlan:
     mode: GraphMode
     shapes: tuple[Shape, ...] = ()  # smallest first
+    min_tokens: int = 1  # of any pass, in a graph or not
 
     @classmethod
     def make(
@@ -42,19 +43,25 @@ class GraphPlan:
         widths: Iterable[int],
         max_requests: int,
         max_tokens: int,
+        min_tokens: int = 1,
     ) -> "GraphPlan":
         """A decode graph for each size and query width; with prefill in graphs, one for each token size too."""
         if mode == "none":
-            return cls(mode=mode)
+            return cls(mode=mode, min_tokens=min_tokens)
         requests_for: dict[int, int] = {}
         for width in widths:
             for size in _up_to(sizes, max_requests):
-                tokens = min(size * width, max_tokens)
+                tokens = max(min(size * width, max_tokens), min_tokens)
                 requests_for[tokens] = max(min(size, tokens), requests_for.get(tokens, 0))
         shapes = [Shape(tokens, requests) for tokens, requests in requests_for.items()]
         if mode != "full_decode_only":
-            shapes += [Shape(tokens, min(tokens, max_requests), True) for tokens in _up_to(token_sizes, max_tokens)]
-        return cls(mode=mode, shapes=tuple(sorted(shapes)))
+            mixed = {max(tokens, min_tokens) for tokens in _up_to(token_sizes, max_tokens)}
+            shapes += [Shape(tokens, min(tokens, max_requests), True) for tokens in mixed]
+        return cls(mode=mode, shapes=tuple(sorted(shapes)), min_tokens=min_tokens)
+
+    def eager(self, needed: Shape) -> Shape:
+        """What a batch is padded to without a graph."""
+        return evolve(needed, tokens=max(needed.tokens, self.min_tokens))
 
     def choose(self, needed: Shape) -> Shape | str:
         """The smallest graph that holds a batch of this shape, or the reason why none does."""

@@ -44,6 +44,11 @@ class VllmModel:
     stage: Stage | None = None  # of a target on several pipeline ranks
     is_draft: bool = False
 
+    @property
+    def min_tokens(self) -> int:
+        """DeepSeek's model tells a rank's slice of the tokens from all of them by its length, which fails for one."""
+        return 2 if self.config.parallel_config.use_sequence_parallel_moe else 1
+
     def forward(self, inputs: ModelInputs) -> ModelOutput:
         with set_forward_context(None, self.config), single_pp_stage() if self.is_draft else nullcontext():
             if self.stage is not None:

@@ -24,6 +24,7 @@ class ToyModel:
         sizes = checkpoint.sizes
         self.attention = attention
         self.max_len = checkpoint.max_len
+        self.min_tokens = 1
         self.weight_bytes = len(checkpoint.blocks) ** 4  # only the ratio matters: a drafter is cheap
         self.hidden_input = torch.zeros(0, sizes.width, dtype=sizes.dtype, device=backend.device) if is_head else None
         self.layers: Sequence[CacheLayer] = []

@@ -103,6 +103,14 @@ def test_shared_experts_can_stay_whole_in_target_and_mtp(placement, outputs):
         assert_matches(pair.oracle, e.generate(prompts(1, 30)))
 
 
+@pytest.mark.parametrize("mode", ["full_decode_only", "none"])
+@apart
+def test_tensor_ranks_can_split_a_single_token(mode):
+    model, profile = tiny("deepseek_v3"), {"experts": {"shared": "data_parallel"}, "graph": {"mode": mode}}
+    with spread(model, profile, {"tp": 2, "ep": True}) as e:
+        assert_matches(model, e.generate(prompts(1)))
+
+
 @pytest.mark.parametrize("sizes", [{"tp": 2}, {"dp": 2}], ids=str)
 @apart
 def test_ranks_divide_the_cores(sizes):

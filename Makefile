@@ -3,13 +3,18 @@ BIN := .venv/bin
 UV_VERSION := 0.13.15
 KERNELS := $(wildcard backends/runner_backends/cpu/kernels/*)
 
+# Kept bytecode takes a third off every import of vLLM after the first.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-slow pages matrix setup pin clean
 
 demo: setup
 	$(BIN)/runner-core generate "Explain in two sentences why the sky is blue."
 
+# The servers' tests mostly wait for one process to start, which leaves a core for mypy.
 test: setup
-	$(BIN)/tox
+	$(BIN)/tox run -e lint,tests
+	$(BIN)/tox run-parallel --parallel-no-spinner -e types,commands
 
 test-slow: setup
 	$(BIN)/tox -e slow
@@ -26,9 +31,8 @@ $(BIN)/uv:
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet uv==$(UV_VERSION)
 
-# Compiled bytecode takes a third off every import of vLLM.
 .venv/.dependencies: requirements.txt | $(BIN)/uv
-	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode -r requirements.txt
+	$(BIN)/uv pip install --quiet --python $(BIN)/python -r requirements.txt
 	touch $@
 
 .venv/.project: .venv/.dependencies pyproject.toml setup.py $(KERNELS)

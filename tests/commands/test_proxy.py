@@ -167,11 +167,8 @@ class TestTwoSmallDecoders:
             ask(c.proxy, 0)
 
 
-@pytest.mark.parametrize(
-    "name",
-    [pytest.param(name, marks=pytest.mark.slow) for name in ("deepseek_v3", "deepseek_v32", "mtp-deepseek_v3")]
-    + ["mtp-deepseek_v32"],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["deepseek_v3", "deepseek_v32", "mtp-deepseek_v3", "mtp-deepseek_v32"])
 def test_latent_models_equal_a_single_engine(name):
     flags = ()
     if name.startswith("mtp"):
@@ -185,6 +182,7 @@ def test_latent_models_equal_a_single_engine(name):
         assert_nothing_is_held(c)
 
 
+@pytest.mark.slow
 def test_one_command_starts_a_pair_and_stops_it():
     with Server(BIN / "runner-core", "proxy", with_tokenizer(tiny("llama")), *FLAGS, **ENVIRONMENT) as proxy:
         assert ask(proxy.wait(), 1)["usage"][1] > 0

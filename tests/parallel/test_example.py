@@ -39,7 +39,7 @@ def counters(server, name):
     return {tuple(re.findall('"(.*?)"', labels)): float(value) for labels, value in found}
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.slow), 2])
 def test_it_serves_with_metrics_and_traces(ranks, site, tmp_path):
     model, prompts = with_tokenizer(tiny("llama", seed=8)), [[*range(10, 27)] * 2, [*range(50, 53)] * 3, [9] * 5]
     tracing = {"profiler": "torch", "torch_profiler_dir": str(tmp_path), "torch_profiler_use_gzip": False}

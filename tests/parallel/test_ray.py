@@ -2,6 +2,7 @@
 
 import os
 
+import pytest
 import ray
 from ray.cluster_utils import Cluster
 
@@ -14,6 +15,7 @@ from support.ranks import apart, require_only_loopback
 LAYOUT = "--tensor-parallel-size=2", "--decode-context-parallel-size=2", "--distributed-executor-backend=ray"
 
 
+@pytest.mark.slow
 @apart(seconds=300)
 def test_serving_on_two_nodes():
     require_only_loopback()

@@ -79,7 +79,7 @@ def test_an_error_on_a_rank_that_does_not_answer_ends_the_engine():
 
 @apart
 def test_a_rank_that_stops_answering_ends_the_engine_at_the_timeout():
-    with spread(tiny("llama"), None, {"tp": 2}, distributed_timeout_seconds=3) as e:
+    with spread(tiny("llama"), None, {"tp": 2}, distributed_timeout_seconds=10) as e:
         os.kill(stopped := e.on_ranks(lambda _: os.getpid())[1], signal.SIGSTOP)
         with pytest.raises(RuntimeError, match="Timed out"):
             e.generate(prompts(5))

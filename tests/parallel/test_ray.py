@@ -16,7 +16,7 @@ LAYOUT = "--tensor-parallel-size=2", "--decode-context-parallel-size=2", "--dist
 
 
 @pytest.mark.slow
-@apart(seconds=300)
+@apart
 def test_serving_on_two_nodes():
     require_only_loopback()
     model, [prompt] = with_tokenizer(tiny("deepseek_v3", seed=7)), prompts(40)

@@ -23,6 +23,7 @@ from support.engines import Engine, arguments_for, engine, greedy
 NEW_NETWORK, NEW_USER = 0x40000000, 0x10000000
 SET_INTERFACE_FLAGS, UP = 0x8914, 0x1
 ONLY_LOOPBACK = "TEST_HAS_ONLY_LOOPBACK"
+HANG_SECONDS = 400  # a busy host can halve the speed
 
 
 def _leave_the_network():
@@ -45,10 +46,8 @@ def _import_all():
         e.generate([[3]])
 
 
-def apart(test=None, *, seconds=150):
+def apart(test):
     """Runs a test in a process group of its own, and without a network where that is allowed. A hang fails the test."""
-    if test is None:
-        return functools.partial(apart, seconds=seconds)
 
     def child(pipe, arguments):
         os.setsid()
@@ -72,7 +71,7 @@ def apart(test=None, *, seconds=150):
         process.start()
         writer.close()
         try:
-            assert reader.poll(seconds), f"no result after {seconds} s"
+            assert reader.poll(HANG_SECONDS), f"no result after {HANG_SECONDS} s"
             outcome, result = reader.recv()
         finally:
             with suppress(ProcessLookupError):

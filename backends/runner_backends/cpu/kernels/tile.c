@@ -1,21 +1,27 @@
 /* The product of tile.h, compiled once for each shape and type. */
 #include "tile.h"
 
+/* A tall tile's panel outgrows the nearest cache, so it is fetched again just before its use. */
+enum { TALL = 7, FETCH_AGAIN = 1024 };
+
 /* The const arguments must be literals at the call. */
 INLINE void tile(const int rows, const int panels, const i64 dtype, const Product *p, Columns sums[]) {
     Columns total[TILE_ROWS];
     UNROLL for (int i = 0; i < rows * panels; i++) total[i][0] = total[i][1] = splat(0);
     const float *left[3] = {p->left, p->left + 4 * p->left_row, p->left + 8 * p->left_row};
     const char *right = p->right, *ahead = p->ahead;
-    const i64 left_row = p->left_row, left_step = p->left_step, ahead_step = p->ahead_step;
+    const i64 row_bytes = p->left_row * sizeof(float), left_step = p->left_step, ahead_step = p->ahead_step;
     const i64 right_step = p->right_step, right_panel = p->right_panel;
+    i64 apart[4] = {0, row_bytes, 2 * row_bytes, 3 * row_bytes};
+    __asm__("" : "+r"(apart[2]), "+r"(apart[3])); /* or the compiler adds them up again for every term */
     _Pragma("GCC unroll 2") for (i64 k = p->depth; k > 0; k--) {
         UNROLL for (int panel = 0; panel < panels; panel++) {
             Columns weights;
             fetch(ahead + panel * right_panel, term_bytes(dtype));
+            if (rows >= TALL) fetch(right + FETCH_AGAIN, term_bytes(dtype));
             load_term(dtype, right + panel * right_panel, weights);
             UNROLL for (int row = 0; row < rows; row++) {
-                vec x = splat(left[row / 4][row % 4 * left_row]);
+                vec x = splat(*(const float *)((const char *)left[row / 4] + apart[row % 4]));
                 UNROLL for (int h = 0; h < 2; h++) {
                     if (dtype == TWO_BFLOAT16) ADD_TWO_PRODUCTS(total[row * panels + panel][h], x, weights[h]);
                     else ADD_PRODUCT(total[row * panels + panel][h], x, weights[h]);

@@ -40,13 +40,13 @@ def observed(
     """A hook implementation that is timed, and has a span while torch's profiler runs."""
     key, span = (plugin, hook), f"{hook}: {plugin}"
 
-    def call(*arguments: Any) -> Result:
+    def call(*arguments: Any, **keywords: Any) -> Result:
         started = perf_counter()
         try:
             if not profiler._is_profiler_enabled:
-                return function(*arguments)
+                return function(*arguments, **keywords)
             with profiler.record_function(span):
-                return function(*arguments)
+                return function(*arguments, **keywords)
         except PluginError:  # a proposer's draft model calls other plugins
             raise
         except Exception as error:

@@ -1,7 +1,8 @@
 """The only module that calls pluggy."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 import pluggy
@@ -41,20 +42,32 @@ def _relay(plugins: Mapping[str, Plugin], seconds: Counter[tuple[str, str]]) -> 
     return manager.hook
 
 
+def _direct(own: pluggy.HookImpl) -> Callable[..., Any]:
+    function, names, optional = own.function, own.argnames, own.kwargnames
+    if optional:
+        return lambda **given: function(*map(given.get, names), **{key: given[key] for key in optional if key in given})
+    return lambda **given: function(*map(given.get, names))
+
+
+def _by_plugin(hook: pluggy.HookCaller, plugins: Mapping[str, Plugin]) -> dict[str, Callable[..., Any]]:
+    """For hooks that go to one plugin at a time, in the profile's order. pluggy's loop would double their dispatch."""
+    found = {}
+    for own in hook.get_hookimpls():
+        if own.wrapper or own.hookwrapper or own.plugin_name in found:
+            raise Refusal(f"plugin '{own.plugin_name}' must implement {hook.name} once, and not as a wrapper")
+        found[own.plugin_name] = _direct(own)
+    return {name: found[name] for name in plugins if name in found}
+
+
 class Hooks:
     def __init__(self, plugins: Mapping[str, Plugin]) -> None:
         self._seconds: Counter[tuple[str, str]] = Counter()
         self._hook = _relay(plugins, self._seconds)
-        # Quicker to call than pluggy's subset callers, which filter their plugins each time.
-        relays = {name: _relay({name: plugin}, self._seconds) for name, plugin in plugins.items()}
-
-        def alone(hook: str) -> dict[str, pluggy.HookCaller]:
-            return {name: getattr(relays[name], hook) for name, plugin in plugins.items() if hasattr(plugin, hook)}
-
-        self._builders = alone("build_metadata")
-        self._classifiers = alone("classify")
-        self._splitters = list(alone("split").values())
-        self._cache_splitters = list(alone("split_cache").values())
+        self._builders = _by_plugin(self._hook.build_metadata, plugins)
+        self._classifiers = _by_plugin(self._hook.classify, plugins)
+        self._splitters = list(_by_plugin(self._hook.split, plugins).values())
+        self._cache_splitters = list(_by_plugin(self._hook.split_cache, plugins).values())
+        self._updaters = list(_by_plugin(self._hook.update_graph, plugins).values())
 
     def seconds(self) -> dict[str, dict[str, float]]:
         """By plugin and hook."""
@@ -70,31 +83,32 @@ class Hooks:
     def decoding(self, batch: Batch) -> np.ndarray[tuple[int], np.dtype[np.bool_]]:
         phases = None
         for name, classifier in self._classifiers.items():
-            for opinion in map(np.asarray, classifier(batch=batch)):
-                if opinion.shape != batch.rows.shape:
-                    raise PluginError(
-                        name, "classify", f"it gave {opinion.shape} phases for {len(batch.rows)} requests"
-                    )
-                phases = opinion if phases is None else np.where(phases == Phase.UNDECIDED, opinion, phases)
+            if (answer := classifier(batch=batch)) is None:
+                continue
+            if (opinion := np.asarray(answer)).shape != batch.rows.shape:
+                raise PluginError(name, "classify", f"it gave {opinion.shape} phases for {len(batch.rows)} requests")
+            phases = opinion if phases is None else np.where(phases == Phase.UNDECIDED, opinion, phases)
         return np.zeros(len(batch.rows), dtype=np.bool_) if phases is None else np.equal(phases, int(Phase.DECODE))
 
     def split(self, batch: Batch) -> list[Share]:
         """Each share is a part of the one before it."""
         shares: list[Share] = []
         for splitter in self._splitters:
-            shares += splitter(batch=shares[-1].batch if shares else batch)
+            if (share := splitter(batch=shares[-1].batch if shares else batch)) is not None:
+                shares.append(share)
         return shares
 
     def split_cache(self, access: CacheAccess, interleave: int | None) -> CacheAccess:
         for splitter in self._cache_splitters:
-            access = next(iter(splitter(access=access, interleave=interleave)), access)
+            access = splitter(access=access, interleave=interleave) or access
         return access
 
     def build_metadata(self, plugin: str, batch: Batch, sequences: Sequences, captured: bool) -> object:
         return self._builders[plugin](batch=batch, sequences=sequences, captured=captured)
 
     def update_graph(self, graph: CapturedGraph, inputs: ModelInputs) -> None:
-        self._hook.update_graph(graph=graph, inputs=inputs)
+        for updater in self._updaters:
+            updater(graph=graph, inputs=inputs)
 
     def propose(self, verified: Verified, count: int) -> Drafts | None:
         drafts: Drafts | None = self._hook.propose(verified=verified, count=count)

@@ -19,7 +19,7 @@ from runner_graph.buffers import map_tensors
 from runner_graph.verification import require_equal
 from runner_strategies import Batch, CacheAccess, CacheLayer, GraphPool, MetadataSlot, ModelInputs, ModelOutput, Refusal
 
-MOST_LOGITS_IN_A_GRAPH = 32  # rows; beside more, a launch from Python costs little and their memory much
+MOST_LOGITS_IN_A_GRAPH = 256  # rows; a graph keeps their memory, where a launch from Python may map it each step
 
 
 class Model(Protocol):

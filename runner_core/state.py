@@ -65,7 +65,7 @@ class RequestState:
         return rewound
 
     def _rows_of(self, request_ids: Iterable[str]) -> Ints:
-        return np.array([self.rows[request_id] for request_id in request_ids], dtype=np.int64)
+        return np.fromiter(map(self.rows.__getitem__, request_ids), np.int64)
 
     def _append_blocks(self, row: int, groups: BlockIds) -> None:
         for table, blocks in zip(self.tables, groups, strict=True):

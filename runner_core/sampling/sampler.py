@@ -74,7 +74,8 @@ class Sampler:
 
     def sample(self, batch: Batch, output: ModelOutput, grammar: Grammar | None) -> StepResult:
         places = Places(batch, self._state)
-        extras = {i: self._extras[row] for i, row in enumerate(batch.rows.tolist()) if row in self._extras}
+        rows = batch.rows.tolist() if self._extras else []
+        extras = {index: self._extras[row] for index, row in enumerate(rows) if row in self._extras}
         prompts = self._score_prompts(batch, output.hidden, extras)
         extras = {index: value for index, value in extras.items() if places.counts[index]}
 

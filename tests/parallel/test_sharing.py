@@ -109,6 +109,7 @@ def test_tensor_ranks_can_split_a_single_token(mode):
     model, profile = tiny("deepseek_v3"), {"experts": {"shared": "data_parallel"}, "graph": {"mode": mode}}
     with spread(model, profile, {"tp": 2, "ep": True}) as e:
         assert_matches(model, e.generate(prompts(1)))
+        assert (e.stats["graph_replays"] > 0) == (mode != "none")
 
 
 @pytest.mark.parametrize("sizes", [{"tp": 2}, {"dp": 2}], ids=str)

@@ -23,21 +23,23 @@ def step(rounds):
         return engine("on_worker", name="read_stopwatch", requests=requests)
 
     timed = {"worker_extension_cls": "stopwatch.Stopwatch"}
-    nothing = {"load_format": "dummy", "hf_overrides": {**NEXT_TO_NOTHING, "vocab_size": 64}}
+    tiny = {**NEXT_TO_NOTHING, "vocab_size": 64, "max_position_embeddings": 1 << 17}
+    nothing = {"load_format": "dummy", "hf_overrides": tiny, "skip_tokenizer_init": True, **timed}
     with (
         ours(SMALL, **timed) as real,
-        ours(SMALL, max_model_len=256, **timed) as short,
-        ours(SMALL, skip_tokenizer_init=True, **nothing, **timed) as empty,
+        ours(SMALL, max_model_len=256, **nothing) as short,
+        ours(SMALL, max_model_len=1 << 17, **nothing) as long,
     ):
-        for engine in (real, short, empty):
+        for engine in (real, short, long):
             engine("on_worker", name="start_stopwatch")
         runs = {
             "SmolLM2-135M, 1 request": partial(laps, real, 1, 128, 32),
-            "the same, max_model_len 256 for 8,192": partial(laps, short, 1, 128, 32),
-            "the same, 4,096 tokens of context": partial(laps, real, 1, 4096, 32),
             "SmolLM2-135M, 256 requests": partial(laps, real, 256, 2, 12),
-            "next to no weights, 1 request": partial(laps, empty, 1, 128, 32),
-            "next to no weights, 256 requests": partial(laps, empty, 256, 2, 64),
+            "next to no weights, max_model_len 256, 1 request": partial(laps, short, 1, 128, 100),
+            "the same, max_model_len 131,072": partial(laps, long, 1, 128, 100),
+            "the same, 4,096 tokens of context": partial(laps, long, 1, 4096, 100),
+            "next to no weights, max_model_len 256, 256 requests": partial(laps, short, 256, 2, 64),
+            "the same, max_model_len of 131,072": partial(laps, long, 256, 2, 64),
         }
         results = interleaved(runs, TURNS * rounds)
     rows = [[name, *(1e6 * seconds for seconds in figures.values())] for name, figures in results.items()]

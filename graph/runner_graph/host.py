@@ -29,27 +29,26 @@ class HostGraph:
     def __init__(self, arena: Arena) -> None:
         self.arena = arena
         self._nodes: list[tuple[bool, Any]] = []  # (is native, launch or callback)
-        self._kept: list[Tensor] = []
+        self._kept: set[torch.UntypedStorage] = set()
         self._steps: list[Step] = []
-
-    @property
-    def callbacks(self) -> int:
-        return sum(not native for native, _ in self._nodes)
+        self.callbacks = 0
 
     def add_native(self, launch: object, tensors: Sequence[Tensor]) -> None:
         self._nodes.append((True, launch))
         # An address alone would not keep alive a tensor from outside the arena.
-        self._kept += [tensor for tensor in tensors if not self.arena.holds(tensor)]
+        self._kept.update(tensor.untyped_storage() for tensor in tensors if not self.arena.holds(tensor))
 
     def add_callback(self, function: Callable[..., object], *arguments: Any, **keywords: Any) -> None:
         with unrecorded():
             arguments, keywords = tree_map_only(Tensor, self.arena.weak, (arguments, keywords))
         self._nodes.append((False, partial(function, *arguments, **keywords)))
+        self.callbacks += 1
 
     def link(self, linker: Linker | None) -> None:
         for native, run in groupby(self._nodes, key=lambda node: node[0]):
             nodes = [node for _, node in run]
             self._steps += [linker(nodes)] if native and linker else nodes
+        self._nodes.clear()
 
     def replay(self) -> None:
         for step in self._steps:

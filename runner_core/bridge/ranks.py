@@ -4,6 +4,7 @@ import os
 import socket
 from collections.abc import Iterator, Mapping
 from datetime import timedelta
+from importlib import import_module
 from importlib.metadata import version
 from typing import Any
 
@@ -57,6 +58,14 @@ def _take_device(parallel: ParallelConfig, local_rank: int) -> int:
     return local_rank
 
 
+def _transport(parallel: ParallelConfig) -> str:
+    """A lone rank sends nothing, and each of gloo's groups has a thread that wakes 100 times a second."""
+    if current_platform.device_type != "cpu" or parallel.world_size_across_dp > 1:
+        return current_platform.dist_backend
+    import_module("torch.testing._internal.distributed.fake_pg")  # registers it
+    return "fake"
+
+
 def join_groups(config: VllmConfig, rank: int, local_rank: int, address: str) -> Ranks:
     parallel, config = config.parallel_config, config_for_groups(config)
     if current_platform.device_type != "cpu":
@@ -64,7 +73,7 @@ def join_groups(config: VllmConfig, rank: int, local_rank: int, address: str) ->
     timeout = timedelta(seconds=seconds) if (seconds := parallel.distributed_timeout_seconds) else None
     with set_current_vllm_config(config):
         groups.init_distributed_environment(
-            parallel.world_size, rank, address, local_rank, current_platform.dist_backend, timeout
+            parallel.world_size, rank, address, local_rank, _transport(parallel), timeout
         )
         groups.ensure_model_parallel_initialized(
             parallel.tensor_parallel_size,

@@ -70,14 +70,15 @@ def _engine_mib(process, field):
 
 
 def footprint(_):
-    """The cache is small, so that the load fills it. An idle vLLM is the same server with next to no model."""
-    command = [*RUNNER_CORE, "serve", SMALL, "--kv-cache-memory-bytes", KV_MIB << 20]
+    """An idle vLLM is the same server with next to no model or cache."""
+    command = [*RUNNER_CORE, "serve", SMALL, "--kv-cache-memory-bytes"]
     with ExitStack() as stack:
-        empty = launch(stack, [*command, "--load-format", "dummy", "--hf-overrides", json.dumps(NEXT_TO_NOTHING)])
+        nothing = "--load-format", "dummy", "--hf-overrides", json.dumps(NEXT_TO_NOTHING)
+        empty = launch(stack, [*command, 1 << 20, *nothing])
         address(empty)
         idle_mib = _engine_mib(empty[0], "VmRSS")
     with ExitStack() as stack:
-        server = process, _ = launch(stack, command)
+        server = process, _ = launch(stack, [*command, KV_MIB << 20])
         bench_serve(address(server), 32)
         before = sum(sum(member.cpu_times()[:2]) for member in _family(process))
         time.sleep(IDLE_SECONDS)

@@ -1,5 +1,5 @@
 """An implementation is a method marked `@hookimpl`, and may take any subset of a hook's arguments.
-`classify`, `split`, `split_cache`, `build_metadata` and `update_graph` go to one plugin at a time, and take no wrappers.
+`classify`, `split`, `split_cache`, `build_metadata` and `update_graph` go to one plugin at a time, without wrappers.
 
 Hooks fire on the worker's own thread, on every rank that holds the model in question. Ranks that are given
 the same batch must answer alike, so an answer must not depend on time or chance.

@@ -28,7 +28,7 @@ INLINE void dots(const int queries, const i64 dtype, const Tensor *keys, const f
         for (i64 d = 0, offset = 0; d < size; d += PANEL, offset += term_bytes(dtype)) {
             Columns key[2];
             UNROLL for (int j = 0; j < 2; j++) load_term(dtype, pair[j] + offset, key[j]);
-            fetch(ahead, 2 * term_bytes(dtype)), ahead += 2 * term_bytes(dtype);
+            fetch_far(ahead, 2 * term_bytes(dtype)), ahead += 2 * term_bytes(dtype);
             UNROLL for (int h = 0; h < 2; h++)
                 UNROLL for (int q = 0; q < queries; q++) {
                     const vec x = VEC(query + q * size + d + h * LANES);

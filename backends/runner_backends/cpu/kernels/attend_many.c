@@ -22,8 +22,8 @@ static void load_chunk(const Attention *a, const Task *t, const Chunk *chunk) {
     for (i64 i = 0, index = chunk->start; i < CHUNK && index < end; i++, index++) {
         if (index + FETCH_LEAD < end) {
             const char *later = entry_of(a, &a->keys, t, index + FETCH_LEAD);
-            fetch(later, key_size * a->keys.item);
-            if (alike && value_offset) fetch(later + value_offset, value_size * a->keys.item);
+            fetch_far(later, key_size * a->keys.item);
+            if (alike && value_offset) fetch_far(later + value_offset, value_size * a->keys.item);
         }
         const char *key = entry_of(a, &a->keys, t, index);
         load_left(chunk->key_type, chunk->keys + i * chunk->key_stride, key, a->keys.dtype, key_size);

@@ -5,7 +5,7 @@
 #include "rows.h"
 #include "tile.h"
 
-enum { BLOCK_ROWS = 96, FETCH_AHEAD = 128 * LANES };
+enum { BLOCK_ROWS = 96, FETCH_AHEAD = 4096 /* bytes; weights in twos do best with half */ };
 
 /* Of the 2^120 that `from_float8` leaves out, the inputs make up this much, so that no product underflows.
    The packed scales make up the rest. */
@@ -93,7 +93,8 @@ static void multiply_panels(const Linear *a, const Block *block, i64 panel, i64 
     const i64 depth = a->weight.shape[2] >> two_at_once(a), tiles = ceil_div(block->rows * panels, TILE_ROWS);
     const char *weights = at(&a->weight, block->matrix, panel, 0);
     Product p = {block->x, block->stride, 1, weights, dtype, depth, term, pairs_of(a) * depth * term};
-    p.ahead = tiles == 1 && panels == 2 ? weights + FETCH_AHEAD : at(&a->weight, block->matrix, next, 0);
+    if (tiles == 1 && panels == 2) p.ahead = weights + (FETCH_AHEAD >> two_at_once(a));
+    else p.ahead = at(&a->weight, block->matrix, next, 0);
     p.ahead_step = ceil_div(term, tiles);
     if (expands(a, block->rows)) {
         expand_panel(a, block->matrix, panel, block->expanded);

@@ -36,8 +36,14 @@ typedef int8_t bytes __attribute__((vector_size(LANES), aligned(1), may_alias));
 
 INLINE i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
 INLINE i64 round_up(i64 a, i64 b) { return ceil_div(a, b) * b; }
+
 INLINE void fetch(const char *address, i64 size) {
     for (i64 i = 0; i < size; i += 64) __builtin_prefetch(address + i);
+}
+
+/* Into the second cache only, which can wait for more lines at once than the first. */
+INLINE void fetch_far(const char *address, i64 size) {
+    for (i64 i = 0; i < size; i += 64) __builtin_prefetch(address + i, 0, 2);
 }
 
 INLINE vec splat(float x) { return x - (vec){0}; } /* adding zero would lose the sign of -0 */

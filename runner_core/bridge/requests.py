@@ -1,8 +1,9 @@
 """vLLM's requests and scheduler output, in the core's terms."""
 
+from functools import cache
 from typing import Any
 
-from msgspec.structs import fields
+from msgspec.structs import FieldInfo, fields
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams
 from vllm.v1.core.sched.output import SchedulerOutput
@@ -38,11 +39,17 @@ DONE_BY_THE_ENGINE = {
 }
 
 
+@cache
+def _unknown_fields(kind: Any) -> list[FieldInfo]:
+    """msgspec takes half a millisecond to list them."""
+    known = SAMPLED_HERE.keys() | DONE_BY_THE_ENGINE
+    return [field for field in fields(kind) if field.name not in known and not field.name.startswith("_")]
+
+
 def refuse_unknown_fields(params: Any) -> None:
     """Fails one request that sets a field which nobody would act on."""
-    for field in fields(params):
-        known = field.name in SAMPLED_HERE or field.name in DONE_BY_THE_ENGINE or field.name.startswith("_")
-        if not known and (value := getattr(params, field.name)) and value != field.default:
+    for field in _unknown_fields(params.__class__):
+        if (value := getattr(params, field.name)) and value != field.default:
             raise VLLMValidationError(f"runner-core does not support {field.name}", parameter=field.name)
 
 

@@ -42,7 +42,7 @@ class Gathered:
         by_token = _padded(np.arange(tokens) + (origins - starts[:-1]).repeat(lens), shape.tokens, 0)
         self._positions = positions_of(batch, self._token_rows, by_token, backend)
 
-        self.token_ids = state.read(state.cells(self._token_rows, self._positions, batch.token_shift)).long()
+        self.token_ids = state.ids_at(self._token_rows, self._positions, batch.token_shift)
         self.positions = self._positions.device
         if longest > max_len:  # only a drafter gets here, and no draft from these positions is used
             self.positions = self.positions.clamp(max=max_len - 1)

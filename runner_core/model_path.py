@@ -1,6 +1,6 @@
 """How a batch goes through a model. The target and a draft model each have their own path."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Protocol
 
@@ -20,6 +20,8 @@ from runner_graph.verification import require_equal
 from runner_strategies import Batch, CacheAccess, CacheLayer, GraphPool, MetadataSlot, ModelInputs, ModelOutput, Refusal
 
 MOST_LOGITS_IN_A_GRAPH = 256  # rows; a graph keeps their memory, where a launch from Python may map it each step
+
+Draw = Callable[[Tensor], Tensor | None]  # logits -> tokens
 
 
 class Model(Protocol):
@@ -57,9 +59,15 @@ class Counts:
 
 class ModelPath:
     def __init__(
-        self, name: str, model: Model, plan: GraphPlan, state: RequestState, selection: Selection, sampled: bool = False
+        self,
+        name: str,
+        model: Model,
+        plan: GraphPlan,
+        state: RequestState,
+        selection: Selection,
+        draw: Draw | None = None,
     ) -> None:
-        """`sampled` says that a decoding pass is followed by the logits of all its tokens."""
+        """With `draw`, small decode graphs end in the logits of all their tokens, and in what it makes of them."""
         self.name = name
         self.model = model
         self.max_len = model.max_len
@@ -75,7 +83,8 @@ class ModelPath:
         self._host_params = selection.graph_update.host_params
         self._piecewise = plan.mode == "piecewise"
         small_decodes = [shape for shape in plan.shapes if not shape.mixed and shape.tokens <= MOST_LOGITS_IN_A_GRAPH]
-        self._with_logits = small_decodes if sampled else []
+        self._with_logits = small_decodes if draw else []
+        self._draw = draw
         self._slots: dict[int, MetadataSlot] = {}  # by cache group
         self._accesses: dict[int, CacheAccess] = {}
 
@@ -117,7 +126,7 @@ class ModelPath:
         if verifying := self._verify_every and self.counts.graph_replays % self._verify_every == 0:
             inputs = map_tensors(inputs, torch.clone)  # a drafter's may lie in the memory that the replay writes
         self._hooks.update_graph(graph, inputs)
-        output = graph.replay().first(tokens)
+        output = graph.replay() if tokens == shape.tokens else graph.replay().first(tokens)
         if verifying:
             require_equal(
                 output, self._forward(inputs).first(tokens), graph, inputs, f"the {self.name}'s graph {shape}"
@@ -152,7 +161,8 @@ class ModelPath:
 
     def _forward_to_logits(self, inputs: ModelInputs) -> ModelOutput:
         output = self._forward(inputs)
-        return evolve(output, logits=self.logits(output.hidden))
+        logits = self.logits(output.hidden)
+        return evolve(output, logits=logits, tokens=self._draw(logits) if self._draw else None)
 
     def bind(self, groups: Sequence[CacheGroup]) -> None:
         self._slots, self._accesses = {}, {}

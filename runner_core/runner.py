@@ -36,8 +36,8 @@ class Runner:
         self.state = RequestState(engine, selection.backend, overlapped=overlapped)
         plan, ranks = selection.graph_plan(range(1, engine.max_drafts + 2), model.min_tokens), selection.ranks
         sampled = ranks.pipeline.is_last and ranks.prefill_context.size == 1
-        self.target = ModelPath("target", model, plan, self.state, selection, sampled)
         self.sampler = Sampler(self.state, model.logits, engine.model.vocab_size, sampling or SamplerSettings())
+        self.target = ModelPath("target", model, plan, self.state, selection, self.sampler.draw if sampled else None)
         self.speculator = Speculator(selection, self.state, self.sampler, model, draft)
         self.pipeline = Pipeline(ranks.pipeline, self.state, model.hidden_input)
         self.paths = [self.target, *self.speculator.paths]
@@ -51,13 +51,14 @@ class Runner:
         self._apply(schedule)
         if schedule.tokens:
             batch = self._classify(self.state.batch(schedule))
+            self.sampler.prepare(batch)
+            self.state.advance(batch)
             output = self.target.run(self.pipeline.receive_hidden(batch))
             self.steps += 1
             if self.pipeline.is_last:
                 self._computed = batch, output
             else:
                 self.pipeline.send_hidden(output.hidden)
-                self.state.advance(batch, None)
                 self.pipeline.expect_tokens(batch)
 
     def sample(self, grammar: Grammar | None = None) -> StepResult:
@@ -65,7 +66,8 @@ class Runner:
         assert self._computed is not None, "sample must follow an execute that had tokens"
         (batch, output), self._computed = self._computed, None
         result = self.sampler.sample(batch, output, grammar)
-        self.state.advance(batch, result.rejected)
+        if result.rejected is not None:
+            self.state.take_back(batch.rows, result.rejected)
         self.speculator.propose(batch, output.features, result)
         self.pipeline.send_tokens(batch)
         while self._owed_steps:

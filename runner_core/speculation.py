@@ -83,7 +83,7 @@ class Speculator:
             last_kept=last,
             rows=self._state.backend.upload(following.rows),
             tokens=self._state.tokens,
-            choose=partial(self._sampler.choose, following.rows),
+            choose=partial(self._sampler.choices.choose, following.rows),
         )
 
     def _checked(self, drafts: Drafts, requests: int, count: int) -> Drafts:

@@ -26,6 +26,7 @@ class RequestState:
         size, self._width = engine.max_requests + 1, engine.max_model_len + 2 * engine.max_drafts + 2
         self._cells = backend.allocate(4 * size * self._width).view(torch.int32)
         self.tokens = self._cells.view(size, self._width)
+        self._on_host = self._cells.numpy() if backend.shares_host_memory else None
         self.computed = torch.zeros(size, dtype=torch.int64, device=backend.device)
         self._at_most = np.zeros(size, dtype=np.int64)  # the host's bounds on `computed`
         self._at_least = np.zeros(size, dtype=np.int64)
@@ -95,8 +96,17 @@ class RequestState:
 
     def cells(self, rows: Ints, positions: Lengths, shift: int = 0) -> Tensor:
         """Indices for `read` and `write`."""
-        starts, upload = rows * self._width + shift, self.backend.upload
-        return upload(starts) + positions.device if positions.known is None else upload(starts + positions.known)
+        if positions.known is None:
+            return self.backend.upload(self.host_cells(rows, shift)) + positions.device
+        return self.backend.upload(self.host_cells(rows, positions.known + shift))
+
+    def host_cells(self, rows: Ints, positions: Ints | int) -> Ints:
+        return rows * self._width + positions
+
+    def ids_at(self, rows: Ints, positions: Lengths, shift: int) -> Tensor:
+        if self._on_host is None or positions.known is None:
+            return self.read(self.cells(rows, positions, shift)).long()
+        return self.backend.upload(self._on_host[self.host_cells(rows, positions.known + shift)].astype(np.int64))
 
     def read(self, cells: Tensor) -> Tensor:
         return self._cells.index_select(0, cells)
@@ -104,16 +114,22 @@ class RequestState:
     def write(self, cells: Tensor, tokens: Tensor) -> None:
         self._cells.scatter_(0, cells, tokens.int())
 
-    def advance(self, batch: Batch, rejected: Tensor | None) -> None:
-        """Makes a new `computed`, since the batch's anchors must keep their meaning."""
+    def write_on_host(self, cells: Ints, tokens: list[int]) -> None:
+        assert self._on_host is not None
+        self._on_host[cells] = tokens
+
+    def advance(self, batch: Batch) -> None:
+        """As if every draft were accepted. Makes a new `computed`, as the batch's anchors must keep their meaning."""
         upload = self.backend.upload
         self._at_least[batch.rows] += batch.query_lens - batch.draft_lens
         if not self._max_drafts:  # then the bound is the position
             self.computed = upload(self._at_least.copy())
             return
-        steps = upload(batch.query_lens)
-        self.computed = self.computed.index_add(0, upload(batch.rows), steps if rejected is None else steps - rejected)
+        self.computed = self.computed.index_add(0, upload(batch.rows), upload(batch.query_lens))
         self._draft_lens[batch.rows] = 0
+
+    def take_back(self, rows: Ints, rejected: Tensor) -> None:
+        self.computed.index_add_(0, self.backend.upload(rows), -rejected)
 
     def store_drafts(self, rows: Ints, drafts: Drafts) -> None:
         width = drafts.tokens.shape[1]

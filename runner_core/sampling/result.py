@@ -30,9 +30,9 @@ class Download(Generic[Tree]):
 class StepResult:
     batch: Batch
     starts: Ints  # [R + 1] each request's first token in `sampled`
-    rejected: Tensor | None  # [R] on the device; None when no request had drafts
-    rejected_copy: Callable[[], Tensor] | None  # waits for it on the host
-    sampled: Callable[[], Tensor]  # waits for a token for every sampled position
+    rejected: Tensor | None = None  # [R] on the device; None when no request had drafts
+    rejected_copy: Callable[[], Tensor] | None = None  # waits for it on the host
+    sampled: Callable[[], list[int]]  # waits for a token for every sampled position
     logprobs: Download[Scores] | None = None
     logprob_starts: list[int] = field(factory=list)  # [R] each request's first row in `logprobs`
     prompts: dict[str, Download[tuple[Scores | None, Tensor | None]]] = field(factory=dict)
@@ -42,6 +42,6 @@ class StepResult:
 
     def tokens(self) -> list[list[int]]:
         """Each request's new tokens; none while its prompt is incomplete."""
-        flat, starts = self.sampled().tolist(), self.starts.tolist()
+        flat, starts = self.sampled(), self.starts.tolist()
         ends = starts[1:] if self.rejected is None else (self.starts[1:] - self.rejected_on_host()).tolist()
         return [flat[start:end] for start, end in zip(starts, ends, strict=False)]

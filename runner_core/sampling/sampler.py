@@ -8,9 +8,10 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
-from attrs import frozen
+from attrs import evolve, frozen
 from torch import Tensor
 
+from runner_core.sampling.choices import Choices, GraphDraw
 from runner_core.sampling.logprobs import PromptScorer, Scores, score
 from runner_core.sampling.options import SamplerSettings
 from runner_core.sampling.places import Places
@@ -18,7 +19,7 @@ from runner_core.sampling.result import Download, StepResult
 from runner_core.sampling.rules import FORBIDDEN, Penalties, Rule, Site, forbidden_by, has_penalties, rules_for
 from runner_core.schedule import Grammar, NewRequest
 from runner_core.state import RequestState
-from runner_strategies import Batch, Choice, Ints, ModelOutput, starts_of
+from runner_strategies import Batch, Ints, ModelOutput, starts_of
 
 
 @frozen(eq=False)
@@ -41,17 +42,16 @@ class Sampler:
         self._vocab_size = vocab_size
         self._settings = settings
         self._masked = torch.tensor(settings.masked_ids, dtype=torch.int64, device=state.backend.device)
-        self._random = np.random.default_rng(settings.seed)
-        self._reals = np.zeros((3, len(state.tokens)), dtype=np.float32)  # temperature, top-p, min-p
-        self._integers = np.zeros((2, len(state.tokens)), dtype=np.int64)  # top-k, seed
         self._extras: dict[int, Extras] = {}  # by row
+        self.choices = Choices(state.backend, len(state.tokens), vocab_size, settings.seed)
+        in_graphs = state.backend.shares_host_memory and not settings.masked_ids
+        self._graph_draw = GraphDraw(state.backend, self.choices, len(state.tokens)) if in_graphs else None
+        self._armed: tuple[Ints, Ints] | None = None  # the cells of the tokens that the pass will draw, and `starts`
+        self._had_grammar = False
 
     def add(self, row: int, request: NewRequest) -> None:
         options, device = request.sampling, self._backend.device
-        seed = int(self._random.integers(1 << 63)) if options.seed is None else options.seed
-        top_k = min(options.top_k, self._vocab_size) if options.top_k > 0 else self._vocab_size
-        self._reals[:, row] = options.temperature, options.top_p, options.min_p
-        self._integers[:, row] = top_k, (seed + (1 << 63)) % (1 << 64) - (1 << 63)
+        self.choices.set(row, options)
         penalties = Penalties(request, self._vocab_size, device) if has_penalties(options) else None
         rules = rules_for(request, penalties, self._settings.thinking, device)
         prompt = None
@@ -72,7 +72,34 @@ class Sampler:
             known = max(position + 1, len(extras.request.tokens))
             extras.penalties.recount(self._state.tokens[row, extras.request.prompt_len : known])
 
+    def draw(self, logits: Tensor) -> Tensor | None:
+        """Recorded at the end of a decode graph."""
+        return None if self._graph_draw is None else self._graph_draw(logits)
+
+    def prepare(self, batch: Batch) -> None:
+        """Before the pass, which draws the tokens itself if each request wants one, and nothing more."""
+        self._armed = None
+        if self._graph_draw is None:
+            return
+        rows, positions = batch.rows, batch.positions_bound + 1
+        plain = batch.exact and not self._had_grammar and self._extras.keys().isdisjoint(rows.tolist())
+        if plain and np.count_nonzero((batch.query_lens == 1) & batch.samples) == len(rows):
+            self._graph_draw.arm(rows, positions)
+            self._armed = self._state.host_cells(rows, positions), np.arange(len(rows) + 1)
+        else:
+            self._graph_draw.disarm()
+
     def sample(self, batch: Batch, output: ModelOutput, grammar: Grammar | None) -> StepResult:
+        self._had_grammar = grammar is not None
+        if self._armed is not None and output.tokens is not None:
+            if grammar is None:
+                (cells, starts), drawn = self._armed, output.tokens.tolist()
+                self._state.write_on_host(cells, drawn)
+                return StepResult(batch=batch, starts=starts, sampled=lambda: drawn)
+            output = evolve(output, logits=None)  # a grammar has just begun, and the draw has truncated them
+        return self._sample(batch, output, grammar)
+
+    def _sample(self, batch: Batch, output: ModelOutput, grammar: Grammar | None) -> StepResult:
         places = Places(batch, self._state)
         rows = batch.rows.tolist() if self._extras else []
         extras = {index: self._extras[row] for index, row in enumerate(rows) if row in self._extras}
@@ -89,11 +116,12 @@ class Sampler:
         self._commit(tokens, rejected, places, extras)
 
         logprobs, logprob_starts = self._score(reported, tokens, places, extras)
+        downloaded = self._backend.download(tokens)
         return StepResult(
             batch=batch,
             starts=places.starts,
             rejected=rejected,
-            sampled=self._backend.download(tokens),
+            sampled=lambda: downloaded().tolist(),
             rejected_copy=None if rejected is None else self._backend.download(rejected),
             logprobs=logprobs,
             logprob_starts=logprob_starts,
@@ -134,18 +162,8 @@ class Sampler:
         for rule in extra.rules:
             rule(site)
 
-    def choose(self, rows: Ints, logits: Tensor, positions: Tensor) -> Tensor:
-        """Truncates the logits in place as each row's request asks, and draws."""
-        if not np.count_nonzero(self._reals[0][rows]):
-            return self._backend.pick(logits)
-        temperature, top_p, min_p = self._backend.upload(self._reals[:, rows]).unbind()
-        top_k, seeds = self._backend.upload(self._integers[:, rows]).unbind()
-        choice = Choice(temperature, top_k, top_p, min_p, seeds, positions)
-        self._backend.truncate(logits, choice)
-        return self._backend.pick(logits, choice)
-
     def _pick(self, logits: Tensor, places: Places, extras: dict[int, Extras]) -> Tensor:
-        tokens = self.choose(places.rows, logits, places.positions)
+        tokens = self.choices.choose(places.rows, logits, places.positions)
         for index, extra in extras.items():
             if script := extra.request.sampling.forced_ids:
                 step = (places.positions[places.of(index)] - extra.request.prompt_len).clamp(max=len(script) - 1)

@@ -73,6 +73,7 @@ class Backend(Component, ABC):
     default_graph_update: ClassVar[str] = "static_buffers"
     free_tokens: ClassVar[int]  # about how many tokens a step computes in the time it takes to read the weights
     cheap_padding: ClassVar[bool] = False  # products with packed weights skip a graph's padding tokens
+    shares_host_memory: ClassVar[bool] = False  # NumPy and its kernels may use each other's memory at any time
     needs_host_params: ClassVar[bool] = False  # its graphs work only with such a graph update
     block_size: ClassVar[int | None] = None  # if its kernels take only one
     dtypes: ClassVar[tuple[torch.dtype, ...]] = (torch.float32, torch.bfloat16, torch.float16)

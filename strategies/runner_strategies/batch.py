@@ -140,10 +140,10 @@ class ModelOutput:
     hidden: Tensor  # [T, width] what logits are computed from
     features: Tensor  # [T, any] what a draft head continues from
     logits: Tensor | None = None  # [T, vocabulary] if the pass has computed them already
+    tokens: Tensor | None = None  # [T] if it has drawn from them too
 
     def first(self, tokens: int) -> "ModelOutput":
-        if tokens == self.hidden.shape[0]:
-            return self
         hidden = self.hidden[:tokens]
         features = hidden if self.features is self.hidden else self.features[:tokens]
-        return ModelOutput(hidden, features, None if self.logits is None else self.logits[:tokens])
+        logits, drawn = (None if whole is None else whole[:tokens] for whole in (self.logits, self.tokens))
+        return ModelOutput(hidden, features, logits, drawn)

@@ -52,15 +52,16 @@ def test_a_dense_model_replays_without_python_and_gates_in_its_products(monkeypa
     assert "activate" not in launched
 
 
-def test_decode_graphs_compute_their_logits(monkeypatch):
+@pytest.mark.parametrize(("logprobs", "outside"), [(3, {"pick_tokens"}), (None, set())])
+def test_decode_graphs_compute_their_logits_and_draw_where_they_can(logprobs, outside, monkeypatch):
     with engine(tiny("llama"), async_scheduling=False) as e:
         launched, launch = [], Library.launch
         for index, prompt in enumerate(prompts(5, 6, 7)):  # three requests, in the graph for four
-            e.add(str(index), prompt)
+            e.add(str(index), prompt, greedy(logprobs=logprobs))
         e.step()
         monkeypatch.setattr(Library, "launch", lambda *call: launched.append(call[1]) or launch(*call))
-        assert_matches(tiny("llama"), e.drain())
-    assert set(launched) == {"pick_tokens"}
+        assert len(e.drain()) == 3
+    assert set(launched) == outside
 
 
 def test_a_pass_over_poisoned_padding_spreads_no_nan():

@@ -72,6 +72,8 @@ def test_a_layout_changes_nothing(name, sizes, extra, flags):
         again = e.generate([prompts(*LENGTHS)[-1]], greedy(4))
         assert_matches(pair.oracle, outputs + again)
         assert again[0].num_cached_tokens > 0
+        drawn_in_graphs = e.tokens(prompts(*LENGTHS)[:2], greedy(4, logprobs=None))
+        assert drawn_in_graphs == [list(output.outputs[0].token_ids[:4]) for output in outputs[:2]]
         if pair.proposer:
             assert_drafts_match(pair, recorded_drafts(e), every=4)
         stats = e.on_ranks("runner_stats")

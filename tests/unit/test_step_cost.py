@@ -20,6 +20,7 @@ from runner_strategies import Group
 SHORT, LONG = 300, 40_000
 OPTIONS = {
     "greedy": SamplingOptions(),
+    "greedy, with logprobs": SamplingOptions(logprobs=0),
     "sampled, with rules": SamplingOptions(
         temperature=0.8, top_p=0.9, repetition_penalty=1.1, frequency_penalty=0.1, bad_words=[[1, 2]], logprobs=2
     ),

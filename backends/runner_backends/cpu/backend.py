@@ -1,6 +1,7 @@
 """The reference backend's operations on native kernels."""
 
 from collections.abc import Callable
+from math import prod
 from typing import Any
 
 import torch
@@ -11,10 +12,11 @@ from runner_backends.cpu.library import Instructions, Library
 from runner_backends.reference.backend import ReferenceBackend
 from runner_graph import HostGraphPool
 from runner_graph.arena import Arena
+from runner_graph.host import recording
 from runner_graph.pages import LARGEST_REUSED, prefer_huge_pages, release_freed_memory, reuse_freed_memory
 from runner_strategies import Activation, AnyWeight, GraphPool, PackedWeight, Packing, Weight
 
-WORTH_RELEASING = 1 << 20
+LARGE = 1 << 20  # bytes
 NEED_PACKED_WEIGHTS = {"linear", "experts"}  # their native forms are launched below, under other names
 
 Sorting = tuple[Tensor | None, Tensor | None]  # the experts' output rows in order, and where each expert's begin
@@ -33,11 +35,12 @@ class CpuBackend(ReferenceBackend):
     Options = CpuOptions
     default_packing: Packing = "always"
     cheap_padding = True
+    shares_host_memory = True
 
     def __init__(self, options: CpuOptions) -> None:
         super().__init__(options)
         self.library = Library(options.instructions, options.threads or torch.get_num_threads())
-        self._weights = Arena()
+        self._weights, self._logits = Arena(), Arena()
 
     def share_machine(self, ranks: int) -> None:
         super().share_machine(ranks)
@@ -50,6 +53,12 @@ class CpuBackend(ReferenceBackend):
             prefer_huge_pages(tensor)
         return tensor
 
+    def empty_logits(self, *shape: int, dtype: torch.dtype) -> Tensor:
+        """Their size changes from step to step, and in malloc's heap each would leave a hole too small for the next."""
+        if recording() or not LARGE <= prod(shape) * dtype.itemsize < LARGEST_REUSED:
+            return self.empty(*shape, dtype=dtype)
+        return self._logits.empty_like(torch.empty(shape, dtype=dtype, device="meta"))
+
     def run(self, kernel: Callable[..., None], *arguments: Any) -> None:
         if kernel.__name__ in NEED_PACKED_WEIGHTS:
             super().run(kernel, *arguments)
@@ -60,7 +69,7 @@ class CpuBackend(ReferenceBackend):
         return HostGraphPool(self.library.link)
 
     def pack(self, weight: Weight) -> AnyWeight:
-        if weight.values.nbytes >= WORTH_RELEASING:  # the originals of those before it, or each would be held twice
+        if weight.values.nbytes >= LARGE:  # the originals of those before it, or each would be held twice
             release_freed_memory()
         return self.library.layout.pack(weight, self._weights)
 

@@ -49,6 +49,9 @@ class ReferenceBackend(Backend):
     def empty(self, *shape: int, dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
+    def empty_logits(self, *shape: int, dtype: torch.dtype) -> Tensor:
+        return self.empty(*shape, dtype=dtype)
+
     def run(self, kernel: Callable[..., None], *arguments: Any) -> None:
         """Kernels fill tensors made here, so a subclass can swap in native ones with the same arguments."""
         call_on_host(kernel, *arguments)
@@ -81,7 +84,7 @@ class ReferenceBackend(Backend):
         self, x: Tensor, weight: AnyWeight, bias: Tensor | None = None, dtype: torch.dtype | None = None
     ) -> Tensor:
         outputs = weight.outputs if isinstance(weight, PackedWeight) else weight.values.shape[1]
-        out = self.empty(*x.shape[:-1], outputs, dtype=dtype or x.dtype)
+        out = (self.empty_logits if dtype else self.empty)(*x.shape[:-1], outputs, dtype=dtype or x.dtype)
         self.multiply(out.view(-1, 1, outputs), x.reshape(-1, 1, x.shape[-1]), weight, bias)
         return out
 

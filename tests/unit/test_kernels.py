@@ -344,6 +344,16 @@ def test_draws_are_independent_across_seeds_and_across_positions(cpu, varied):
     assert_drawn_from(drawn[0::2] * 50 + drawn[1::2], torch.outer(chances, chances).flatten())
 
 
+def test_logits_of_any_batch_reuse_the_same_memory_once_they_are_dead():
+    cpu = CpuBackend(CpuOptions())
+    weight, x = Weight(randn(1, 1 << 16, 8, dtype=torch.bfloat16)), randn(9, 8, dtype=torch.bfloat16)
+    packed = cpu.pack(weight)
+    kept = cpu.linear(x[4:], packed, None, torch.float32)
+    addresses = {cpu.linear(x[:rows], packed, None, torch.float32).data_ptr() for rows in (4, 9, 6)}
+    assert addresses == {kept.data_ptr() + kept.nbytes}
+    assert_close(kept, REFERENCE.linear(x[4:], weight, None, torch.float32))
+
+
 @pytest.mark.parametrize("value", [np.nan, -np.inf, np.inf])
 def test_any_logits_give_a_valid_token(cpu, value):
     for backend in (cpu, REFERENCE):

@@ -52,13 +52,13 @@ class Runner:
         if schedule.tokens:
             batch = self._classify(self.state.batch(schedule))
             self.sampler.prepare(batch)
-            self.state.advance(batch)
             output = self.target.run(self.pipeline.receive_hidden(batch))
             self.steps += 1
             if self.pipeline.is_last:
                 self._computed = batch, output
             else:
                 self.pipeline.send_hidden(output.hidden)
+                self.state.advance(batch, None)
                 self.pipeline.expect_tokens(batch)
 
     def sample(self, grammar: Grammar | None = None) -> StepResult:
@@ -66,8 +66,7 @@ class Runner:
         assert self._computed is not None, "sample must follow an execute that had tokens"
         (batch, output), self._computed = self._computed, None
         result = self.sampler.sample(batch, output, grammar)
-        if result.rejected is not None:
-            self.state.take_back(batch.rows, result.rejected)
+        self.state.advance(batch, result.rejected)
         self.speculator.propose(batch, output.features, result)
         self.pipeline.send_tokens(batch)
         while self._owed_steps:

@@ -118,18 +118,16 @@ class RequestState:
         assert self._on_host is not None
         self._on_host[cells] = tokens
 
-    def advance(self, batch: Batch) -> None:
-        """As if every draft were accepted. Makes a new `computed`, as the batch's anchors must keep their meaning."""
+    def advance(self, batch: Batch, rejected: Tensor | None) -> None:
+        """Makes a new `computed`, since the batch's anchors must keep their meaning."""
         upload = self.backend.upload
         self._at_least[batch.rows] += batch.query_lens - batch.draft_lens
         if not self._max_drafts:  # then the bound is the position
             self.computed = upload(self._at_least.copy())
             return
-        self.computed = self.computed.index_add(0, upload(batch.rows), upload(batch.query_lens))
+        steps = upload(batch.query_lens)
+        self.computed = self.computed.index_add(0, upload(batch.rows), steps if rejected is None else steps - rejected)
         self._draft_lens[batch.rows] = 0
-
-    def take_back(self, rows: Ints, rejected: Tensor) -> None:
-        self.computed.index_add_(0, self.backend.upload(rows), -rejected)
 
     def store_drafts(self, rows: Ints, drafts: Drafts) -> None:
         width = drafts.tokens.shape[1]

@@ -55,6 +55,12 @@ def test_attention_at_awkward_sizes_with_and_without_splits(requests, heads, siz
     torch.testing.assert_close((ours.out, ours.lse), (theirs.out, theirs.lse), atol=1e-4, rtol=1e-4)
 
 
+def test_slots_beyond_the_cache_stay_inside_it():
+    memory = torch.zeros(4, 1, 16, 8)
+    launches.write_cache(memory[:2], randn(2, 1, 8), torch.tensor([32, 63]))
+    assert not memory[2:].any()
+
+
 def test_the_kernels_compile_for_sm_90(tmp_path):
     result = run(sys.executable, Path(__file__).with_name("compile_for_sm90.py"), TRITON_CACHE_DIR=str(tmp_path))
     assert result.returncode == 0, result.stderr[-3000:]

@@ -12,7 +12,19 @@ from hypothesis import strategies as st
 from runner_backends.cpu import library
 from runner_backends.cpu.backend import CpuBackend, CpuOptions
 from runner_backends.reference import ReferenceBackend
-from runner_strategies import Activation, Choice, LatentProlog, Norm, Refusal, Rotary, Routing, Scoring, Weight
+from runner_strategies import (
+    Activation,
+    Choice,
+    LatentProlog,
+    Lengths,
+    Norm,
+    Refusal,
+    Rotary,
+    Routing,
+    Scoring,
+    Sequences,
+    Weight,
+)
 from support.operands import paged, randn
 from support.statistics import assert_drawn_from
 
@@ -256,24 +268,38 @@ def test_selection_and_attention_over_it(cpu, requests, heads, count, scored):
     assert_close(*(result.out for result in results))
 
 
+def prolog_for(backend, low_rank=0):
+    return LatentProlog(
+        down=backend.pack(Weight(randn(1, low_rank + 26, 9))),
+        query_norm=Norm(randn(low_rank), 1e-6) if low_rank else None,
+        query_up=backend.pack(Weight(randn(1, 4 * (7 + 6), low_rank or 9))),
+        absorb=backend.pack(Weight(randn(4, 20, 7))),
+        latent_norm=Norm(randn(20), 1e-6),
+        rotary=Rotary(randn(30, 6), interleaved=True),
+        heads=4,
+    )
+
+
 @pytest.mark.parametrize("low_rank", [0, 11])
 def test_latent_prolog(cpu, low_rank):
     results = []
     for backend in (cpu, REFERENCE):
         cache, sequences = paged(backend, [(3, 20), (1, 0)], 1, 26, 20, padding=1, latent=True)
-        prolog = LatentProlog(
-            down=backend.pack(Weight(randn(1, low_rank + 26, 9))),
-            query_norm=Norm(randn(low_rank), 1e-6) if low_rank else None,
-            query_up=backend.pack(Weight(randn(1, 4 * (7 + 6), low_rank or 9))),
-            absorb=backend.pack(Weight(randn(4, 20, 7))),
-            latent_norm=Norm(randn(20), 1e-6),
-            rotary=Rotary(randn(30, 6), interleaved=True),
-            heads=4,
-        )
+        prolog = prolog_for(backend, low_rank)
         outputs = backend.latent_prolog(randn(5, 9), torch.tensor([20, 21, 22, 0, 0]), prolog, cache, sequences.slots)
         results.append((*outputs, cache.keys.nan_to_num(7)))
     for pair in zip(*results, strict=True):
         assert_close(*pair)
+
+
+def test_slots_and_blocks_beyond_the_cache_stay_inside_it(cpu):
+    memory, slots = torch.full((4, 1, 16, 26), torch.nan), torch.tensor([32, 63])
+    cache = cpu.kv_cache(memory[:2].zero_(), 26, 20)
+    cpu.write_kv(cache, randn(2, 1, 26), None, slots)
+    cpu.latent_prolog(randn(2, 9), torch.tensor([0, 1]), prolog_for(cpu), cache, slots)
+    assert memory[2:].isnan().all()
+    beyond = Sequences(Lengths(torch.tensor([0, 1])), Lengths(torch.tensor([5])), torch.tensor([[3]]).int(), slots[:1])
+    assert cpu.paged_attention(randn(1, 2, 26), cache, beyond, Scoring(scale=0.3)).out.isfinite().all()
 
 
 def choice(rows, temperature=1.0, top_k=1 << 30, top_p=1.0, min_p=0.0, seeds=None, positions=None):

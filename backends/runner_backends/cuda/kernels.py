@@ -135,10 +135,10 @@ def join_splits(
 @triton.jit
 def write_cache(
     cache: tl.tensor, x: tl.tensor, slots: tl.tensor, cache_strides: tl.tuple, x_strides: tl.tuple,
-    block_size: int, HEADS: constexpr, SIZE: constexpr, HEAD_LANES: constexpr, LANES: constexpr,
+    block_size: int, last_slot: int, HEADS: constexpr, SIZE: constexpr, HEAD_LANES: constexpr, LANES: constexpr,
 ) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
-    slot = tl.load(slots + token).to(tl.int64)
+    slot = tl.minimum(tl.load(slots + token).to(tl.int64), last_slot)  # whatever a plugin made of it
     heads, lanes = tl.arange(0, HEAD_LANES)[:, None], tl.arange(0, LANES)
     wanted = (slot >= 0) & (heads < HEADS) & (lanes < SIZE)
     place = slot // block_size * cache_strides[0] + slot % block_size * cache_strides[2] + heads * cache_strides[1]

@@ -82,7 +82,8 @@ def attend(
 def write_cache(cache: Tensor, x: Tensor, slots: Tensor) -> None:
     tokens, heads, size = x.shape
     sizes = {"HEADS": heads, "SIZE": size, "HEAD_LANES": next_power_of_2(heads), "LANES": next_power_of_2(size)}
-    kernels.write_cache[(tokens,)](cache, x, slots, cache.stride(), x.stride(), cache.shape[2], **sizes)
+    block_size, last_slot = cache.shape[2], len(cache) * cache.shape[2] - 1
+    kernels.write_cache[(tokens,)](cache, x, slots, cache.stride(), x.stride(), block_size, last_slot, **sizes)
 
 
 def rotate(x: Tensor, positions: Tensor, table: Tensor, interleaved: bool) -> None:

@@ -12,7 +12,7 @@ typedef struct {
 } FinishProlog;
 
 KERNEL(finish_prolog, FinishProlog) {
-    const i64 rope = a->table.shape[1], rank = a->gain.shape[0], dtype = a->latent.dtype, block = a->cache.shape[2];
+    const i64 rope = a->table.shape[1], rank = a->gain.shape[0], dtype = a->latent.dtype;
     float *angles = scratch(2 * round_up(rank + rope, LANES)), *row = angles + round_up(rope, LANES);
     EACH_ROW(token, a->latent.shape[0]) {
         load_angles(angles, &a->table, integer(&a->positions, token, 0));
@@ -23,7 +23,7 @@ KERNEL(finish_prolog, FinishProlog) {
         }
         const i64 slot = integer(&a->slots, token, 0);
         if (slot < 0) continue;
-        char *entry = at(&a->cache, slot / block, 0, slot % block);
+        char *entry = in_slot(&a->cache, slot, 0);
         widen(row, at(&a->latent, token, 0, 0), dtype, rank);
         normalize_row(row, rank, &a->gain, a->eps, 0);
         narrow(entry, row, dtype, rank);

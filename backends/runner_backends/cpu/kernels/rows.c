@@ -65,11 +65,9 @@ typedef struct {
 } WriteCache;
 
 KERNEL(write_cache, WriteCache) {
-    const i64 block_size = a->cache.shape[2];
     EACH_ROW(token, a->x.shape[0]) {
         const i64 slot = integer(&a->slots, token, 0);
         for (i64 head = 0; slot >= 0 && head < a->x.shape[1]; head++)
-            memcpy(at(&a->cache, slot / block_size, head, slot % block_size), at(&a->x, token, head, 0),
-                   a->x.shape[2] * a->x.item);
+            memcpy(in_slot(&a->cache, slot, head), at(&a->x, token, head, 0), a->x.shape[2] * a->x.item);
     }
 }

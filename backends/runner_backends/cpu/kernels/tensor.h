@@ -20,7 +20,7 @@ INLINE i64 integer(const Tensor *t, i64 i, i64 j) {
     return t->dtype == INT32 ? *(const int32_t *)address : *(const i64 *)address;
 }
 
-/* An index that a plugin got wrong gives a wrong row, and never reads outside the table. */
+/* An index that a plugin got wrong gives a wrong row, never one outside the table. */
 INLINE i64 within(i64 index, i64 size) { return MAX(0, MIN(index, size - 1)); }
 
 INLINE float real(const Tensor *t, i64 i, i64 j) { return *(const float *)at(t, i, j, 0); }
@@ -73,5 +73,10 @@ INLINE void narrow(char *out, const float *source, i64 dtype, i64 count) {
 INLINE char *cached(const Tensor *cache, const Tensor *table, i64 sequence, i64 head, i64 position) {
     uint32_t size = cache->shape[2], index = (uint32_t)position / size;
     i64 block = integer(table, sequence, index);
-    return at(cache, MAX(block, 0), head, position - index * size);
+    return at(cache, within(block, cache->shape[0]), head, position - index * size);
+}
+
+/* For a slot that is not negative. */
+INLINE char *in_slot(const Tensor *cache, i64 slot, i64 head) {
+    return at(cache, within(slot / cache->shape[2], cache->shape[0]), head, slot % cache->shape[2]);
 }

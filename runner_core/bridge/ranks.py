@@ -66,6 +66,12 @@ def _transport(parallel: ParallelConfig) -> str:
     return "fake"
 
 
+def _leave_gloo(group: groups.GroupCoordinator) -> None:
+    """vLLM pairs each group with one on gloo, whatever the transport."""
+    dist.destroy_process_group(group.cpu_group)
+    group.cpu_group = dist.new_group(group.ranks, backend=group.torch_distributed_backend)
+
+
 def join_groups(config: VllmConfig, rank: int, local_rank: int, address: str) -> Ranks:
     parallel, config = config.parallel_config, config_for_groups(config)
     if current_platform.device_type != "cpu":
@@ -83,6 +89,8 @@ def join_groups(config: VllmConfig, rank: int, local_rank: int, address: str) ->
         )
 
     def ours(group: groups.GroupCoordinator) -> Group:
+        if group.torch_distributed_backend == "fake":
+            _leave_gloo(group)
         if group.world_size == 1:  # a handle would keep the group's threads alive after an in-process engine has ended
             return Group()
         if not isinstance(group.device_communicator, ReplayableCommunicator):  # vLLM's own, on CUDA

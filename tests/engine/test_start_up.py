@@ -2,10 +2,13 @@
 
 import ctypes
 import mmap
+from pathlib import Path
 
 import pytest
+import torch
 from transformers import BertConfig, Mamba2Config
 from vllm import LLM, AsyncEngineArgs
+from vllm.distributed import get_tp_group
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 import runner_core
@@ -134,3 +137,15 @@ def test_the_cache_gets_what_a_share_of_memory_leaves():
     assert min(memory[key] for key in ("weights", "graphs", "activations", "logits")) > 0
     taken = sum(memory.values()) - memory["weight_copies"]  # which are among the weights
     assert 0 <= total * 0.01 - taken < 2 * 16 * 2 * 32 * 4  # less than a block
+
+
+def test_a_lone_rank_keeps_one_polling_thread_and_its_groups_still_answer():
+    def polling():
+        return sum(path.read_text().startswith("gloo_tcp_loop") for path in Path("/proc/self/task").glob("*/comm"))
+
+    before = polling()
+    with engine(tiny("llama")):
+        assert polling() <= before + 1
+        gathered = [None]
+        torch.distributed.all_gather_object(gathered, {"own": 7}, get_tp_group().cpu_group)
+        assert gathered == [{"own": 7}]

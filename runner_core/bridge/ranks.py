@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from datetime import timedelta
 from importlib import import_module
 from importlib.metadata import version
-from typing import Any
+from typing import Any, cast
 
 import psutil
 import torch
@@ -69,7 +69,7 @@ def _transport(parallel: ParallelConfig) -> str:
 def _leave_gloo(group: groups.GroupCoordinator) -> None:
     """vLLM pairs each group with one on gloo, whatever the transport."""
     dist.destroy_process_group(group.cpu_group)
-    group.cpu_group = dist.new_group(group.ranks, backend=group.torch_distributed_backend)
+    group.cpu_group = cast(dist.ProcessGroup, dist.new_group(group.ranks, backend=group.torch_distributed_backend))
 
 
 def join_groups(config: VllmConfig, rank: int, local_rank: int, address: str) -> Ranks:

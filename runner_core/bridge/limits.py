@@ -1,7 +1,6 @@
 """Models and engine flags that are refused at start-up."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
 from vllm.config import CompilationMode, VllmConfig
 from vllm.platforms import current_platform
@@ -9,6 +8,7 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from runner_core.bridge.activation import how_to_choose
 from runner_core.bridge.layout import impossible_sizes, unsupported_parallelism
+from runner_core.bridge.model_limits import unsupported_model
 from runner_core.bridge.platform import HostPlatform
 from runner_core.bridge.speculation import unsupported_speculation
 from runner_strategies import Refusal
@@ -22,14 +22,7 @@ def unsupported(config: VllmConfig) -> Iterator[str]:
     model, cache = config.model_config, config.cache_config
     offload, mode = config.offload_config, config.compilation_config.mode
     features = {
-        f"the encoder-decoder model {model.architecture}": model.is_encoder_decoder,
-        f"the multimodal model {model.architecture}": model.is_multimodal_model or model.uses_mrope,
-        f"pooling with {model.architecture}": model.runner_type == "pooling",
-        f"the Mamba-style model {model.architecture}": model.is_hybrid or model.is_attention_free,
-        f"the diffusion model {model.architecture}": model.is_diffusion,
-        f"{model.quantization} quantisation": model.quantization not in (None, "fp8", "compressed-tensors"),
-        "quantising while loading (--quantization-config)": model.quantization_config,
-        "ModelSlim checkpoints": any(Path(model.model).glob("quant_model_description*.json")),
+        **unsupported_model(model),
         "LoRA (--enable-lora)": config.lora_config,
         "prompt embeddings (--enable-prompt-embeds)": model.enable_prompt_embeds,
         "custom logits processors (--logits-processors)": model.logits_processors,

@@ -1,4 +1,4 @@
-"""Which vLLM this release was tested with. Imports none of it, since another may not import as we expect."""
+"""Which versions of vLLM this release was tested with. Imports none of it, since another may not import as we expect."""
 
 import warnings
 from functools import cache
@@ -6,17 +6,21 @@ from importlib import import_module
 from importlib.metadata import PackageNotFoundError, version
 from types import ModuleType
 
-TESTED_VLLM = "0.35"
+TESTED_VLLM = "0.35", "0.36"
+
+
+def installed_vllm() -> str:
+    """Its major and minor number."""
+    return ".".join(version("vllm").split(".")[:2])
 
 
 def untested_vllm() -> str | None:
     """What to tell the user, if anything."""
-    advice = f"runner-core is tested with vLLM {TESTED_VLLM} only; install 'vllm=={TESTED_VLLM}.*'"
+    advice = f"runner-core is tested with vLLM {' and '.join(TESTED_VLLM)} only; install 'vllm=={TESTED_VLLM[-1]}.*'"
     try:
-        installed = version("vllm")
+        return None if installed_vllm() in TESTED_VLLM else f"vLLM {version('vllm')} is installed. {advice}"
     except PackageNotFoundError:
         return f"vLLM is not installed. {advice}"
-    return None if installed.split(".")[:2] == TESTED_VLLM.split(".") else f"vLLM {installed} is installed. {advice}"
 
 
 @cache

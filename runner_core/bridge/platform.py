@@ -90,7 +90,7 @@ class HostPlatform(Platform):
 
         if vllm_config.parallel_config.worker_cls in ("auto", WORKER):
             restore_target_length(vllm_config)
-        if vllm_config.compilation_config.mode is None:
+        if not vllm_config.compilation_config.mode:  # not set; any other is refused later
             vllm_config.compilation_config.mode = CompilationMode.NONE
         vllm_config.compilation_config.cudagraph_mode = CUDAGraphMode.NONE
 

@@ -7,23 +7,16 @@ again as output, so that stop strings, parsers and usage see the whole answer.
 
 from typing import Any
 
-import numpy as np
 from vllm.config import VllmConfig
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
-from vllm.v1.outputs import LogprobsLists, ModelRunnerOutput
+from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
+from runner_core.bridge.compat import append_output, prepend_tokens
 from runner_core.bridge.corrections import Corrected
 from runner_core.handback import HANDED_BACK, RESUME, RESUMED_COUNT
-
-
-def _placeholders_before(logprobs: LogprobsLists, tokens: list[int]) -> LogprobsLists:
-    """The front end wants a row for every token. The client has had the real ones, and the proxy drops these."""
-    ids, values, ranks = (np.pad(array, [(len(tokens), 0)] + [(0, 0)] * (array.ndim - 1)) for array in logprobs[:3])
-    ids[: len(tokens)] = np.array(tokens)[:, None]
-    return LogprobsLists(ids, values, ranks)
 
 
 class Companion(Corrected):
@@ -94,13 +87,12 @@ class Companion(Corrected):
         self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
     ) -> dict[int, EngineCoreOutputs]:
         by_client = super().update_from_output(scheduler_output, model_runner_output)
-        for output in (output for outputs in by_client.values() for output in outputs.outputs if self._unreported):
-            if output.new_token_ids and (tokens := self._unreported.pop(output.request_id, None)):
-                output.new_token_ids = tokens + output.new_token_ids
-                if output.new_logprobs is not None:
-                    output.new_logprobs = _placeholders_before(output.new_logprobs, tokens)
+        for outputs in by_client.values() if self._unreported else ():
+            for index, output in enumerate(outputs.outputs):
+                if output.new_token_ids and (tokens := self._unreported.pop(output.request_id, None)):
+                    prepend_tokens(outputs, index, tokens)  # the client has had their logprobs already
         for client, ending in self._endings:
-            by_client.setdefault(client, EngineCoreOutputs()).outputs.append(ending)
+            append_output(by_client.setdefault(client, EngineCoreOutputs()), ending)
         self._endings.clear()
         return by_client
 

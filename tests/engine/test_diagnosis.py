@@ -31,7 +31,9 @@ def test_an_error_names_the_plugin_and_the_hook(plugin, message):
 def test_an_untested_vllm_gets_a_plain_message(monkeypatch):
     assert versions.untested_vllm() is None
     monkeypatch.setattr(versions, "version", lambda _: "0.350.1")
-    with pytest.warns(UserWarning, match="vLLM 0.350.1 is installed. runner-core is tested with vLLM 0.35 only"):
+    with pytest.warns(
+        UserWarning, match="vLLM 0.350.1 is installed. runner-core is tested with vLLM 0.35 and 0.36 only"
+    ):
         versions.import_bridge.__wrapped__("worker")
     with pytest.raises(RuntimeError, match=r"vLLM 0\.350\.1 is installed.*No module named"):
         versions.import_bridge("one_that_this_vllm_breaks")

@@ -5,6 +5,7 @@ from vllm.config import KVTransferConfig
 from vllm.sampling_params import StructuredOutputsParams
 
 from runner_core import SCHEDULER
+from runner_core.bridge.compat import IS_0_35
 from runner_core.handback import HANDED_BACK, RESUME
 from support.checkpoints import tiny, with_tokenizer
 from support.drafters import assert_drafts_match, record_drafts, served
@@ -91,7 +92,7 @@ def test_a_failed_load_gives_the_right_answer_or_fails_that_request(policy, over
         assert hurt.outputs[0].finish_reason == "error"
         return
     assert_matches(pair.oracle, [hurt])
-    assert events.count("rewound") == 2
+    assert events.count("rewound" if IS_0_35 else "preempted") == 2
     with engine(pair.target) as e:
         assert e.tokens(JOINING[1:], greedy(presence_penalty=-2.0)) == [list(penalised.outputs[0].token_ids)]
 
@@ -155,6 +156,18 @@ class TestCompanion:
         assert (list(resumed.token_ids), resumed.text) == (list(whole.token_ids), whole.text)
         assert resumed.finish_reason == whole.finish_reason
         assert e.stats["steps"] - steps <= len(whole.token_ids) - 9 + 1
+
+    def test_a_resumed_request_leaves_every_logprob_in_its_place(self, e):
+        whole = e.generate(prompts(20), greedy(12))[0].outputs[0]
+        resuming = {"extra_args": {RESUME: list(whole.token_ids[:5])}}
+        params = [greedy(), greedy(logprobs=None, **resuming), greedy(**resuming), greedy()]
+        before, plain, resumed, after = e.generate([*prompts(4, seed=1), *prompts(20) * 2, *prompts(5, seed=2)], params)
+        assert_matches(tiny("llama"), [before, after])
+        assert list(plain.outputs[0].token_ids) == list(resumed.outputs[0].token_ids) == list(whole.token_ids)
+        for token, ours, theirs in list(zip(whole.token_ids, resumed.outputs[0].logprobs, whole.logprobs, strict=True))[
+            5:
+        ]:
+            assert ours[token].logprob == pytest.approx(theirs[token].logprob, abs=1e-4)
 
     @pytest.mark.parametrize("tokens", [[10**6], [-1], ["a"], "abc", [5] * 12, [5] * 999])
     def test_bad_resume_tokens_fail_that_request(self, e, tokens):

@@ -3,7 +3,7 @@
 from typing import Any, ClassVar
 
 import torch
-from vllm.v1.attention.backend import AttentionBackend, AttentionImpl
+from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionMetadataBuilder
 
 
 class PendingAttention(AttentionImpl[Any]):
@@ -52,5 +52,6 @@ class PendingAttentionBackend(AttentionBackend):
         return PendingAttention
 
     @staticmethod
-    def get_builder_cls() -> None:
-        """Plugins build the metadata."""
+    def get_builder_cls() -> type:
+        """Plugins build the metadata. Some of vLLM's layers subclass this, and must get as far as their refusal."""
+        return AttentionMetadataBuilder

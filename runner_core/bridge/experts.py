@@ -1,5 +1,7 @@
 """vLLM's mixture-of-experts layer, on the backend."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
@@ -8,14 +10,15 @@ from runner_core.bridge.operands import VllmLoader
 from runner_graph import all_gather, all_reduce, reduce_scatter
 from runner_strategies import Group, Ranks, Refusal, Routing
 
+RUNNERS = ("MoERunner", "TransformersMoERunner")
 TOP_K_ROUTERS = ("FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter")
 
 
 def _refuse_unsupported(layer: MoERunner) -> None:
-    routed = layer.routed_experts
+    routed, router = layer.routed_experts, type(layer.router).__name__
     unsupported = {
-        type(layer).__name__: type(layer) is not MoERunner,
-        type(layer.router).__name__: type(layer.router).__name__ not in TOP_K_ROUTERS,
+        type(layer).__name__: type(layer).__name__ not in RUNNERS,
+        router: router not in (*TOP_K_ROUTERS, "CustomRoutingRouter"),
         f"{routed.scoring_func} scoring": routed.scoring_func not in ("softmax", "sigmoid"),
         f"the activation {routed.activation.value}": routed.activation.value != "silu" or routed.swiglu_limit,
         "biases": layer.moe_config.has_bias,
@@ -25,6 +28,15 @@ def _refuse_unsupported(layer: MoERunner) -> None:
     }
     if found := [name for name, asked in unsupported.items() if asked]:
         raise Refusal(f"the experts of {layer.layer_name} use {', '.join(found)}, which runner-core does not support")
+
+
+def backend_experts(
+    layer: MoERunner, loader: VllmLoader, ranks: Ranks, gate: nn.Module | None, shared: nn.Module | None
+) -> "BackendExperts":
+    if type(layer).__name__ == "TransformersMoERunner":
+        return PreroutedExperts(layer, loader, ranks, gate, shared)
+    kind = BackendExperts if type(layer.router).__name__ in TOP_K_ROUTERS else CustomRoutedExperts
+    return kind(layer, loader, ranks, gate, shared)
 
 
 class BackendExperts(nn.Module):
@@ -55,28 +67,58 @@ class BackendExperts(nn.Module):
             scale=routed.routed_scaling_factor * layer.routed_scaling_factor * self.output_scale,
             local_ids=routed.expert_map,
         )
-        config = layer.moe_config
+        self.moe_config = config = layer.moe_config  # vLLM's transformers backend reads it here
         # With sequence parallelism, tensor ranks have tokens of their own too, and whole shared experts.
         with_own_tokens = [ranks.experts] if config.is_sequence_parallel else [ranks.prefill_context, ranks.data]
         self.token_groups = [group for group in with_own_tokens if group.size > 1]
         self.sum_group = Group() if config.is_sequence_parallel or config.skip_final_all_reduce else ranks.tensor
 
     def forward(self, hidden_states: Tensor, router_logits: Tensor) -> Tensor:
-        shared = None if self.shared is None else self.shared(hidden_states)
+        everyones = self._gathered(hidden_states)
+        logits = self.gate(everyones, dtype=torch.float32) if self.gate else self._gathered(router_logits).float()
+        return self._mix(hidden_states, everyones, *self.backend.route(logits, self.routing))
+
+    def _gathered(self, rows: Tensor) -> Tensor:
+        for group in self.token_groups:
+            rows = all_gather(rows, group).flatten(0, 1)
+        return rows
+
+    def _mix(self, own: Tensor, everyones: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
+        """The result for this rank's tokens. `weights` and `ids` are those of every rank's."""
+        shared = None if self.shared is None else self.shared(own)
         if shared is not None and self.output_scale != 1:
             shared *= self.output_scale
-        if not self.token_groups:
-            return all_reduce(self._routed(hidden_states, router_logits, shared), self.sum_group)
-        for group in self.token_groups:
-            hidden_states = all_gather(hidden_states, group).flatten(0, 1)
-            if self.gate is None:
-                router_logits = all_gather(router_logits, group).flatten(0, 1)
-        out = self._routed(hidden_states, router_logits, None)
+        fused = None if self.token_groups else shared
+        out = self.backend.experts(everyones, weights, ids, self.gate_up, self.down, fused)
         for group in reversed(self.token_groups):
             out = reduce_scatter(out.unflatten(0, (group.size, -1)), group)
-        return all_reduce(out if shared is None else out.add_(shared), self.sum_group)
+        return all_reduce(out if shared is fused else out.add_(shared), self.sum_group)
 
-    def _routed(self, x: Tensor, router_logits: Tensor, shared: Tensor | None) -> Tensor:
-        logits = router_logits.float() if self.gate is None else self.gate(x, dtype=torch.float32)
-        weights, ids = self.backend.route(logits, self.routing)
-        return self.backend.experts(x, weights, ids, self.gate_up, self.down, shared)
+    def _mix_chosen(self, own: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
+        """For experts that the model's own code has chosen for this rank's tokens."""
+        weights, ids = self._gathered(weights.float().contiguous()), self._gathered(ids.long().contiguous())
+        if (local_ids := self.routing.local_ids) is not None:
+            ids = local_ids[ids].long()
+        return self._mix(own, self._gathered(own), weights, ids)
+
+
+class CustomRoutedExperts(BackendExperts):
+    """The model brings a routing function, which runs as plain torch."""
+
+    def __init__(self, layer: Any, *rest: Any) -> None:
+        super().__init__(layer, *rest)
+        self.route = layer.router.custom_routing_function
+        self.routed_scale = layer.routed_scaling_factor * self.output_scale
+
+    def forward(self, hidden_states: Tensor, router_logits: Tensor) -> Tensor:
+        logits = self.gate(hidden_states, dtype=torch.float32) if self.gate else router_logits
+        how = {"topk": self.routing.top_k, "renormalize": self.routing.renormalize}
+        weights, ids = self.route(hidden_states=hidden_states, gating_output=logits, **how)
+        return self._mix_chosen(hidden_states, weights * self.routed_scale, ids)
+
+
+class PreroutedExperts(BackendExperts):
+    """Called as transformers calls its experts, after its own router has run."""
+
+    def forward(self, hidden_states: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:  # type: ignore[override]
+        return self._mix_chosen(hidden_states, topk_weights, topk_ids)

@@ -9,26 +9,22 @@ from typing import Any
 import torch
 from attrs import define, frozen
 from torch import Tensor, nn
-from vllm.config import ModelConfig, VllmConfig
+from vllm.config import VllmConfig
 from vllm.distributed.parallel_state import single_pp_stage
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
-from vllm.model_executor.models import ModelRegistry
-from vllm.model_executor.models.llama import LlamaForCausalLM
 
 from runner_core.blame import blamed
 from runner_core.bridge import quantization
 from runner_core.bridge.checkpoint import load_marked, refuse_missing
 from runner_core.bridge.layout import config_for_layers
+from runner_core.bridge.model_classes import Load, load_with_right_class, temporary_registrations
 from runner_core.bridge.mover import LayerMover
 from runner_core.bridge.operands import VllmLoader
 from runner_core.bridge.stages import Stage
 from runner_core.packing import distinct_bytes
 from runner_core.selection import Selection
 from runner_strategies import CacheLayer, DraftModule, ModelInputs, ModelOutput, Refusal
-
-# vLLM would run these through transformers' code, whose rope and residual adds are not layers that we can move.
-LLAMA_SHAPED = {"LlamaForCausalLM": {}, "Qwen2ForCausalLM": {"qkv_bias": True}}
 
 
 @define(eq=False)
@@ -75,22 +71,11 @@ class Models:
     copy_bytes: int  # of those, what the checkpoints do not have: second layouts and padding
 
 
-Load = Callable[..., nn.Module]  # (config, model's config, prefix) -> vLLM's model
-
-
 def _adapter(selection: Selection, name: str | None, function: str) -> Callable[..., Any] | None:
     if name is None or (path := selection.plugins.get(name, selection.backend).vllm_adapter) is None:
         return None
     found = getattr(blamed(name, "its vllm_adapter", import_module, path), function, None)
     return found and partial(blamed, name, function, found)
-
-
-def _load(load: Load, config: VllmConfig, model: ModelConfig, prefix: str = "") -> nn.Module:
-    architecture = model.architectures[0]
-    if architecture in LLAMA_SHAPED and model.model_impl != "transformers":
-        model.hf_config.update(LLAMA_SHAPED[architecture])
-        ModelRegistry.register_model(architecture, LlamaForCausalLM)
-    return load(config, model, prefix)
 
 
 def _bytes_read_in_a_step(module: nn.Module) -> int:
@@ -102,18 +87,19 @@ def _bytes_read_in_a_step(module: nn.Module) -> int:
     )
 
 
+@temporary_registrations()
 def load_models(config: VllmConfig, selection: Selection, load: Load = load_marked) -> Models:
     quantization.register()
     config = config_for_layers(config, selection.profile.experts.shared)
     for name in (selection.backend_name, *selection.plugins):
         if register := _adapter(selection, name, "register"):
             register(config=config, backend=selection.backend)
-    module = _load(load, config, config.model_config)
+    module = load_with_right_class(load, config, config.model_config)
     refuse_missing(module, config.model_config.model)
     target = VllmModel(
         module, config, selection.attention, _bytes_read_in_a_step(module), selection.engine.max_model_len
     )
-    draft = _load_draft(config, selection, target, partial(_load, load))
+    draft = _load_draft(config, selection, target, partial(load_with_right_class, load))
     if (pipeline := selection.ranks.pipeline).size > 1:
         target.stage = Stage(module, pipeline, selection.engine.model.dtype, selection.backend.device)
         target.hidden_input = target.stage.hidden_input

@@ -18,7 +18,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     VocabParallelEmbedding,
 )
 
-from runner_core.bridge.experts import BackendExperts
+from runner_core.bridge.experts import backend_experts
 from runner_core.bridge.layers import (
     BackendActivation,
     BackendLinear,
@@ -98,7 +98,7 @@ class LayerMover:
             cast(Any, layer).head_dtype = None  # the head's own method gives float32
         elif isinstance(layer, MoERunner):
             shared = layer.shared_experts and self._moved(layer.shared_experts._layer)
-            return BackendExperts(layer, self._loader, self._ranks, layer.gate and self._linear(layer.gate), shared)
+            return backend_experts(layer, self._loader, self._ranks, layer.gate and self._linear(layer.gate), shared)
         elif type(layer) is nn.Linear:
             return self._linear(layer)
         elif is_plain_norm(layer):

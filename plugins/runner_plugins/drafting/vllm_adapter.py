@@ -20,9 +20,14 @@ from runner_plugins.drafting.stages import LayerTaps
 from runner_strategies import DraftModule, Refusal
 
 
+def _is_missing(layer: nn.Module) -> bool:
+    """The bridge notes on a layer which of its tensors the checkpoint lacks."""
+    return bool(getattr(layer, "missing_tensors", None))
+
+
 def _share_with_mtp(head: Any, target: Any) -> None:
-    own, theirs = head.model.embed_tokens.weight, target.model.embed_tokens.weight
-    if own.is_meta or own[0].isnan().any() or torch.equal(own, theirs):  # absent from the checkpoint, or a second copy
+    own, theirs = head.model.embed_tokens, target.model.embed_tokens
+    if own.weight.is_meta or _is_missing(own) or torch.equal(own.weight, theirs.weight):
         head.model.embed_tokens = target.model.embed_tokens
     for layer in head.model.layers.values():
         layer.shared_head.head = target.lm_head
@@ -47,12 +52,10 @@ def _lend_embedding(head: Any, target: Any, config: VllmConfig) -> None:
     own = head.model.embed_tokens
     if isinstance(target.model.embed_tokens, PPMissingLayer):
         target.model.embed_tokens = own
-        if (
-            isinstance(loader := get_model_loader(config.load_config), DefaultModelLoader)
-            and own.weight[0].isnan().any()
-        ):
+        if _is_missing(own) and isinstance(loader := get_model_loader(config.load_config), DefaultModelLoader):
             weights = loader.get_all_weights(config.model_config, target)
             own.weight_loader(own.weight, next(value for name, value in weights if name == "model.embed_tokens.weight"))
+            own.missing_tensors.clear()
 
 
 def load_draft(

@@ -1,0 +1,99 @@
+"""Where vLLM's own model classes read config.json differently from transformers, whose reading counts.
+
+The tables come from comparing the two on every family that both have, one changed key at a time.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+from transformers import CONFIG_MAPPING
+from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.models.utils import extract_layer_index
+
+# By model type: keys that vLLM's class ignores or rejects, each with the value for which the class is right.
+ASSUMED: dict[str, dict[str, Any]] = {
+    "cohere": {"attention_bias": False, "tie_word_embeddings": True},
+    "cohere2": {"attention_bias": False, "tie_word_embeddings": True},
+    "ernie4_5_moe": {"use_bias": False},
+    "gemma2": {"tie_word_embeddings": True},
+    "gpt2": {"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False, "reorder_and_upcast_attn": False},
+    "granitemoe": {"attention_bias": False},
+    "granitemoeshared": {"attention_bias": False},
+    "qwen3": {"attention_bias": False},
+    "qwen3_moe": {"attention_bias": False},
+}
+# A key that vLLM's class needs. Published checkpoints have it, but transformers does not write it.
+NEEDED = {
+    "afmoe": "score_func",
+    "glm4_moe": "head_dim",
+    "hy_v3": "first_k_dense_replace",
+    "mimo_v2_flash": "hybrid_layer_pattern",
+    "minimax_m2": "rotary_dim",
+}
+# These rotate part of each head in both libraries. Most other families do so only in vLLM.
+PARTIAL_ROPE = ("glm4", "glm4_moe", "minimax_m2", "nemotron")
+# These look their activation up by its name. Other classes have their family's usual one built in.
+ANY_ACTIVATION = ("nemotron",)
+ACTIVATION_KEYS = ("hidden_act", "hidden_activation")
+SIGMOID_ROUTED = ("deepseek_v3", "deepseek_v32", "glm_moe_dsa", "glm4_moe_lite")
+
+
+def is_from_transformers(config: Any) -> bool:
+    """Otherwise the family is vLLM's own or remote code, and there is nothing to compare its class with."""
+    return config.model_type in CONFIG_MAPPING and type(config) is CONFIG_MAPPING[config.model_type]
+
+
+def rope_settings(config: Any) -> list[dict[str, Any]]:
+    """One for the whole model, or one for each type of layer."""
+    settings = getattr(config, "rope_parameters", None) or {}
+    return [own for own in settings.values() if isinstance(own, dict)] or [settings]
+
+
+def ignored_keys(config: Any) -> Iterator[str]:
+    """The settings of this config that vLLM's own class would get wrong."""
+    family = config.model_type
+    assumed = ASSUMED.get(family, {})
+    if family not in ANY_ACTIVATION:
+        assumed = assumed | {key: usual for key in ACTIVATION_KEYS if (usual := getattr(type(config), key, None))}
+    for key, value in assumed.items():
+        if (found := getattr(config, key, value)) != value:
+            yield f"{key}={found}"
+    if family in NEEDED and not hasattr(config, NEEDED[family]):
+        yield f"no {NEEDED[family]}"
+    for rope in rope_settings(config):
+        if (share := rope.get("partial_rotary_factor", 1)) != 1 and family not in PARTIAL_ROPE:
+            yield f"partial_rotary_factor={share}"
+    # In vLLM such a model has rope in every layer, and in transformers in none.
+    if family in ("exaone4", "exaone_moe") and config.sliding_window and "sliding_attention" not in config.layer_types:
+        yield "a sliding_window that none of its layer_types uses"
+
+
+def keys_for_vllm(config: Any) -> dict[str, Any]:
+    """Settings that make vLLM's own class compute what transformers does."""
+    family, rope = config.model_type, rope_settings(config)[0]
+    if family in ("llama", "qwen2"):  # vLLM's Llama class also reads keys of other families
+        bias = family == "llama" and config.attention_bias
+        keys = {"attention_bias": bias, "qkv_bias": bias or family == "qwen2", "bias": False, "logit_scale": 1.0}
+        return keys | ({"layer_types": None} if family == "llama" else {"mlp_bias": False})
+    if family == "ministral3" and (beta := rope.get("llama_4_scaling_beta")):
+        length = rope["original_max_position_embeddings"]
+        return {"llama_4_scaling": {"beta": beta, "original_max_position_embeddings": length}}
+    if family == "deepseek_v2" and config.topk_method == "greedy":
+        return {"n_group": 1, "topk_group": 1}
+    if family in SIGMOID_ROUTED:
+        implied = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+        return {key: getattr(config, key, value) for key, value in implied.items()}
+    if family == "llama4_text":  # a longer context than one chunk is refused
+        return {"attention_chunk_size": None}
+    return {}
+
+
+def set_windows(model: nn.Module, config: Any) -> None:
+    """Gives each sliding layer the config's window. Qwen3's class passes none, and Cohere's adds a token."""
+    kinds = getattr(config, "layer_types", None) or ()
+    if "sliding_attention" not in kinds or not getattr(config, "sliding_window", None):
+        return
+    for layer in model.modules():
+        if isinstance(layer, Attention) and kinds[extract_layer_index(layer.layer_name)] == "sliding_attention":
+            layer.sliding_window = config.sliding_window

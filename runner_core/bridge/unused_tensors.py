@@ -1,0 +1,110 @@
+"""Noticing the tensors of a checkpoint that nothing loads. vLLM skips an unexpected bias without a word."""
+
+import re
+from collections.abc import Iterator, Sequence
+from copy import deepcopy
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.weak import WeakIdKeyDictionary
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
+from vllm.config import ModelConfig, VllmConfig
+from vllm.distributed import get_pp_group
+from vllm.distributed.utils import get_pp_indices
+from vllm.logger import init_logger
+
+from runner_strategies import Refusal
+
+logger = init_logger("vllm.runner_core")
+NamedTensors = Iterator[tuple[str, Tensor]]
+
+LISTED = 5
+# Rope tables, GPT-2's masks, the inverse of Eagle 3's vocabulary map, and scales for what we do not quantise.
+NOT_NEEDED = re.compile(r"inv_freq|_cached$|attn\.(masked_)?bias$|^t2d$|\b(input|[qkv])_(scale|zero_point)$")
+LAYER = re.compile(r"(?:^|\.)(?:layers|h)\.(\d+)\.")
+EXPERT = re.compile(r"(?<=experts\.)\d+")
+READS_WITHOUT_A_RESULT = ("__setitem__", "__set__", "item", "tolist")
+
+
+def listed(names: Sequence[str]) -> str:
+    more = f" and {len(names) - LISTED} more" if len(names) > LISTED else ""
+    return ", ".join(names[:LISTED]) + more
+
+
+class TensorUse(TorchFunctionMode):
+    """While it is entered, follows each watched tensor through its views, until something reads its values."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.current: str | None = None  # the tensor that is being loaded
+        self._seen: list[str] = []
+        self._used: set[str] = set()
+        self._names = WeakIdKeyDictionary()
+
+    def watch(self, tensors: NamedTensors) -> NamedTensors:
+        for name, tensor in tensors:
+            self._seen.append(name)
+            self.current = self._names[tensor] = name
+            yield name, tensor
+            self.current = None
+
+    def unused(self) -> list[str]:
+        """A rank may hold only some experts, so a tensor counts as used if that of another expert is."""
+        used = {EXPERT.sub("", name) for name in self._used}
+        return [name for name in self._seen if EXPERT.sub("", name) not in used]
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        for source in _tensors((args, kwargs)):
+            if (name := self._names.get(source)) is None:
+                continue
+            if func.__name__ in READS_WITHOUT_A_RESULT:
+                self._used.add(name)
+            for made in _tensors(result):
+                if torch._C._is_alias_of(made, source):
+                    self._names[made] = name
+                else:
+                    self._used.add(name)
+        return result
+
+
+def _tensors(values: Any) -> list[Tensor]:
+    return [value for value in tree_leaves(values) if isinstance(value, Tensor)]
+
+
+def _is_for_this_module(name: str, model: ModelConfig, config: VllmConfig) -> bool:
+    """A checkpoint also holds the layers of other pipeline stages, and a target's beside its MTP head's."""
+    target, stages = config.model_config, get_pp_group()
+    layer = int(found[1]) if (found := LAYER.search(name)) else None
+    count = target.get_total_num_hidden_layers()
+    mtp_layers = range(count, count + (getattr(target.hf_text_config, "num_nextn_predict_layers", 0) or 0))
+    if model.runner_type == "draft":
+        return model.model != target.model or layer == count
+    if stages.world_size > 1:
+        return layer in range(*get_pp_indices(count, stages.rank_in_group, stages.world_size))
+    return layer not in mtp_layers and not name.startswith(("mtp", "model.mtp"))
+
+
+def _parameters_in_transformers(model: ModelConfig) -> set[str]:
+    if type(model.hf_config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return set()
+    with torch.device("meta"):
+        return set(dict(AutoModelForCausalLM.from_config(deepcopy(model.hf_config)).named_parameters()))
+
+
+def report_unused(use: TensorUse, model: ModelConfig, config: VllmConfig) -> None:
+    """Refuses where transformers would compute with such a tensor, and warns of any other."""
+    unused = [name for name in use.unused() if not NOT_NEEDED.search(name) and _is_for_this_module(name, model, config)]
+    if getattr(model.hf_config, "tie_word_embeddings", False):
+        unused = [name for name in unused if name != "lm_head.weight"]
+    if not unused:
+        return
+    # Only a target's mistakes reach the answers.
+    if model.runner_type != "draft" and (needed := sorted(_parameters_in_transformers(model).intersection(unused))):
+        raise Refusal(f"vLLM's class for {model.architecture} would drop {listed(needed)} of {model.model}")
+    logger.warning(
+        "The model has no place for these tensors of %s, so they are unused: %s", model.model, listed(unused)
+    )

@@ -13,45 +13,45 @@ import aiohttp
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from runner_core.proxy.exchange import Exchange, checked, needs_one_server
+from runner_core.proxy import probe
+from runner_core.proxy.body import checked, needs_one_server
+from runner_core.proxy.errors import Json, RequestError
+from runner_core.proxy.exchange import Exchange
+from runner_core.proxy.passthrough import holder_of, pass_through
 from runner_core.proxy.relay import Relay
-from runner_core.proxy.upstream import Json, Pool, RequestError, Server, ServerError, Upstream
+from runner_core.proxy.reply import ClientLeftError, Reply
+from runner_core.proxy.upstream import Pool, Server, Upstream
 
 logger = logging.getLogger(__name__)
 
-TIMEOUT = aiohttp.ClientTimeout(sock_connect=10, sock_read=600)
 WARM_UP_SECONDS = 120
-STREAM = web.RequestKey("stream", web.StreamResponse)
-
-
-async def _write(request: web.Request, data: bytes, content_type: str = "text/event-stream") -> None:
-    """The response starts with its first data, so that an early error can still have its own status."""
-    if STREAM not in request:
-        request[STREAM] = web.StreamResponse(headers={"Content-Type": content_type, "Cache-Control": "no-cache"})
-        await request[STREAM].prepare(request)
-    await request[STREAM].write(data)
-
-
-async def _send_event(request: web.Request, event: Json) -> None:
-    await _write(request, f"data: {json.dumps(event)}\n\n".encode())
+REPLY = web.RequestKey("reply", Reply)
+RELAYED = ("/v1/completions", "/v1/chat/completions")
+# A prefill server answers these alone. Those that generate give no token ids, so a hand-back could not be resumed.
+PASSED_THROUGH = (
+    *("/v1/responses", "/v1/messages", "/v1/chat/completions/batch"),
+    *("/v1/messages/count_tokens", "/tokenize", "/detokenize"),
+)
 
 
 @web.middleware
-async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
+async def _report_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+    reply = request[REPLY] = Reply(request)
+    with suppress(ClientLeftError, ConnectionResetError):
+        try:
+            return await handler(request)
+        except web.HTTPException as error:
+            return await reply.fail(RequestError(error.status, error.text or error.reason))
+        except RequestError as error:
+            return await reply.fail(error)
+    return reply.stream if reply.stream.prepared else web.Response(status=499)
+
+
+async def _read_body(request: web.Request) -> Json:
     try:
-        return await handler(request)
-    except web.HTTPException as error:
-        failure = RequestError(error.status, error.text or error.reason)
-    except ServerError as error:
-        failure = RequestError(503, str(error))
-    except RequestError as error:
-        failure = error
-    except ConnectionResetError:  # the client left
-        return request.get(STREAM) or web.Response(status=499)
-    if STREAM not in request:
-        return web.json_response(failure.body, status=failure.status)
-    await _send_event(request, failure.body)
-    return request[STREAM]
+        return checked(json.loads(await request.read()))
+    except (ValueError, RecursionError) as error:
+        raise RequestError(400, f"the request is not valid JSON: {error}") from error
 
 
 class Proxy:
@@ -60,19 +60,31 @@ class Proxy:
         self._decode = Pool("decode", decode)
 
     def app(self, max_body_bytes: int) -> web.Application:
-        app = web.Application(client_max_size=max_body_bytes, middlewares=[_errors_as_json])
-        app.add_routes([web.post(path, self._generate) for path in ("/v1/completions", "/v1/chat/completions")])
-        app.add_routes([web.get("/v1/models", self._models), web.get("/health", self._health)])
+        app = web.Application(client_max_size=max_body_bytes, middlewares=[_report_errors])
+        app.add_routes([web.post(path, self._generate) for path in RELAYED])
+        app.add_routes([web.post(path, self._pass_through) for path in PASSED_THROUGH])
+        app.add_routes([web.get("/v1/responses/{id}", self._stored, allow_head=False)])
+        app.add_routes([web.post("/v1/responses/{id}/cancel", self._stored)])
+        app.add_routes([web.get(path, self._describe) for path in ("/v1/models", "/version", "/tokenizer_info")])
+        app.add_routes([web.get(path, self._health) for path in ("/health", "/ping", "/health_generate")])
+        for resource in app.router.resources():
+            if isinstance(resource, web.Resource):
+                resource.add_route("OPTIONS", self._describe)  # a browser asks before a cross-origin request
         app.cleanup_ctx.append(self._connections)
         return app
 
     async def _connections(self, _: web.Application) -> AsyncIterator[None]:
         connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)  # shorter than vLLM's, which would race us
-        jar = aiohttp.DummyCookieJar()
-        async with aiohttp.ClientSession(connector=connector, timeout=TIMEOUT, cookie_jar=jar) as self._session:
-            for pair in product(self._prefill.servers, self._decode.servers):
-                await self._warm_up(*pair)
-            yield
+        async with aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar()) as self._session:
+            servers = *self._prefill.servers, *self._decode.servers
+            probes = [asyncio.create_task(probe.Probe(self._session, server).run()) for server in servers]
+            try:
+                for pair in product(self._prefill.servers, self._decode.servers):
+                    await self._warm_up(*pair)
+                yield
+            finally:
+                for task in probes:
+                    task.cancel()
 
     async def _warm_up(self, prefill: Server, decode: Server) -> None:
         """Two servers connect during their first transfer, and no user should wait for that."""
@@ -81,55 +93,45 @@ class Proxy:
         relay = Relay(upstream, Pool("prefill", [prefill]), Pool("decode", [decode]), "/v1/completions")
         uncached = {"prompt": [0, 0], "max_tokens": 2, "cache_salt": uuid.uuid4().hex}
         try:
-            await asyncio.wait_for(Exchange(relay, uncached).run(), WARM_UP_SECONDS)
+            await asyncio.wait_for(relay.whole(uncached), WARM_UP_SECONDS)
         except (RequestError, TimeoutError) as error:
             logger.warning("Could not warm up %s with %s: %s", prefill.url, decode.url, str(error) or "no answer")
 
     def _upstream(self, request: web.Request) -> Upstream:
-        passed_on = {name: request.headers[name] for name in ("Authorization",) if name in request.headers}
-        return Upstream(self._session, passed_on)
+        return Upstream(self._session, request.headers)
+
+    async def _ask_one(self, request: web.Request, pool: Pool, body: Json | None = None) -> web.StreamResponse:
+        return await pass_through(request, request[REPLY], self._upstream(request), pool, body)
 
     async def _generate(self, request: web.Request) -> web.StreamResponse:
-        try:
-            body = checked(json.loads(await request.read()))
-        except (ValueError, RecursionError) as error:
-            raise RequestError(400, f"the request is not valid JSON: {error}") from error
+        body = await _read_body(request)
         if needs_one_server(body):
-            return await self._pass_on(request, body)
+            return await self._ask_one(request, self._prefill, body)
         exchange = Exchange(Relay(self._upstream(request), self._prefill, self._decode, request.path), body)
-        if not body.get("stream"):
-            await exchange.run()
-            return web.json_response(exchange.whole())
-        await exchange.run(lambda event: _send_event(request, event))
-        await _write(request, b"data: [DONE]\n\n")
-        return request[STREAM]
+        if body.get("stream"):
+            await exchange.stream(request[REPLY])
+            return request[REPLY].stream
+        answer, headers = await exchange.whole()
+        return web.Response(body=json.dumps(answer).encode(), headers=headers)
 
-    async def _pass_on(self, request: web.Request, body: Json) -> web.StreamResponse:
-        """A prefill server can answer any request by itself."""
-        with self._prefill.lease() as server:
-            async with self._upstream(request).open(server.url + request.path, body) as response:
-                async for data in response.content.iter_any():
-                    with suppress(ConnectionResetError):  # the client's leaving cancels us, and is no server's fault
-                        await _write(request, data, response.content_type)
-        return request[STREAM]
+    async def _pass_through(self, request: web.Request) -> web.StreamResponse:
+        body, pool = await _read_body(request), self._prefill
+        if isinstance(previous := body.get("previous_response_id"), str):
+            pool = await holder_of(previous, self._upstream(request), pool)
+        return await self._ask_one(request, pool, body)
 
-    async def _any(self, pool: Pool, request: web.Request, path: str) -> bytes:
-        for remaining in reversed(range(len(pool.servers))):
-            try:
-                with pool.lease() as server:
-                    async with self._upstream(request).open(server.url + path) as response:
-                        return await response.read()
-            except ServerError:
-                if not remaining:
-                    raise
-        raise RequestError(503, f"there is no {pool.role} server")
+    async def _stored(self, request: web.Request) -> web.StreamResponse:
+        holder = await holder_of(request.match_info["id"], self._upstream(request), self._prefill)
+        return await self._ask_one(request, holder)
 
-    async def _models(self, request: web.Request) -> web.Response:
-        return web.Response(body=await self._any(self._decode, request, request.path), content_type="application/json")
+    async def _describe(self, request: web.Request) -> web.StreamResponse:
+        return await self._ask_one(request, self._decode)
 
     async def _health(self, request: web.Request) -> web.Response:
-        for pool in (self._prefill, self._decode):
-            await self._any(pool, request, request.path)
+        pools, engine = (self._prefill, self._decode), request.path == "/health_generate"
+        healthy = await asyncio.gather(*(probe.any_is_healthy(self._session, pool, engine=engine) for pool in pools))
+        if lacking := [pool.role for pool, found in zip(pools, healthy, strict=True) if not found]:
+            raise RequestError(503, f"no {' or '.join(lacking)} server is healthy")
         return web.Response()
 
 

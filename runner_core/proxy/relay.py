@@ -2,26 +2,43 @@
 
 import asyncio
 import uuid
-from collections.abc import AsyncGenerator
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from contextlib import aclosing
-from typing import Any
+from typing import Any, TypeVar
 
 from attrs import frozen
 
 from runner_core.handback import HANDED_BACK, RESUME
+from runner_core.proxy.attempts import PAUSE_SECONDS, Attempt, Attempts
+from runner_core.proxy.errors import Json, RequestError, ServerError
 from runner_core.proxy.transcript import Transcript
-from runner_core.proxy.upstream import Json, Pool, RequestError, ServerError, Upstream
+from runner_core.proxy.upstream import Pool, Upstream, end_to_end, frames, parsed, raise_if_error
 
-MAX_FAILURES = 4  # of servers, for one choice
 MAX_STALLS = 32  # hand-backs in a row that bring no token
-PAUSE_SECONDS = 0.1  # times the setbacks so far
 # One token, which is thrown away. Mooncake sends nothing for a request that stops by itself.
 ONLY_PREFILL = {"max_tokens": 1, "min_tokens": 0, "ignore_eos": True, "stop": None, "stop_token_ids": None}
-STREAM_ALL = {
-    "stream": True,
-    "return_token_ids": True,
-    "stream_options": {"include_usage": True, "continuous_usage_stats": True},
-}
+NOT_STREAMED = {"stream": False, "stream_options": None}
+Headers = Mapping[str, str]
+T = TypeVar("T")
+
+
+def _was_handed_back(choice: Json) -> bool:
+    if choice.get("finish_reason") == "abort":
+        raise ServerError("it aborted the request")
+    return choice.get("stop_reason") == HANDED_BACK
+
+
+async def _until_finished(transcript: Transcript, work: Callable[[Attempt], Coroutine[Any, Any, T | None]]) -> T:
+    """`work` returns None when the request is handed back."""
+    attempts, stalls = Attempts(), 0
+    while True:
+        before = len(transcript.tokens)
+        if (result := await attempts.run(work)) is not None:
+            return result
+        stalls = 0 if len(transcript.tokens) > before else stalls + 1
+        if stalls > MAX_STALLS:
+            raise RequestError(503, f"the decode servers are full, and handed the request back {stalls} times")
+        await asyncio.sleep(PAUSE_SECONDS * stalls)
 
 
 @frozen
@@ -31,54 +48,87 @@ class Relay:
     decode: Pool
     path: str
 
-    async def _prefilled(self, body: Json) -> Any:
-        """Returns what the decode server needs to fetch the cache."""
-        limit = {"max_completion_tokens": 1} if "max_completion_tokens" in body else {}
-        with self.prefill.lease() as server:
-            transfer = {"transfer_id": uuid.uuid4().hex} if server.bootstrap else {}
-            request = {**body, **ONLY_PREFILL, **limit, "kv_transfer_params": {"do_remote_decode": True, **transfer}}
-            answer = await self.upstream.fetch(server.url + self.path, request)
-            if not server.bootstrap:
-                return answer.get("kv_transfer_params")
-            engine_id = (await self.upstream.fetch(f"{server.bootstrap}/query"))["0"]["engine_id"]
-            source = {"remote_engine_id": engine_id, "remote_bootstrap_addr": server.bootstrap}
-            return {"do_remote_prefill": True, **source, **transfer}
+    async def whole(self, body: Json) -> tuple[Json, Headers]:
+        """The last server's own answer. It is given the earlier tokens, and so parses the whole text."""
+        transcript = Transcript()
 
-    async def _attempt(self, body: Json, transcript: Transcript) -> AsyncGenerator[Json, None]:
-        """Ends without a finish reason if the request is handed back."""
+        async def work(attempt: Attempt) -> tuple[Json, Headers] | None:
+            request = await self._prefill(attempt, body, transcript)
+            with attempt.lease(self.decode) as server:
+                async with self.upstream.open(server.url + self.path, request, patient=True) as response:
+                    answer = parsed(await response.read())
+                choice = answer["choices"][0]
+                handed_back = _was_handed_back(choice)
+            attempt.claim()
+            transcript.restart()
+            transcript.add({key: choice.get(key) for key in ("token_ids", "logprobs")})
+            if handed_back:
+                return None
+            choice["logprobs"] = transcript.whole["logprobs"]  # the server has only placeholders for earlier tokens
+            return answer, end_to_end(response.headers)
+
+        return await _until_finished(transcript, work)
+
+    async def stream(
+        self,
+        body: Json,
+        send: Callable[[Json, Headers], Awaitable[None]],
+        keep_alive: Callable[[bytes, Headers], Awaitable[None]],
+    ) -> Json:
+        """Sends what is new in each chunk. Returns the closing chunk with the usage, or {} if there is none."""
+        transcript = Transcript()
+
+        async def work(attempt: Attempt) -> Json | None:
+            request = await self._prefill(attempt, body, transcript)
+            started, last, usage = False, None, {}
+            with attempt.lease(self.decode) as server:
+                async with (
+                    self.upstream.open(server.url + self.path, request) as response,
+                    aclosing(frames(response)) as stream,
+                ):
+                    headers = end_to_end(response.headers)
+                    async for frame in stream:
+                        if frame.startswith(b":"):
+                            await keep_alive(frame, headers)
+                        if not frame.startswith(b"data: {"):
+                            continue
+                        chunk = parsed(frame.removeprefix(b"data: "))
+                        raise_if_error(chunk, response)
+                        if not chunk["choices"]:
+                            usage = chunk
+                            continue
+                        if _was_handed_back(choice := chunk["choices"][0]):
+                            return None  # its text is dropped: it may be the start of a stop string, flushed too soon
+                        attempt.claim()
+                        if not started:
+                            transcript.restart()
+                            started = True
+                        if choice.get("finish_reason"):
+                            last = chunk  # held back, so that the request can still be resumed if the usage is lost
+                        else:
+                            await send({**chunk, "choices": [transcript.add(choice)]}, headers)
+                if last is None:
+                    raise ServerError("its answer broke off")
+            attempt.claim()
+            attempt.repeatable = False
+            await send({**last, "choices": [transcript.add(last["choices"][0])]}, headers)
+            return usage
+
+        return await _until_finished(transcript, work)
+
+    async def _prefill(self, attempt: Attempt, body: Json, transcript: Transcript) -> Json:
+        """Returns the request for a decode server, which says where to fetch the cache."""
         if transcript.tokens:
-            body = {**body, "vllm_xargs": {**body.get("vllm_xargs", {}), RESUME: list(transcript.tokens)}}
-        transcript.restart()
-        body = {**body, **STREAM_ALL, "kv_transfer_params": await self._prefilled(body)}
-        with self.decode.lease() as server:
-            async with aclosing(self.upstream.events(server.url + self.path, body)) as events:
-                async for event in events:
-                    for choice in event["choices"]:
-                        if choice.get("stop_reason") == HANDED_BACK:
-                            return  # its text is dropped: it may be the start of a stop string, flushed too soon
-                        if choice.get("finish_reason") == "abort":
-                            raise ServerError("it aborted the request")
-                        yield {**event, "choices": [transcript.add(choice)]}
-                    if not event["choices"]:
-                        yield event
-            if not transcript.whole.get("finish_reason"):
-                raise ServerError("its answer broke off")
-
-    async def chunks(self, body: Json, transcript: Transcript) -> AsyncGenerator[Json, None]:
-        failures = stalls = 0
-        while True:
-            before = len(transcript.tokens)
-            try:
-                async with aclosing(self._attempt(body, transcript)) as chunks:
-                    async for chunk in chunks:
-                        yield chunk
-            except ServerError as error:
-                failures += 1
-                if failures > MAX_FAILURES:
-                    raise RequestError(503, f"gave up after {failures} attempts; {error}") from error
-            if transcript.whole.get("finish_reason"):
-                return
-            stalls = 0 if len(transcript.tokens) > before else stalls + 1
-            if stalls > MAX_STALLS:
-                raise RequestError(503, f"the decode servers are full, and handed the request back {stalls} times")
-            await asyncio.sleep(PAUSE_SECONDS * stalls)
+            body = {**body, "vllm_xargs": {**(body.get("vllm_xargs") or {}), RESUME: list(transcript.tokens)}}
+        limit = {"max_completion_tokens": 1} if "max_completion_tokens" in body else {}
+        with attempt.lease(self.prefill) as server:
+            transfer = {"transfer_id": uuid.uuid4().hex} if server.bootstrap else {}
+            only_prefill = {**ONLY_PREFILL, **limit, "kv_transfer_params": {"do_remote_decode": True, **transfer}}
+            answer = await self.upstream.fetch(server.url + self.path, {**body, **NOT_STREAMED, **only_prefill})
+            source = answer.get("kv_transfer_params")
+            if server.bootstrap:
+                engine_id = (await self.upstream.fetch(f"{server.bootstrap}/query"))["0"]["engine_id"]
+                address = {"remote_engine_id": engine_id, "remote_bootstrap_addr": server.bootstrap}
+                source = {"do_remote_prefill": True, **address, **transfer}
+        attempt.expect_transfer_from(self.prefill, server)
+        return {**body, "return_token_ids": True, "kv_transfer_params": source}

@@ -7,7 +7,7 @@ each text that goes beyond what was sent is passed on.
 from collections import Counter
 from typing import Any
 
-from runner_core.proxy.upstream import Json, RequestError
+from runner_core.proxy.errors import Json, RequestError
 
 SAID_ONCE = {"role", "id", "type", "name"}
 Path = tuple[str | int, ...]

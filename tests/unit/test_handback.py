@@ -12,8 +12,8 @@ from vllm.v1.core.sched.output import SchedulerOutput
 
 from runner_core.bridge.connector import receiving_requests
 from runner_core.hooks import Hooks
+from runner_core.proxy.errors import RequestError
 from runner_core.proxy.transcript import Transcript
-from runner_core.proxy.upstream import RequestError
 from runner_plugins.pd_recompute import PDRecompute
 from runner_strategies import Batch
 

@@ -8,12 +8,14 @@ from runner_core.proxy.errors import Json, RequestError
 MAX_CHOICES = 128
 OURS_TO_SET = ("kv_transfer_params", "ec_transfer_params", "runner_")
 GREEDY_BELOW = 1e-5  # vLLM's threshold for the temperature
-# The options that the proxy reads, with the types that it understands.
+LEAST = {"n": 1, "max_tokens": 1, "max_completion_tokens": 1, "min_tokens": 0}
+# The options that the proxy reads or replaces, with the types that it understands.
 TYPES = {
-    **dict.fromkeys(("n", "seed"), (int,)),
-    **dict.fromkeys(("stream", "return_token_ids", "include_reasoning"), (bool,)),
+    **dict.fromkeys((*LEAST, "seed"), (int,)),
+    **dict.fromkeys(("stream", "return_token_ids", "include_reasoning", "ignore_eos"), (bool,)),
     **dict.fromkeys(("vllm_xargs", "stream_options"), (dict,)),
     **dict.fromkeys(("prompt", "stop"), (str, list)),
+    "stop_token_ids": (list,),
     "temperature": (int, float),
 }
 
@@ -38,13 +40,15 @@ def needs_one_server(body: Json) -> bool:
 
 
 def _only_vllm_can_judge(given: Json) -> bool:
-    """vLLM converts or refuses these. Splitting them into single choices would hide them from it."""
+    """vLLM converts or refuses these. It would not see them in a single choice, or only after a wasted prefill."""
     if any(type(given[key]) not in types for key, types in TYPES.items() if key in given):
         return True
-    count, prompt = given.get("n", 1), given.get("prompt")
+    too_small = any(given[key] < least for key, least in LEAST.items() if key in given)
+    stray_options = given.get("stream_options") and not given.get("stream")
+    prompt = given.get("prompt")
     mixed_prompts = isinstance(prompt, list) and len({type(part) for part in prompt}) > 1
-    greedy_choices = count > 1 and given.get("temperature", 1) < GREEDY_BELOW
-    return bool(count < 1 or mixed_prompts or greedy_choices)
+    greedy_choices = given.get("n", 1) > 1 and given.get("temperature", 1) < GREEDY_BELOW
+    return bool(too_small or stray_options or mixed_prompts or greedy_choices)
 
 
 def _cannot_be_resumed(given: Json) -> bool:

@@ -14,6 +14,7 @@ import psutil
 import pytest
 
 from runner_core.handback import RESUME
+from support import parity
 from support.checkpoints import tiny, with_tokenizer
 from support.cluster import ENVIRONMENT, FLAGS, cluster, eventually, fetch, metric, stats
 from support.drafters import mtp
@@ -85,7 +86,8 @@ class TestTwoSmallDecoders:
     @pytest.fixture(scope="class")
     @classmethod
     def c(cls):
-        with cluster(with_tokenizer(tiny("llama")), decoders=2, decode_flags=("--num-gpu-blocks-override", "24")) as c:
+        model = with_tokenizer(tiny("llama"))
+        with cluster(model, *parity.FLAGS, decoders=2, decode_flags=("--num-gpu-blocks-override", "24")) as c:
             yield c
 
     def test_the_pairs_have_met_before_the_first_user_and_all_listen_on_loopback(self, c):
@@ -116,6 +118,25 @@ class TestTwoSmallDecoders:
         assert [(choice.index, choice.text) for choice in ours.choices] == [(x.index, x.text) for x in theirs.choices]
         assert ours.usage.total_tokens == theirs.usage.total_tokens
 
+    @pytest.mark.parametrize("name", parity.REQUESTS)
+    def test_status_headers_and_body_are_a_plain_servers(self, c, name):
+        ours, theirs = (parity.observe(server, *parity.REQUESTS[name]) for server in (c.proxy, c.prefill))
+        assert ours == parity.roughly(theirs)
+        assert (ours["status"] >= 400) == name.startswith("bad"), ours
+
+    def test_whole_answers_are_parsed_whole_even_after_hand_backs(self, c):
+        names = ["tag in text", "call", "call cut off", "long logprobs", "streamed call"]
+        expected = {name: parity.observe(c.prefill, *parity.REQUESTS[name]) for name in names}
+        before = sum(stats(server)["preemptions"] for server in c.decode)
+        with ThreadPoolExecutor(16) as pool:
+            answers = list(pool.map(lambda name: parity.observe(c.proxy, *parity.REQUESTS[name]), names * 5))
+        assert answers == [parity.roughly(expected[name]) for name in names * 5]
+        assert sum(stats(server)["preemptions"] for server in c.decode) > before
+        text, call, cut_off = (answer["body"]["choices"][0]["message"] for answer in answers[:3])
+        assert text["content"] == parity.TAG_IN_TEXT
+        assert json.loads(call["tool_calls"][0]["function"]["arguments"]) == {"city": "Oslo"}
+        assert parity.CALL.startswith(cut_off["content"])
+
     def test_a_clients_transfer_and_resume_parameters_are_ignored(self, c):
         extra = {"kv_transfer_params": {"do_remote_prefill": True}, "vllm_xargs": {RESUME: [5, 5, 5]}}
         options = {"model": "tiny", "prompt": "hello", "temperature": 0}
@@ -133,7 +154,7 @@ class TestTwoSmallDecoders:
             (b"{", 400, "not valid JSON"),
             ([], 400, "JSON object"),
             ({"prompt": "a", "n": 999}, 400, "between 1 and 128"),
-            ({"prompt": "a", "n": "2"}, 400, "n must be"),
+            ({"prompt": "a", "n": "two"}, 400, "valid integer"),
             ({"prompt": "a" * 300, "stream": True}, 400, "maximum context length"),
             ({"prompt": "a", "model": "other"}, 404, "does not exist"),
             ({"prompt": "a" * (1 << 20)}, 413, "size"),

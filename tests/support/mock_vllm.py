@@ -13,6 +13,8 @@ from runner_core.handback import HANDED_BACK, RESUME
 from runner_core.proxy.app import Proxy
 from runner_core.proxy.upstream import Server
 
+DETAILS = {"prompt_tokens_details": {"cached_tokens": 4}, "completion_tokens_details": {"reasoning_tokens": 3}}
+
 
 def error_body(status, message, param=None):
     return {"error": {"message": message, "type": "SomeError", "param": param, "code": status}}
@@ -81,7 +83,7 @@ class MockServer:
         answer = {
             "id": "cmpl-mock",
             "choices": [self._choice(tokens, logprobs, choices[-1]["finish_reason"], choices[-1]["stop_reason"])],
-            "usage": {"prompt_tokens": 1, "completion_tokens": len(tokens)},
+            "usage": {"prompt_tokens": 5, "completion_tokens": len(tokens), **DETAILS},
             "kv_transfer_params": {"remote_port": request.url.port},
         }
         return web.json_response(answer, headers={"X-Answered-By": str(request.url.port)})

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import openai
@@ -65,6 +65,19 @@ class Server:
     def listens_on(self):
         sockets = [connection for member in self.family() for connection in member.net_connections()]
         return {connection.laddr.ip for connection in sockets if connection.status == "LISTEN"}
+
+    @contextmanager
+    def frozen(self, part="all"):
+        """Stops all of the server's processes, only its "front end", or only the "engine" behind that."""
+        front_end, *engine = self.family()
+        members = {"all": [front_end, *engine], "front end": [front_end], "engine": engine}[part]
+        for member in members:
+            member.suspend()
+        try:
+            yield
+        finally:
+            for member in members:
+                member.resume()
 
     def kill(self):
         with suppress(ProcessLookupError):

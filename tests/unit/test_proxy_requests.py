@@ -92,6 +92,36 @@ async def test_hand_backs_leave_no_trace(c, stream):
     assert [body.get("stream") for _, _, body in received(c.decode)] == [stream] * 3
 
 
+async def test_usage_counts_each_prompt_once_and_keeps_its_details(c):
+    _, [answer] = await c.events(prompt=["one", "two"], n=3)
+    assert answer["usage"] == {
+        "prompt_tokens": 10,
+        "completion_tokens": 48,
+        "total_tokens": 58,
+        "prompt_tokens_details": {"cached_tokens": 4},
+        "completion_tokens_details": {"reasoning_tokens": 18},
+    }
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"max_tokens": -1},
+        {"min_tokens": "x"},
+        {"stream_options": {"include_usage": True}},
+        {"vllm_xargs": [1]},
+        {"prompt": ["one", [2]]},
+        {"n": 2, "temperature": 0},
+    ],
+    ids=str,
+)
+async def test_a_doubtful_request_reaches_one_server_unchanged(c, options):
+    for server in c.prefill:
+        server.error = error_body(400, "no")
+    await c.events(**options)
+    assert [body for _, _, body in received([*c.prefill, *c.decode])] == [{"prompt": "hi", **options}]
+
+
 @pytest.mark.parametrize("stop", [HANDED_BACK, ["x", HANDED_BACK]])
 async def test_a_stop_string_is_not_mistaken_for_a_hand_back(c, stop):
     for server in (*c.prefill, *c.decode):

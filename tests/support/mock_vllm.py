@@ -47,6 +47,8 @@ class MockServer:
     async def handle(self, request):
         if request.path.startswith("/health"):
             return await self._health(request)
+        if request.path == "/query":  # Mooncake's registry
+            return web.json_response({"0": {"engine_id": "an engine"}})
         body = await request.json() if request.can_read_body else None
         self.requests.append((request.raw_path, request.headers, body))
         try:

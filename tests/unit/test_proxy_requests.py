@@ -151,6 +151,15 @@ async def test_headers_are_passed_on_both_ways_but_for_those_of_one_connection(c
         assert headers["Host"] == f"127.0.0.1:{c.listeners[server].port}"
 
 
+async def test_a_mooncake_transfer_has_one_id_on_both_servers(c):
+    record = c.records[c.prefill[0]]
+    record.bootstrap = record.url
+    await c.text()
+    sending, receiving = (body["kv_transfer_params"] for _, _, body in received([*c.prefill, *c.decode]))
+    source = {"remote_engine_id": "an engine", "remote_bootstrap_addr": record.url}
+    assert receiving == {"do_remote_prefill": True, "transfer_id": sending["transfer_id"], **source}
+
+
 async def test_keep_alive_comments_are_passed_on(c):
     response = await c.client.post("/v1/completions", json={"stream": True, "keep_alive": True})
     assert (await response.text()).startswith(": keep-alive\n\ndata: {")

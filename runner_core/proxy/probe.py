@@ -51,7 +51,7 @@ class Probe:
         self._session = session
         self._server = server
         self._unanswered_since: float | None = None
-        self._engine_delays = deque([0.0] * 5, maxlen=5)  # of its latest answers
+        self._delays = deque([0.0] * 5, maxlen=5)  # of its latest answers, so an old freeze is soon forgotten
 
     async def run(self) -> None:
         while True:
@@ -73,13 +73,13 @@ class Probe:
         if reason == "sleeping":
             return Silence("its engine is asleep or paused", since + ENGINE_PATIENCE_SECONDS)
         if reason == "probe_timeout":
-            if time.monotonic() - since < 2 * median(self._engine_delays):  # its steps are usually this long
+            if time.monotonic() - since < 2 * median(self._delays):  # its steps are usually this long
                 return None
             return Silence("its engine has stopped answering", since + ENGINE_PATIENCE_SECONDS)
         if status >= 500:
             self._server.failed_at = time.monotonic()
-        elif engine:
-            self._engine_delays.append(time.monotonic() - since)
+        else:
+            self._delays.append(time.monotonic() - since)
         self._unanswered_since = None
         return None
 

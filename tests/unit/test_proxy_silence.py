@@ -124,16 +124,23 @@ async def test_a_server_in_a_long_step_keeps_its_request_and_can_still_win(c, ro
     assert (len(busy.requests), busy.cancelled, c.records[busy].failed_at < 0) == (1, 0, True)
 
 
-async def test_long_steps_that_are_usual_stop_counting_as_silence(c):
-    server, record, seen_silent = c.prefill[0], c.records[c.prefill[0]], []
-    record.awaited_at = float("inf")
-    for _ in range(4):
+async def test_long_steps_count_as_silence_only_until_they_are_usual(c, monkeypatch):
+    monkeypatch.setattr(probe, "FRONT_END_SECONDS", 60)
+    server, record = c.prefill[0], c.records[c.prefill[0]]
+
+    async def long_step():
+        """Whether the server counts as silent at its end."""
+        record.awaited_at = float("inf")
         server.freeze("engine")
         await more_probes(server, 3)
-        seen_silent.append(bool(record.silence))
         server.thaw()
-        await more_probes(server, 1)
-    assert seen_silent == [True, True, True, False]
+        return bool(record.silence)
+
+    steps = [await long_step() for _ in range(5)]
+    assert (steps[0], steps[-1]) == (True, False)
+    record.awaited_at = -float("inf")
+    await more_probes(server, 5)
+    assert await long_step()
 
 
 async def test_an_idle_engine_is_not_made_to_run_its_model(c):

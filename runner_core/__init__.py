@@ -12,6 +12,7 @@ __all__ = ["Worker", "check", "engine_args"]
 
 WORKER = "runner_core.Worker"
 SCHEDULER = "runner_core.bridge.scheduler.make_scheduler"
+SERVER_GUARD = "runner_core.bridge.server.ServerGuard"
 _IN_THE_BRIDGE = {"Worker": "worker", "engine_args": "arguments"}
 
 

@@ -3,18 +3,32 @@
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 
 class BlockTable:
-    def __init__(self, block_size: int, rows: int, max_len: int) -> None:
+    """As wide as the longest request so far needs, with -1 where nothing is allocated."""
+
+    def __init__(self, block_size: int, rows: int) -> None:
         self.block_size = block_size
-        self.blocks = np.full((rows, max_len // block_size + 1), -1, dtype=np.int32)  # -1 where nothing is allocated
+        self._blocks = np.full((rows, 0), -1, dtype=np.int32)
         self._counts = [0] * rows
 
+    def columns(self, count: int) -> NDArray[np.int32]:
+        """The first `count` blocks of every row."""
+        if (missing := count - self._blocks.shape[1]) > 0:
+            self._blocks = np.pad(self._blocks, ((0, 0), (0, missing + count // 4)), constant_values=-1)
+        return self._blocks[:, :count]
+
+    def positions(self, row: int) -> int:
+        """How many the row's blocks hold."""
+        return self._counts[row] * self.block_size
+
     def clear(self, row: int) -> None:
-        self.blocks[row, : self._counts[row]] = -1
+        self._blocks[row, : self._counts[row]] = -1
         self._counts[row] = 0
 
     def append(self, row: int, blocks: Sequence[int]) -> None:
-        self.blocks[row, self._counts[row] : self._counts[row] + len(blocks)] = blocks
+        count = self._counts[row]
+        self.columns(count + len(blocks))[row, count:] = blocks
         self._counts[row] += len(blocks)

@@ -58,9 +58,10 @@ class Gathered:
             return hidden
         return torch.nn.functional.pad(hidden, (0, 0, 0, self._shape.tokens - len(hidden)))
 
-    def sequences(self, table: BlockTable, access: CacheAccess) -> Sequences:
+    def sequences(self, table: BlockTable, access: CacheAccess, room: int = 0) -> Sequences:
+        """With `room`, the block table is a blank one for that many positions, which a graph takes as its size."""
         size, upload, positions = table.block_size, self._upload, self._positions
-        in_use = table.blocks[:, : -(-self._longest // size)]
+        in_use = table.columns(-(-self._longest // size))
         # A slot is negative where its block is -1.
         if positions.known is None:
             rows, indices = np.unique(self._token_rows, return_inverse=True)
@@ -69,7 +70,8 @@ class Gathered:
         else:
             columns, offsets = np.divmod(positions.known, size)
             slots = upload(offsets + in_use[self._token_rows, columns] * size)
-        sequences = Sequences(self._query_starts, self._kv_lens, upload(in_use[self._rows]), slots)
+        block_table = np.zeros((len(self._rows), -(-room // size)), dtype=np.int32) if room else in_use[self._rows]
+        sequences = Sequences(self._query_starts, self._kv_lens, upload(block_table), slots)
         for place in access.placements:
             sequences = place(sequences, positions.device)
         return sequences

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import attrs
 import numpy as np
 import pluggy
 
@@ -59,14 +60,20 @@ def _by_plugin(hook: pluggy.HookCaller, plugins: Mapping[str, Plugin]) -> dict[s
     return {name: found[name] for name in plugins if name in found}
 
 
+def _expect(answer: Any, kind: Any, plugin: str, hook: str) -> Any:
+    if not (isinstance(answer, kind) or all(hasattr(answer, name) for name in attrs.fields_dict(kind))):
+        raise PluginError(plugin, hook, f"it must return {kind.__name__} or None, not {type(answer).__name__}")
+    return answer
+
+
 class Hooks:
     def __init__(self, plugins: Mapping[str, Plugin]) -> None:
         self._seconds: Counter[tuple[str, str]] = Counter()
         self._hook = _relay(plugins, self._seconds)
         self._builders = _by_plugin(self._hook.build_metadata, plugins)
         self._classifiers = _by_plugin(self._hook.classify, plugins)
-        self._splitters = list(_by_plugin(self._hook.split, plugins).values())
-        self._cache_splitters = list(_by_plugin(self._hook.split_cache, plugins).values())
+        self._splitters = _by_plugin(self._hook.split, plugins)
+        self._cache_splitters = _by_plugin(self._hook.split_cache, plugins)
         self._updaters = list(_by_plugin(self._hook.update_graph, plugins).values())
 
     def seconds(self) -> dict[str, dict[str, float]]:
@@ -87,20 +94,23 @@ class Hooks:
                 continue
             if (opinion := np.asarray(answer)).shape != batch.rows.shape:
                 raise PluginError(name, "classify", f"it gave {opinion.shape} phases for {len(batch.rows)} requests")
+            if opinion.dtype.kind not in "biufO":
+                raise PluginError(name, "classify", f"phases must be numbers, not {opinion.dtype}")
             phases = opinion if phases is None else np.where(phases == Phase.UNDECIDED, opinion, phases)
         return np.zeros(len(batch.rows), dtype=np.bool_) if phases is None else np.equal(phases, int(Phase.DECODE))
 
     def split(self, batch: Batch) -> list[Share]:
         """Each share is a part of the one before it."""
         shares: list[Share] = []
-        for splitter in self._splitters:
+        for name, splitter in self._splitters.items():
             if (share := splitter(batch=shares[-1].batch if shares else batch)) is not None:
-                shares.append(share)
+                shares.append(_expect(share, Share, name, "split"))
         return shares
 
     def split_cache(self, access: CacheAccess, interleave: int | None) -> CacheAccess:
-        for splitter in self._cache_splitters:
-            access = splitter(access=access, interleave=interleave) or access
+        for name, splitter in self._cache_splitters.items():
+            if (wrapped := splitter(access=access, interleave=interleave)) is not None:
+                access = _expect(wrapped, CacheAccess, name, "split_cache")
         return access
 
     def build_metadata(self, plugin: str, batch: Batch, sequences: Sequences, captured: bool) -> object:

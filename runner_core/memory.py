@@ -2,7 +2,10 @@
 
 from attrs import frozen
 
+from runner_core.notices import warn
 from runner_core.runner import Runner
+from runner_core.sampling.logprobs import scoring_bytes
+from runner_core.sampling.rules import Penalties
 from runner_strategies import DeviceMemory, Refusal
 
 FREE_SHARE = 0.9  # of the memory that is free, what may be taken
@@ -18,22 +21,26 @@ class Needs:
     activations: int
     logits: int
     plugin_scratch: int
+    penalties: int = 0
 
     @property
     def to_come(self) -> int:
-        return self.graphs + self.activations + self.logits + self.plugin_scratch
+        return self.graphs + self.activations + self.logits + self.penalties + self.plugin_scratch
 
 
-def measure_needs(runner: Runner, weights: int, weight_copies: int) -> Needs:
+def measure_needs(runner: Runner, weights: int, weight_copies: int, *, has_weights: bool = True) -> Needs:
+    """For the most that requests can ask: all of them with logprobs and penalties."""
     engine = runner.selection.engine
-    measured = [path.measure(engine.max_tokens) for path in runner.paths]
+    vocab_size = engine.model.vocab_size
+    measured = [path.measure(engine.max_tokens, has_weights=has_weights) for path in runner.paths]
     sampled = min(engine.max_requests * (engine.max_drafts + 1), engine.max_tokens)
     return Needs(
         weights=weights,
         weight_copies=weight_copies,
         graphs=sum(graphs for graphs, _ in measured),
         activations=sum(eager for _, eager in measured),
-        logits=2 * 4 * sampled * engine.model.vocab_size,  # float32, and a copy for logprobs
+        logits=2 * 4 * sampled * vocab_size + scoring_bytes(vocab_size, engine.max_tokens),  # and a copy for logprobs
+        penalties=Penalties.BYTES_PER_TOKEN * vocab_size * engine.max_requests,
         plugin_scratch=sum(plugin.scratch_bytes() for plugin in runner.selection.plugins.values()),
     )
 
@@ -48,7 +55,11 @@ def kv_bytes(
             raise Refusal(f"--kv-cache-memory-bytes asks for {_mib(exact)}, but {_describe(needs, memory)}")
         return exact
     if share is not None:
-        room = min(room, int(memory.total * share) - needs.weights - needs.to_come)
+        asked = int(memory.total * share) - needs.weights - needs.to_come
+        if 0 < room < asked:
+            capped = f"--gpu-memory-utilization {share} is capped: the KV cache gets {_mib(room)}, not {_mib(asked)}"
+            warn(f"{capped}, as {_describe(needs, memory)}")
+        room = min(room, asked)
     elif memory.modest_kv is not None:
         room = min(room, max(min(memory.modest_kv, all_requests), one_request))
     if room <= 0:

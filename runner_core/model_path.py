@@ -1,7 +1,6 @@
 """How a batch goes through a model. The target and a draft model each have their own path."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Protocol
 
 import numpy as np
@@ -11,6 +10,9 @@ from torch import Tensor
 
 from runner_core.gather import Gathered
 from runner_core.lockstep import Demand, agree
+from runner_core.notices import warn
+from runner_core.peak_bytes import PeakBytes
+from runner_core.range_checks import CheckedCache
 from runner_core.schedule import BlockIds, Schedule
 from runner_core.selection import Selection
 from runner_core.state import RequestState
@@ -76,6 +78,11 @@ class ModelPath:
         self.pool: GraphPool | None = None
         self.counts = Counts()
         self._verify_every = selection.profile.graph.verify
+        splitters = [name for name, plugin in selection.plugins.items() if plugin.role == "context_parallel"]
+        self._cache_users = "' or '".join([model.attention, *splitters])
+        self.check_ranges_every = self._verify_every or 0  # passes; to be set before `bind`
+        self._passes = 0
+        self._checks_ranges = False  # in the present pass
         self._state = state
         self._hooks = selection.hooks
         self._backend = selection.backend
@@ -110,6 +117,9 @@ class ModelPath:
 
     def _pass(self, batch: Batch, demand: Demand) -> ModelOutput:
         shape, counts, tokens = self.plan.choose(demand.shape), self.counts, batch.num_tokens
+        if self.check_ranges_every:
+            self._passes += 1
+            self._checks_ranges = self._passes % self.check_ranges_every == 0
         if isinstance(shape, Shape):
             output = self._replay(shape, self._graph_inputs(batch, shape, demand.longest), tokens)
         else:
@@ -125,6 +135,7 @@ class ModelPath:
         self.counts.graph_replays += 1
         if verifying := self._verify_every and self.counts.graph_replays % self._verify_every == 0:
             inputs = map_tensors(inputs, torch.clone)  # a drafter's may lie in the memory that the replay writes
+            self._checks_ranges = True
         self._hooks.update_graph(graph, inputs)
         output = graph.replay() if tokens == shape.tokens else graph.replay().first(tokens)
         if verifying:
@@ -134,18 +145,18 @@ class ModelPath:
             self.counts.verified_steps += 1
         return output
 
-    def _inputs(self, batch: Batch, shape: Shape, longest: int, captured: bool) -> ModelInputs:
+    def _inputs(self, batch: Batch, shape: Shape, longest: int, captured: bool, room: int = 0) -> ModelInputs:
         gathered = Gathered(self._state, batch, shape, longest, self.model.max_len)
         metadata = tuple(
             self._hooks.build_metadata(
-                self.model.attention, batch, gathered.sequences(self._state.tables[group], access), captured
+                self.model.attention, batch, gathered.sequences(self._state.tables[group], access, room), captured
             )
             for group, access in self._accesses.items()
         )
         return ModelInputs(gathered.token_ids, gathered.positions, gathered.hidden, metadata)
 
-    def _graph_inputs(self, batch: Batch, shape: Shape, longest: int) -> ModelInputs:
-        inputs = self._inputs(batch, shape, longest, captured=not self._piecewise)
+    def _graph_inputs(self, batch: Batch, shape: Shape, longest: int, room: int = 0) -> ModelInputs:
+        inputs = self._inputs(batch, shape, longest, not self._piecewise, room)
         if not self._piecewise:
             return inputs
         self._publish(inputs)  # attention runs between the pieces, on the step's own metadata
@@ -169,11 +180,17 @@ class ModelPath:
         for layer in reversed(self.model.layers):
             index = next(index for index, group in enumerate(groups) if layer.name in group.pages)
             if index not in self._slots:
-                direct = CacheAccess(self._backend, self._backend)
+                direct = self._direct_access(groups[index].pages[layer.name])
                 self._accesses[index] = self._hooks.split_cache(direct, groups[index].interleave)
                 self._slots[index] = MetadataSlot()
             layer.slot, layer.access = self._slots[index], self._accesses[index]
             layer.bind(groups[index].pages[layer.name])
+
+    def _direct_access(self, pages: Tensor) -> CacheAccess:
+        if not self.check_ranges_every:
+            return CacheAccess(self._backend, self._backend)
+        checked = CheckedCache(self._backend, self._cache_users, pages, lambda: self._checks_ranges)
+        return CacheAccess(checked, checked)
 
     def receive(self, blocks: BlockIds) -> None:
         """Tells each layer of a new request's blocks that were filled elsewhere."""
@@ -187,7 +204,7 @@ class ModelPath:
         return evolve(self._state.batch(Schedule(tokens={})), hidden=self.model.hidden_input)
 
     def _capture(self, shape: Shape, pool: GraphPool) -> Graph:
-        example = self._graph_inputs(self._no_requests(), shape, longest=self._state.tokens.shape[1])
+        example = self._graph_inputs(self._no_requests(), shape, longest=1, room=self._state.longest)
         forward = self._forward_to_logits if shape in self._with_logits else self._forward
         return Graph(forward, example, pool, piecewise=self._piecewise, host_params=self._host_params)
 
@@ -201,16 +218,25 @@ class ModelPath:
         forward = self._forward_to_logits if self._with_logits else self._forward
         forward(self._inputs(self._no_requests(), self.plan.eager(Shape(1, 1)), longest=1, captured=True))
 
-    def measure(self, max_tokens: int) -> tuple[int, int]:
+    def measure(self, max_tokens: int, *, has_weights: bool = True) -> tuple[int, int]:
         """Bytes for the graphs, and for the largest eager step. The passes are recorded, not run."""
-        graphs = self._backend.graph_pool()
-        for shape in sorted({*self.plan.shapes[-1:], *self._with_logits[-1:]}, reverse=True):
-            self._capture(shape, graphs)
-        return graphs.size, self.measure_prefill(-(-max_tokens // self._ranks.prefill_context.size))
+        pool, shapes = self._backend.graph_pool(), self.plan.shapes
+        for shape in sorted({*shapes[-1:], *self._with_logits[-1:]}, reverse=True):
+            self._capture(shape, pool)
+        tokens = -(-max_tokens // self._ranks.prefill_context.size)
+        return pool.size + self._block_table_bytes(), self.measure_prefill(tokens, has_weights=has_weights)
 
-    def measure_prefill(self, tokens: int, cached: int = 0) -> int:
+    def _block_table_bytes(self) -> int:
+        """Each graph has its own, with room for the longest request. The host maps only what is used of them."""
+        if self._backend.shares_host_memory or self._piecewise:
+            return 0
+        columns = sum(-(-self._state.longest // self._state.tables[group].block_size) for group in self._slots)
+        return 4 * columns * sum(shape.requests for shape in self.plan.shapes)
+
+    def measure_prefill(self, tokens: int, cached: int = 0, *, has_weights: bool = True) -> int:
         """Bytes for an eager pass over one prompt's chunk."""
         pool, length, zero = self._backend.graph_pool(), np.array([min(tokens, self.max_len)]), np.array([0])
+        self._state.tokens.reserve(self._state.padding_row, tokens + cached + 1)
         prompt = Batch(
             request_ids=[""],
             rows=np.array([self._state.padding_row]),
@@ -224,6 +250,12 @@ class ModelPath:
             hidden=self.model.hidden_input,
         )
         inputs = self._inputs(prompt, Shape(tokens, 1), prompt.num_tokens + cached, captured=False)
-        with suppress(Refusal):  # a model that cannot be recorded can still run without graphs
+        try:
             Graph(self._forward, inputs, pool)
+        except Refusal:  # a model that cannot be recorded can still run without graphs
+            if has_weights:
+                with (measured := PeakBytes()):
+                    self._forward(inputs)
+                return measured.peak
+            warn(f"the {self.name}'s activations are counted only in part, as its pass cannot be recorded")
         return pool.size

@@ -64,6 +64,7 @@ class Selection:
         enforce_eager: bool = False,
         device: str = "cpu",  # the type that the platform runs on
         classes: Mapping[str, type] | None = None,  # plugins that need not be installed
+        mode_reason: str = "named in the profile",  # where its graph mode comes from
     ) -> None:
         self._classes = classes or {}
         self.profile = profile
@@ -84,7 +85,7 @@ class Selection:
         draft = engine.speculation.model if engine.speculation else None
         self.draft_attention = self._choose_attention(draft) if draft else None
         self._choose_context_parallel()
-        self.graph_mode = self._choose_graph_mode(enforce_eager)
+        self.graph_mode = self._choose_graph_mode(enforce_eager, mode_reason)
         self.graph_update = self._choose_graph_update()
         self.proposer = self._choose_proposer()
         self.hooks = Hooks(self.plugins)
@@ -125,12 +126,12 @@ class Selection:
         for name in (self._defaults.classify or ()) if named is None else named:
             self._add("classify", name, "the default" if named is None else "named in the profile")
 
-    def _choose_graph_mode(self, enforce_eager: bool) -> GraphMode:
+    def _choose_graph_mode(self, enforce_eager: bool, why_named: str) -> GraphMode:
         named = self.profile.graph.mode
         if enforce_eager and named not in (None, "none"):
             raise Refusal(f'--enforce-eager and graph.mode = "{named}" in the profile disagree; drop one of them')
         mode: GraphMode = "none" if enforce_eager else named or self._default_graph_mode()
-        reason = "named in the profile" if named else "--enforce-eager" if enforce_eager else "the default"
+        reason = why_named if named else "--enforce-eager" if enforce_eager else "the default"
         self.decisions.append(Decision("graph", mode, reason))
         return mode
 

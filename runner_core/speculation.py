@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from attrs import asdict, evolve
 from torch import Tensor
 
@@ -17,6 +18,26 @@ from runner_core.state import RequestState
 from runner_strategies import Batch, Drafts, Verified
 
 
+def _problem_with(drafts: object, requests: int, count: int, device: torch.device) -> str | None:
+    if not isinstance(drafts, Drafts):
+        return f"it must return Drafts or None, not {type(drafts).__name__}"
+    tokens: object = drafts.tokens
+    if not isinstance(tokens, Tensor):
+        return f"Drafts.tokens must be a tensor, not {type(tokens).__name__}"
+    if tokens.is_floating_point() or tokens.dtype == torch.bool or tokens.device.type != device.type:
+        return f"Drafts.tokens must be integers on the {device.type}, not {tokens.dtype} on the {tokens.device.type}"
+    if tokens.dim() != 2 or len(tokens) != requests or tokens.shape[1] > count:
+        return f"it was asked for [{requests}, at most {count}] drafts, and gave {list(tokens.shape)}"
+    if drafts.lengths is None:
+        return None
+    if isinstance(drafts.lengths, Tensor) and not drafts.lengths.is_cpu:
+        return "Drafts.lengths must be on the host"
+    lengths = np.asarray(drafts.lengths)
+    if lengths.shape != (requests,) or (requests and lengths.dtype.kind not in "iu"):
+        return f"Drafts.lengths must be {requests} integers, not {lengths.dtype} of shape {list(lengths.shape)}"
+    return None
+
+
 class Speculator:
     """Does nothing without a proposer."""
 
@@ -28,6 +49,7 @@ class Speculator:
         self._hooks = selection.hooks
         self._proposer = proposer = selection.proposer
         self._name = proposer.speculation.method if proposer else ""
+        self._greedy = bool(proposer and proposer.speculation.greedy_drafts)
         self._vocab_size = selection.engine.model.vocab_size
         self._unobserved: StepResult | None = None
         most, draft_cost = selection.engine.max_drafts, 0.0
@@ -83,15 +105,16 @@ class Speculator:
             last_kept=last,
             rows=self._state.backend.upload(following.rows),
             tokens=self._state.tokens,
-            choose=partial(self._sampler.choices.choose, following.rows),
+            choose=self._likeliest if self._greedy else partial(self._sampler.choices.choose, following.rows),
         )
 
+    def _likeliest(self, logits: Tensor, positions: Tensor) -> Tensor:
+        return self._state.backend.pick(logits)
+
     def _checked(self, drafts: Drafts, requests: int, count: int) -> Drafts:
-        shape = tuple(drafts.tokens.shape)
-        if len(shape) != 2 or shape[0] != requests or shape[1] > count:
-            problem = f"it was asked for [{requests}, at most {count}] drafts, and gave {list(shape)}"
+        if problem := _problem_with(drafts, requests, count, self._state.backend.device):
             raise PluginError(self._name, "propose", problem)
-        lengths = None if drafts.lengths is None else np.clip(drafts.lengths, 0, shape[1])
+        lengths = None if drafts.lengths is None else np.clip(drafts.lengths, 0, drafts.tokens.shape[1])
         return Drafts(drafts.tokens.clamp(0, self._vocab_size - 1), lengths)  # a wild id must not reach the model
 
     def _observe(self) -> None:

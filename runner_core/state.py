@@ -8,6 +8,7 @@ from torch import Tensor
 
 from runner_core.block_table import BlockTable
 from runner_core.schedule import BlockIds, NewRequest, Progress, Schedule
+from runner_core.token_table import TokenTable
 from runner_strategies import Backend, Batch, Drafts, EngineTraits, Ints, Lengths
 
 
@@ -22,11 +23,12 @@ class RequestState:
         self._free = list(reversed(range(engine.max_requests)))
         self._max_drafts = engine.max_drafts
         self._exact = not (overlapped and engine.max_drafts)
+        self._margin = 2 * engine.max_drafts + 2  # a step writes tokens and drafts this far beyond what it computes
+        self.longest = engine.max_model_len + self._margin  # that a pass can ask for
 
-        size, self._width = engine.max_requests + 1, engine.max_model_len + 2 * engine.max_drafts + 2
-        self._cells = backend.allocate(4 * size * self._width).view(torch.int32)
-        self.tokens = self._cells.view(size, self._width)
-        self._on_host = self._cells.numpy() if backend.shares_host_memory else None
+        size = engine.max_requests + 1
+        self.tokens = TokenTable(backend, size)
+        self.tokens.reserve(self.padding_row, self._margin)
         self.computed = torch.zeros(size, dtype=torch.int64, device=backend.device)
         self._at_most = np.zeros(size, dtype=np.int64)  # the host's bounds on `computed`
         self._at_least = np.zeros(size, dtype=np.int64)
@@ -34,10 +36,11 @@ class RequestState:
         self._draft_lens = np.zeros(size, dtype=np.int64)
 
     def make_tables(self, block_sizes: Sequence[int]) -> None:
-        self.tables = [BlockTable(size, len(self.tokens), self._width) for size in block_sizes]
+        self.tables = [BlockTable(size, len(self.tokens)) for size in block_sizes]
 
     def add(self, request: NewRequest) -> int:
         row = self.rows[request.request_id] = self._free.pop()
+        self.tokens.reserve(row, len(request.tokens) + self._margin)
         self.tokens[row, : len(request.tokens)] = self.backend.upload(np.array(request.tokens, dtype=np.int32))
         self.computed[row] = self._at_most[row] = self._at_least[row] = request.computed
         self._prefill_lens[row] = len(request.tokens)
@@ -50,6 +53,7 @@ class RequestState:
     def remove(self, request_id: str) -> int | None:
         if (row := self.rows.pop(request_id, None)) is not None:
             self._free.append(row)
+            self.tokens.release(row)
         return row
 
     def update(self, progress: Progress) -> list[int]:
@@ -71,6 +75,7 @@ class RequestState:
     def _append_blocks(self, row: int, groups: BlockIds) -> None:
         for table, blocks in zip(self.tables, groups, strict=True):
             table.append(row, blocks)
+            self.tokens.reserve(row, table.positions(row) + self._margin)  # no step computes beyond its blocks
 
     def batch(self, schedule: Schedule) -> Batch:
         """Room for drafts that the proposer did not fill is left unused."""
@@ -97,26 +102,23 @@ class RequestState:
     def cells(self, rows: Ints, positions: Lengths, shift: int = 0) -> Tensor:
         """Indices for `read` and `write`."""
         if positions.known is None:
-            return self.backend.upload(self.host_cells(rows, shift)) + positions.device
-        return self.backend.upload(self.host_cells(rows, positions.known + shift))
-
-    def host_cells(self, rows: Ints, positions: Ints | int) -> Ints:
-        return rows * self._width + positions
+            return self.backend.upload(self.tokens.cells_of(rows, shift)) + positions.device
+        return self.backend.upload(self.tokens.cells_of(rows, positions.known + shift))
 
     def ids_at(self, rows: Ints, positions: Lengths, shift: int) -> Tensor:
-        if self._on_host is None or positions.known is None:
+        if (on_host := self.tokens.on_host) is None or positions.known is None:
             return self.read(self.cells(rows, positions, shift)).long()
-        return self.backend.upload(self._on_host[self.host_cells(rows, positions.known + shift)].astype(np.int64))
+        return self.backend.upload(on_host[self.tokens.cells_of(rows, positions.known + shift)].astype(np.int64))
 
     def read(self, cells: Tensor) -> Tensor:
-        return self._cells.index_select(0, cells)
+        return self.tokens.cells.index_select(0, cells)
 
     def write(self, cells: Tensor, tokens: Tensor) -> None:
-        self._cells.scatter_(0, cells, tokens.int())
+        self.tokens.cells.scatter_(0, cells, tokens.int())
 
     def write_on_host(self, cells: Ints, tokens: list[int]) -> None:
-        assert self._on_host is not None
-        self._on_host[cells] = tokens
+        assert self.tokens.on_host is not None
+        self.tokens.on_host[cells] = tokens
 
     def advance(self, batch: Batch, rejected: Tensor | None) -> None:
         """Makes a new `computed`, since the batch's anchors must keep their meaning."""

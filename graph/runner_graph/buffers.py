@@ -5,10 +5,13 @@ from functools import cache
 from typing import Any, TypeVar, cast
 
 import attrs
+import torch
 from torch import Tensor
 
+from runner_graph.pages import map_pages
 from runner_strategies import Lengths, Refusal
 
+WIDE_TABLE = 2048  # columns
 Tree = TypeVar("Tree")
 
 
@@ -28,6 +31,14 @@ def map_tensors(tree: Tree, change: Callable[[Tensor], Tensor | None]) -> Tree:
         changes = {name: map_tensors(getattr(tree, name), change) for name in attrs.fields_dict(type(record))}
         return cast(Tree, attrs.evolve(record, **changes))
     return tree
+
+
+def buffer_for(example: Tensor) -> Tensor:
+    """A block table has room for the longest request. On the host, only the columns that get used take memory."""
+    is_wide_table = example.dtype == torch.int32 and example.dim() == 2 and example.shape[1] >= WIDE_TABLE
+    if example.is_cpu and is_wide_table and not example.count_nonzero():
+        return torch.frombuffer(map_pages(example.nbytes, sparse=True), dtype=torch.int32).view(example.shape)
+    return example.clone()
 
 
 def leaves(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:

@@ -6,11 +6,10 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
-import torch
 from attrs import evolve
 from torch import Tensor
 
-from runner_graph.buffers import copy_into, leaves, map_tensors
+from runner_graph.buffers import buffer_for, copy_into, leaves, map_tensors
 from runner_strategies import DeviceGraph, GraphPool, Lengths, ModelInputs, ModelOutput
 
 Task = Callable[[], None]
@@ -30,7 +29,7 @@ class Graph:
         piecewise: bool = False,
         host_params: bool = False,
     ) -> None:
-        self.inputs = map_tensors(example, torch.clone)
+        self.inputs = map_tensors(example, buffer_for)
         for _, leaf in leaves(self.inputs):
             if isinstance(leaf, Lengths):
                 leaf.on_host()  # a launch may ask, and nothing can be fetched during a capture

@@ -4,6 +4,9 @@ from importlib.util import find_spec
 from typing import Any
 
 from runner_core import SCHEDULER, WORKER, registry
+from runner_core.bridge.gguf import refuse_gguf
+from runner_core.bridge.given_flags import GRAPHS, graph_flags_among
+from runner_core.bridge.scheduler_choice import CORRECTED
 from runner_core.profile.reading import ProfileSource, load_profile
 from runner_core.profile.schema import Profile
 from runner_strategies import Refusal
@@ -20,6 +23,12 @@ def _nixl(role: str) -> Any:
     return KVTransferConfig(kv_connector="NixlConnector", kv_role=kv_role, kv_buffer_device="cpu")
 
 
+def _is_cuda() -> bool:
+    from vllm.platforms import current_platform
+
+    return bool(current_platform.is_cuda())
+
+
 def _speculative_config(profile: Profile, given: dict[str, Any]) -> dict[str, Any]:
     """The caller's settings stay as they are; where they contradict the profile, start-up says so."""
     name = given.get("method") or profile.strategies.proposer
@@ -27,6 +36,8 @@ def _speculative_config(profile: Profile, given: dict[str, Any]) -> dict[str, An
         return given
     proposer = registry.load(name, "proposer")
     settings = {"method": name, **proposer.vllm_settings(registry.options_for(name, profile)), **given}
+    if proposer.drafter_kind and not (given.get("use_local_argmax_reduction") or "draft_temperature_scale" in given):
+        settings.setdefault("draft_sample_method", "probabilistic")  # costs us nothing, and more drafts are accepted
     return dict(proposer.with_defaults(settings))
 
 
@@ -43,7 +54,11 @@ def engine_args(profile: ProfileSource = None, **overrides: Any) -> dict[str, An
     parsed = load_profile(extra.get("runner_profile", profile))
     if speculation := _speculative_config(parsed, overrides.get("speculative_config") or {}):
         overrides["speculative_config"] = speculation
+    refuse_gguf(overrides)
     if role := parsed.disaggregation.role:
         overrides.setdefault("scheduler_cls", SCHEDULER)
         overrides["kv_transfer_config"] = overrides.get("kv_transfer_config") or _nixl(role)
+    if _is_cuda():  # our own platforms see to these themselves
+        overrides.setdefault("scheduler_cls", CORRECTED)
+        extra[GRAPHS] = graph_flags_among(overrides)
     return {**overrides, "worker_cls": WORKER, "additional_config": {**extra, "runner_profile": parsed.as_data()}}

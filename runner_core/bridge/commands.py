@@ -8,11 +8,15 @@ from typing import Any, NoReturn
 from vllm import LLM, EngineArgs, SamplingParams
 from vllm.sampling_params import RequestOutputKind
 from vllm.utils.argparse_utils import FlexibleArgumentParser
+from vllm.v1.engine.exceptions import EngineDeadError
 
+from runner_core import SERVER_GUARD
 from runner_core.bridge import cuda_platform
 from runner_core.bridge.arguments import engine_args
 from runner_core.bridge.traits import select
 from runner_strategies import Refusal
+
+METRICS = "runner_core.bridge.metrics.RunnerMetrics"
 
 
 class _Parser(FlexibleArgumentParser):
@@ -46,10 +50,13 @@ def serve(model: str, profile: str | None, flags: Sequence[str]) -> None:
     # Here a refusal is one line; in the engine's process it would be a traceback.
     cuda_platform.adopt(config := EngineArgs(**arguments).create_engine_config())
     select(config)
-    parsed.middleware = [*parsed.middleware, "runner_core.bridge.metrics.RunnerMetrics"]
+    parsed.middleware = list(dict.fromkeys([*parsed.middleware, SERVER_GUARD, METRICS]))
     vars(parsed).update(arguments)
     command.validate(parsed)
-    command.cmd(parsed)
+    try:
+        command.cmd(parsed)
+    except EngineDeadError:
+        raise SystemExit("runner-core: the engine died; the log above says why") from None
 
 
 def start(arguments: dict[str, Any]) -> LLM:
@@ -70,4 +77,7 @@ def stream(llm: LLM, prompts: Sequence[str], *, chat: bool, **sampling: Any) -> 
     while llm.llm_engine.has_unfinished_requests():
         output: Any
         for output in llm.llm_engine.step():
-            yield int(output.request_id), output.outputs[0].text, len(output.outputs[0].token_ids), output.finished
+            index, answer = int(output.request_id), output.outputs[0]
+            if answer.finish_reason == "error":
+                raise Refusal(f"prompt {index + 1}: {answer.stop_reason}")
+            yield index, answer.text, len(answer.token_ids), output.finished

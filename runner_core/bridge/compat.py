@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-from vllm.config import KVTransferConfig
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
 from vllm.v1.outputs import LogprobsLists
@@ -11,11 +10,6 @@ from vllm.v1.outputs import LogprobsLists
 from runner_core.versions import installed_vllm
 
 IS_0_35 = installed_vllm() == "0.35"
-
-
-def uses_kv_checksums(transfer: KVTransferConfig | None) -> bool:
-    """New in 0.36."""
-    return not IS_0_35 and transfer is not None and transfer.enable_kv_checksum
 
 
 def append_output(outputs: EngineCoreOutputs, output: EngineCoreOutput) -> None:

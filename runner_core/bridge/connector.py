@@ -11,7 +11,7 @@ import psutil
 import torch
 from torch import Tensor
 from vllm.config import VllmConfig
-from vllm.distributed.kv_transfer import ensure_kv_transfer_initialized, get_kv_transfer_group
+from vllm.distributed.kv_transfer import ensure_kv_transfer_initialized, get_kv_transfer_group, kv_transfer_state
 from vllm.distributed.kv_transfer.kv_connector.utils import copy_kv_blocks
 from vllm.forward_context import create_forward_context, override_forward_context
 from vllm.v1.core.sched.output import SchedulerOutput
@@ -50,6 +50,9 @@ class NoConnector:
     def handshake(self) -> Any:
         return None
 
+    def shutdown(self) -> None:
+        pass
+
 
 class Connector(NoConnector):
     """Layer-by-layer connectors load before the pass and save after drafting, so a graph needs no node for them."""
@@ -61,6 +64,7 @@ class Connector(NoConnector):
         # Mooncake's constructor asks torch for the current accelerator, and fails where there is none.
         without_one = mock.patch.object(torch.accelerator, "current_device_index", return_value=0)
         before = _native_threads()
+        kv_transfer_state._KV_CONNECTOR_AGENT = None  # or we would get that of another engine in this process
         with nullcontext() if torch.accelerator.is_available() else without_one:
             ensure_kv_transfer_initialized(config, plan)
         if "Nixl" in str(config.kv_transfer_config):
@@ -76,6 +80,11 @@ class Connector(NoConnector):
 
     def handshake(self) -> Any:
         return self._connector.get_handshake_metadata()
+
+    def shutdown(self) -> None:
+        if kv_transfer_state._KV_CONNECTOR_AGENT is self._connector:
+            kv_transfer_state._KV_CONNECTOR_AGENT = None
+        self._connector.shutdown()
 
     def before_step(self, output: SchedulerOutput) -> None:
         self._step, connector = output, self._connector

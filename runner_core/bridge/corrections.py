@@ -1,18 +1,22 @@
-"""vLLM's scheduler, with two of its mistakes corrected. The platform chooses it only where one would occur."""
+"""vLLM's scheduler, which can also fail one request, and has its mistakes corrected."""
 
 from typing import Any
 
+from vllm.config import VllmConfig
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 
-from runner_core.bridge.compat import VersionFixes
+from runner_core.bridge.failing import FailsRequests
+from runner_core.bridge.refused_calls import refuse_sleep_before_pausing
+from runner_core.bridge.scheduler_choice import users_scheduler
 
 
-class Corrected(VersionFixes):
+class Corrected(FailsRequests):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        refuse_sleep_before_pausing()  # nothing else of ours is sure to run in the engine's process
         self._early_drafts: dict[str, list[int]] = {}
 
     def update_draft_token_ids(self, draft_token_ids: DraftTokenIds) -> None:
@@ -35,3 +39,12 @@ class Corrected(VersionFixes):
 
 class AsyncCorrected(Corrected, AsyncScheduler):
     pass
+
+
+def make_scheduler(vllm_config: VllmConfig, **arguments: Any) -> Corrected:
+    """Naming a scheduler bypasses vLLM's choice between its two, so it is made here. A user's own is extended."""
+    if base := users_scheduler(vllm_config):
+        kind: type[Corrected] = type(base.__name__, (Corrected, base), {})
+    else:
+        kind = AsyncCorrected if vllm_config.scheduler_config.async_scheduling else Corrected
+    return kind(vllm_config=vllm_config, **arguments)

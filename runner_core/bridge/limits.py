@@ -10,6 +10,7 @@ from runner_core.bridge.activation import how_to_choose
 from runner_core.bridge.layout import impossible_sizes, unsupported_parallelism
 from runner_core.bridge.model_limits import unsupported_model
 from runner_core.bridge.platform import HostPlatform
+from runner_core.bridge.settings import unsupported_settings
 from runner_core.bridge.speculation import unsupported_speculation
 from runner_strategies import Refusal
 
@@ -39,6 +40,7 @@ def unsupported(config: VllmConfig) -> Iterator[str]:
         not in (None, AttentionBackendEnum.CUSTOM),
         "a profiler other than torch's (--profiler-config)": config.profiler_config.profiler not in (None, "torch"),
         "encoder-cache connectors (--ec-transfer-config)": config.ec_transfer_config,
+        **unsupported_settings(config),
         **unsupported_parallelism(config),
         **unsupported_speculation(config.speculative_config),
     }

@@ -22,6 +22,7 @@ from runner_core.bridge import cache, cuda_platform
 from runner_core.bridge.limits import unsupported
 from runner_core.bridge.models import load_models
 from runner_core.bridge.ranks import join_groups
+from runner_core.bridge.settings import warn_of_settings
 from runner_core.bridge.speculation import restore_target_length
 from runner_core.bridge.traits import choose_plugins
 from runner_core.memory import Needs, measure_needs
@@ -52,6 +53,7 @@ def plan(arguments: dict[str, Any]) -> Plan:
     config = EngineArgs(**{**arguments, "worker_cls": "none"}).create_engine_config()
     restore_target_length(config)
     cuda_platform.adopt(config)
+    warn_of_settings(config)
     result = Plan(list(unsupported(config)))
     with result.noting_refusal():
         result.selection = choose_plugins(config)
@@ -96,7 +98,8 @@ def _plan_memory(config: VllmConfig, selection: Selection, result: Plan) -> None
             layers = cache.layer_configs(alone, models)
             runner = Runner(selection, models.target, models.draft)
             runner.bind(cache.one_block(layers, selection.backend, alone))
-            needs = measure_needs(runner, int(models.weight_bytes * shares[0]), int(models.copy_bytes * shares[0]))
+            weights, copies = (int(size * shares[0]) for size in (models.weight_bytes, models.copy_bytes))
+            needs = measure_needs(runner, weights, copies, has_weights=False)
     finally:
         _ROPE_DICT.clear()  # or a later model in this process would get a table without memory
         cleanup_dist_env_and_memory()

@@ -1,25 +1,16 @@
 """A vLLM platform for machines on which the official package finds none."""
 
 import platform
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 import psutil
 import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
-from runner_core import WORKER
+from runner_core import SERVER_GUARD, WORKER
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
-
-
-def needed_scheduler(config: "VllmConfig") -> str | None:
-    """Where vLLM's own would make one of the mistakes that `corrections` names."""
-    if config.scheduler_config.async_scheduling:
-        recomputes = config.kv_transfer_config and config.kv_transfer_config.kv_load_failure_policy == "recompute"
-        return "runner_core.bridge.corrections.AsyncCorrected" if recomputes else None
-    drafts_in_pipeline = config.speculative_config and config.parallel_config.pipeline_parallel_size > 1
-    return "runner_core.bridge.corrections.Corrected" if drafts_in_pipeline else None
 
 
 class HostPlatform(Platform):
@@ -78,7 +69,11 @@ class HostPlatform(Platform):
         from runner_core.bridge import quantization
 
         quantization.register()  # vLLM checks a checkpoint's format against its own kernels before any worker exists
-        if parser is not None and cls.device_type == "cpu":
+        if parser is None:
+            return
+        if parser.get_default("middleware") == []:  # the parser of a server
+            parser.set_defaults(middleware=[SERVER_GUARD])
+        if cls.device_type == "cpu":
             # The host's cores do the computing, so scheduling ahead only holds each step's tokens back by a step.
             parser.set_defaults(async_scheduling=False)
 
@@ -86,8 +81,12 @@ class HostPlatform(Platform):
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
         from vllm.config import CompilationMode, CUDAGraphMode
 
+        from runner_core.bridge.given_flags import note_given_flags
+        from runner_core.bridge.model_defaults import undo_kernel_choices
         from runner_core.bridge.speculation import restore_target_length
 
+        undo_kernel_choices(vllm_config)
+        note_given_flags(vllm_config)
         if vllm_config.parallel_config.worker_cls in ("auto", WORKER):
             restore_target_length(vllm_config)
         if not vllm_config.compilation_config.mode:  # not set; any other is refused later
@@ -96,20 +95,21 @@ class HostPlatform(Platform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        from runner_core.bridge.given_flags import note
         from runner_core.bridge.layout import LOCAL_REPLICAS
         from runner_core.bridge.limits import refuse_unsupported
+        from runner_core.bridge.scheduler_choice import use_our_scheduler
 
         if vllm_config.parallel_config.worker_cls == "auto":
             vllm_config.parallel_config.worker_cls = WORKER
         if vllm_config.parallel_config.worker_cls == WORKER and vllm_config.model_config is not None:
             refuse_unsupported(vllm_config)
             if (replicas := vllm_config.parallel_config.data_parallel_size_local) > 1:
-                cast(dict[str, Any], vllm_config.additional_config)[LOCAL_REPLICAS] = replicas
-            scheduler = vllm_config.scheduler_config
-            scheduler.scheduler_cls = scheduler.scheduler_cls or needed_scheduler(vllm_config)
+                note(vllm_config, LOCAL_REPLICAS, replicas)
+            use_our_scheduler(vllm_config)
 
     @classmethod
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:
-        from runner_core.bridge.requests import refuse_unknown_fields
+        from runner_core.bridge.requests import validate
 
-        refuse_unknown_fields(params)
+        validate(params)

@@ -18,9 +18,11 @@ from vllm.distributed import parallel_state as groups
 from vllm.distributed.device_communicators.base_device_communicator import DeviceCommunicatorBase
 from vllm.platforms import current_platform
 from vllm.platforms.interface import set_assigned_physical_gpu_ids
+from vllm.utils.network_utils import get_file_store_init_method
 from vllm.utils.torch_utils import OMP_NUM_THREADS_SET_BY_VLLM, available_cpu_count
 
 import runner_graph
+from runner_core.bridge.given_flags import noted
 from runner_core.bridge.layout import LOCAL_REPLICAS
 from runner_core.bridge.speculation import config_for_groups
 from runner_core.bridge.traits import select
@@ -77,6 +79,8 @@ def join_groups(config: VllmConfig, rank: int, local_rank: int, address: str) ->
     if current_platform.device_type != "cpu":
         local_rank = _take_device(parallel, local_rank)
     timeout = timedelta(seconds=seconds) if (seconds := parallel.distributed_timeout_seconds) else None
+    if lacks_groups(config.model_config.is_moe):
+        groups.destroy_model_parallel()  # another engine's, without one for experts
     with set_current_vllm_config(config):
         groups.init_distributed_environment(
             parallel.world_size, rank, address, local_rank, _transport(parallel), timeout
@@ -108,6 +112,16 @@ def join_groups(config: VllmConfig, rank: int, local_rank: int, address: str) ->
     )
 
 
+def lacks_groups(experts: bool) -> bool:
+    """Process groups are global, and vLLM destroys them when any engine in the process ends."""
+    return not groups.model_parallel_is_initialized() or (experts and groups._EP is None)
+
+
+def rejoin_groups(config: VllmConfig) -> None:
+    """For a lone rank, the only kind that can share its process with another engine."""
+    join_groups(config, 0, 0, get_file_store_init_method())
+
+
 def _from_all_ranks(own: Any) -> list[Any]:
     world = groups.get_world_group()
     values = [own] * world.world_size
@@ -120,8 +134,8 @@ def share_machine(config: VllmConfig, selection: Selection) -> None:
     """Divides the cores among the ranks on this machine, unless the user has said how many each gets."""
     hosts, parallel = _from_all_ranks(socket.gethostname()), config.parallel_config
     ranks = hosts.count(socket.gethostname())
-    if parallel.data_parallel_size == 1 and isinstance(config.additional_config, dict):
-        ranks *= config.additional_config.get(LOCAL_REPLICAS, 1)  # replicas of a dense model share no group
+    if parallel.data_parallel_size == 1:
+        ranks *= noted(config, LOCAL_REPLICAS, 1)  # replicas of a dense model share no group
     chosen = "OMP_NUM_THREADS" in os.environ and not (os.environ.get(OMP_NUM_THREADS_SET_BY_VLLM) or parallel.use_ray)
     if (ranks > 1 or len(hosts) > 1) and not chosen:
         cores = min(available_cpu_count(), psutil.cpu_count(logical=False) or available_cpu_count())

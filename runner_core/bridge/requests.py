@@ -3,15 +3,19 @@
 from functools import cache
 from typing import Any
 
+from msgspec import MsgspecError
 from msgspec.structs import FieldInfo, fields
+from vllm import envs
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams
 from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
 from runner_core.bridge.connector import receiving_requests
 from runner_core.handback import RESUMED_COUNT
 from runner_core.sampling.options import SamplingOptions
 from runner_core.schedule import NewRequest, Progress, Schedule
+from runner_strategies import Refusal
 
 # vLLM's field -> ours
 SAMPLED_HERE = {
@@ -37,20 +41,37 @@ DONE_BY_THE_ENGINE = {
     *("skip_special_tokens", "spaces_between_special_tokens", "include_stop_str_in_output", "output_kind"),
     *("stream_interval", "skip_clone", "output_text_buffer_length"),
 }
+KNOWN = SAMPLED_HERE.keys() | DONE_BY_THE_ENGINE
+CONVERTED_LATER = "prompt_logprob_token_ids"  # by vLLM, from lists to an array
 
 
 @cache
-def _unknown_fields(kind: Any) -> list[FieldInfo]:
+def _public_fields(kind: Any) -> list[FieldInfo]:
     """msgspec takes half a millisecond to list them."""
-    known = SAMPLED_HERE.keys() | DONE_BY_THE_ENGINE
-    return [field for field in fields(kind) if field.name not in known and not field.name.startswith("_")]
+    return [field for field in fields(kind) if not field.name.startswith("_") and field.name != CONVERTED_LATER]
 
 
-def refuse_unknown_fields(params: Any) -> None:
-    """Fails one request that sets a field which nobody would act on."""
-    for field in _unknown_fields(params.__class__):
-        if (value := getattr(params, field.name)) and value != field.default:
+def _refuse_unsendable(field: FieldInfo, value: Any) -> None:
+    """The engine's process drops a request that it cannot decode, and its client would wait for ever."""
+    try:
+        MsgpackDecoder(field.type).decode(MsgpackEncoder().encode(value))
+    except (MsgspecError, OverflowError, TypeError, ValueError) as error:
+        raise VLLMValidationError(f"{field.name} is not valid: {error}", parameter=field.name) from error
+
+
+def validate(params: Any) -> None:
+    """Fails one request before the engine has it. The worker checks again, and also what depends on the model."""
+    for field in _public_fields(params.__class__):
+        if (value := getattr(params, field.name)) is field.default:
+            continue
+        if field.name not in KNOWN and value and value != field.default:  # nobody would act on it
             raise VLLMValidationError(f"runner-core does not support {field.name}", parameter=field.name)
+        if envs.VLLM_ENABLE_V1_MULTIPROCESSING:
+            _refuse_unsendable(field, value)
+    try:
+        _sampling(params).check_numbers()
+    except Refusal as refusal:
+        raise VLLMValidationError(str(refusal)) from refusal
 
 
 def _sampling(params: SamplingParams | None) -> SamplingOptions:

@@ -8,6 +8,7 @@ again as output, so that stop strings, parsers and usage see the whole answer.
 from typing import Any
 
 from vllm.config import VllmConfig
+from vllm.outputs import RequestError
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
@@ -16,7 +17,9 @@ from vllm.v1.request import Request, RequestStatus
 
 from runner_core.bridge.compat import append_output, prepend_tokens
 from runner_core.bridge.corrections import Corrected
+from runner_core.bridge.failing import request_error
 from runner_core.handback import HANDED_BACK, RESUME, RESUMED_COUNT
+from runner_core.sampling.failures import Failure
 
 
 class Companion(Corrected):
@@ -45,7 +48,8 @@ class Companion(Corrected):
             self._extend_prompt(request, tokens)
         super().add_request(request)
         if tokens and not valid:
-            self._end([request.request_id], FinishReason.ERROR, f"{RESUME} must hold fewer than {room} token ids")
+            error = request_error(Failure(f"{RESUME} must hold fewer than {room} token ids", by_options=True))
+            self._end([request.request_id], FinishReason.ERROR, error.message, error)
 
     def _continue_after(self, request: Request, tokens: list[int]) -> None:
         request.max_tokens -= len(tokens)
@@ -64,9 +68,9 @@ class Companion(Corrected):
         request.append_output_token_ids(tokens)
         request._output_token_ids.clear()
 
-    def _end(self, request_ids: Any, reason: FinishReason, why: str) -> None:
+    def _end(self, request_ids: Any, reason: FinishReason, why: str, error: RequestError | None = None) -> None:
         for request in self.finish_requests(request_ids, RequestStatus.FINISHED_ABORTED):
-            ending = EngineCoreOutput(request.request_id, [], finish_reason=reason, stop_reason=why)
+            ending = EngineCoreOutput(request.request_id, [], finish_reason=reason, stop_reason=why, error=error)
             self._endings.append((request.client_index, ending))
 
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:

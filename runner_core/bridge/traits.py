@@ -1,11 +1,15 @@
 """vLLM's configuration, reduced to what the core and the plugins may know."""
 
+from attrs import evolve
+from vllm import envs
 from vllm.config import ModelConfig, VllmConfig
 from vllm.platforms import current_platform
 
 from runner_core import SCHEDULER
 from runner_core.bridge.activation import how_to_choose
 from runner_core.bridge.arguments import KV_ROLES
+from runner_core.bridge.given_flags import GRAPHS, noted
+from runner_core.bridge.graph_flags import with_graph_flags
 from runner_core.bridge.layout import layout_of
 from runner_core.bridge.limits import refuse_unsupported
 from runner_core.profile.reading import load_profile
@@ -34,6 +38,7 @@ def _speculation(config: VllmConfig) -> Speculation | None:
         tokens=spec.num_speculative_tokens,
         model=_model(spec.draft_model_config) if has_model else None,
         settings=vars(spec),
+        greedy_drafts=spec.draft_sample_method == "greedy",
     )
 
 
@@ -50,7 +55,6 @@ def select(config: VllmConfig) -> Selection:
 
 
 def choose_plugins(config: VllmConfig) -> Selection:
-    extra = config.additional_config
     engine = EngineTraits(
         model=_model(config.model_config),
         max_requests=config.scheduler_config.max_num_seqs,
@@ -62,14 +66,18 @@ def choose_plugins(config: VllmConfig) -> Selection:
         prefix_caching=bool(config.cache_config.enable_prefix_caching),
         decode_only=_transfer_role(config) == KV_ROLES["decode"],
     )
-    profile = load_profile(extra.get("runner_profile") if isinstance(extra, dict) else None)
+    profile, eager = load_profile(noted(config, "runner_profile", None)), config.model_config.enforce_eager
     if (role := profile.disaggregation.role) and _transfer_role(config) not in (KV_ROLES[role], "kv_both"):
         raise Refusal(
             f'the profile\'s disaggregation.role = "{role}" needs --scheduler-cls {SCHEDULER} and a '
             f"--kv-transfer-config with kv_role {KV_ROLES[role]}; runner-core serve and engine_args set both"
         )
     device = current_platform.device_type
-    selection = Selection(profile, engine, enforce_eager=config.model_config.enforce_eager, device=device)
+    # As in vLLM, --enforce-eager overrides the other flags for graphs.
+    graph = with_graph_flags(profile.graph, {} if eager else noted(config, GRAPHS, {}), engine.max_drafts)
+    mode_reason = "named in the profile" if profile.graph.mode else "--compilation-config"
+    profile = evolve(profile, graph=graph)
+    selection = Selection(profile, engine, enforce_eager=eager, device=device, mode_reason=mode_reason)
     if selection.backend.device.type != device:
         raise Refusal(f"the {selection.backend_name} backend cannot run on the {device} platform: {how_to_choose()}")
     return selection
@@ -85,6 +93,7 @@ def sampler_settings(config: VllmConfig) -> SamplerSettings:
         seed=model.seed + config.parallel_config.data_parallel_index,  # or replicas would give the same answers
         report_processed=model.logprobs_mode.startswith("processed"),
         report_logits=model.logprobs_mode.endswith("logits"),
+        count_nans=envs.VLLM_COMPUTE_NANS_IN_LOGITS,
         masked_ids=model.masked_token_ids or (),
         thinking=thinking,
     )

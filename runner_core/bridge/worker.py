@@ -11,15 +11,16 @@ from torch import nn
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.config.profiler import validate_profile_prefix
 from vllm.distributed import destroy_distributed_environment, destroy_model_parallel
-from vllm.distributed.kv_transfer import ensure_kv_transfer_shutdown
 from vllm.distributed.utils import get_worker_rank_suffix
 from vllm.logger import init_logger
+from vllm.model_executor.layers.rotary_embedding import _ROPE_DICT
 from vllm.profiler.wrapper import WorkerProfiler, create_worker_profiler
 from vllm.tasks import SupportedTask
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheLayerConfig
 from vllm.v1.outputs import AsyncModelRunnerOutput, DraftTokenIds, ModelRunnerOutput
+from vllm.v1.worker.gpu.shutdown import free_before_shutdown
 from vllm.v1.worker.utils import copy_kv_cache_blocks_inplace
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
@@ -27,8 +28,12 @@ from runner_core.bridge import cache, cuda_platform
 from runner_core.bridge.connector import Connector, NoConnector
 from runner_core.bridge.models import load_models
 from runner_core.bridge.outputs import PendingOutput
-from runner_core.bridge.ranks import join_groups, select_together, share_machine
+from runner_core.bridge.ranks import join_groups, lacks_groups, rejoin_groups, select_together, share_machine
+from runner_core.bridge.refused_calls import refusing_calls
 from runner_core.bridge.requests import schedule_of
+from runner_core.bridge.scheduler_choice import has_our_scheduler
+from runner_core.bridge.settings import warn_of_settings
+from runner_core.bridge.speculation import config_for_groups
 from runner_core.bridge.traits import sampler_settings
 from runner_core.memory import measure_needs
 from runner_core.runner import Runner
@@ -39,10 +44,13 @@ logger = init_logger("vllm.runner_core")
 Result = TypeVar("Result")
 
 
+@refusing_calls
 class Worker(WorkerBase):
     def __init__(self, vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> None:
         cuda_platform.adopt(vllm_config)
         super().__init__(vllm_config, *args, **kwargs)
+        self._has_our_scheduler = has_our_scheduler(vllm_config)
+        self._has_experts = config_for_groups(vllm_config).model_config.is_moe
         self._connector = NoConnector()
         self._memory: dict[str, int] = {}
         self._warm_up_seconds = 0.0
@@ -62,11 +70,17 @@ class Worker(WorkerBase):
             destroy_distributed_environment()
             raise
 
+    def _keep_groups(self) -> None:
+        """An earlier engine may be collected at any time, as in `llm = LLM(m); llm = LLM(m)`."""
+        if lacks_groups(self._has_experts):
+            rejoin_groups(self.vllm_config)
+
     def _step(self, part: Callable[..., Result], *arguments: Any) -> Result:
         """vLLM hears only one rank's errors. Another would fall out of step with its peers, so it ends instead."""
         if self._failure:  # the engine has sent more calls by now, and reports the last one's error
             raise self._failure
         try:
+            self._keep_groups()
             with torch._C._InferenceMode(True):  # torch's Python wrapper is 5% of a step's own cost
                 return part(*arguments)
         except Exception as error:
@@ -84,6 +98,8 @@ class Worker(WorkerBase):
             selection.join(ranks)
             for decision in selection.decisions:
                 logger.info("%s: %s (%s)", decision.role, decision.name, decision.reason)
+            if self.rank == 0:
+                warn_of_settings(self.vllm_config)
             self.device = selection.backend.device
             share_machine(self.vllm_config, selection)
             set_random_seed(self.model_config.seed)
@@ -93,6 +109,8 @@ class Worker(WorkerBase):
         if self._failure:
             return
         with self._starting(), set_current_vllm_config(self.vllm_config):
+            self._keep_groups()
+            _ROPE_DICT.clear()  # or two engines in this process would share layers
             self._models = load_models(self.vllm_config, self.selection)
             self.runner = Runner(
                 self.selection,
@@ -105,6 +123,12 @@ class Worker(WorkerBase):
     def get_model(self) -> nn.Module:
         module: nn.Module = self._models.target.module
         return module
+
+    def get_draft_model(self) -> nn.Module | None:
+        return self._models.draft.module if self._models.draft else None
+
+    def list_loras(self) -> set[int]:
+        return set()
 
     def get_supported_tasks(self) -> tuple[SupportedTask, ...]:
         return ("generate",)
@@ -120,6 +144,7 @@ class Worker(WorkerBase):
     @torch.inference_mode()
     def determine_available_memory(self) -> int:
         started, backend, layers = time.perf_counter(), self.selection.backend, self.get_kv_cache_layer_configs()
+        self._keep_groups()
         self.runner.bind(cache.one_block(layers, backend, self.vllm_config))
         for path in self.runner.paths:
             path.idle()  # libraries and process groups start on first use, which they cannot do in a capture
@@ -147,6 +172,7 @@ class Worker(WorkerBase):
     @torch.inference_mode()
     def compile_or_warm_up_model(self) -> CompilationTimes:
         started = time.perf_counter()
+        self._keep_groups()
         self.runner.warm_up()
         self._warm_up_seconds += time.perf_counter() - started
         return CompilationTimes(language_model=0.0, encoder=0.0)
@@ -177,7 +203,8 @@ class Worker(WorkerBase):
         grammar = None
         if grammar_output is not None:
             grammar = Grammar(grammar_output.structured_output_request_ids, grammar_output.grammar_bitmask)
-        output = PendingOutput(self.runner.sample(grammar), self._connector.after_step())
+        result = self.runner.sample(grammar)
+        output = PendingOutput(result, self._connector.after_step(), failures_are_read=self._has_our_scheduler)
         return output if self.scheduler_config.async_scheduling else output.get_output()
 
     @torch.inference_mode()
@@ -188,6 +215,7 @@ class Worker(WorkerBase):
     @torch.inference_mode()
     def probe_forward(self) -> str | None:
         try:
+            self._keep_groups()
             self.runner.target.idle()
         except Exception as error:  # the executor expects every worker's answer as a value
             return repr(error)
@@ -213,7 +241,11 @@ class Worker(WorkerBase):
     def shutdown(self) -> None:
         if self._profiler:
             self._profiler.shutdown()
-        ensure_kv_transfer_shutdown()
+        self._connector.shutdown()
+        self._connector, self._failure = NoConnector(), RuntimeError("this engine has been shut down")
+        free_before_shutdown(self.vllm_config)
+        for holder in ("runner", "selection", "_models", "_pages"):  # of the weights, the graphs and the cache
+            vars(self).pop(holder, None)
         destroy_model_parallel()
 
     def get_kv_connector_handshake_metadata(self) -> dict[tuple[int, int], Any] | None:

@@ -147,6 +147,7 @@ def _print_memory(plan: Any) -> None:
         ("packed copies", needs.weight_copies, "second layouts and padding"),
         ("graphs", needs.graphs, "their shared pool"),
         ("activations", needs.activations + needs.logits, "of a full step, with its logits"),
+        ("penalties", needs.penalties, "if every request has them"),
         ("workspace", needs.plugin_scratch, "the plugins' scratch"),
         ("KV cache", plan.kv_bytes, f"{plan.kv_tokens:,} tokens"),
     ]

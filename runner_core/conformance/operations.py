@@ -193,6 +193,13 @@ def _sampling(bench: Bench) -> list[Tensor]:
     return [logits.isfinite().float(), torch.nn.functional.one_hot(bench.backend.pick(logits, choice), 1000).float()]
 
 
+def _peaks(bench: Bench) -> list[Tensor]:
+    logits = bench.noise(5, 1003, scale=3).float()
+    logits[0, 1002], logits[1, 17], logits[2, 500], logits[3] = torch.nan, torch.nan, torch.inf, -torch.inf
+    bench.backend.peaks(logits, peaks := logits.new_empty(5))
+    return [peaks.nan_to_num(nan=30, posinf=20, neginf=-20)]
+
+
 GQA, LATENT = (2, 128, 128), (1, 576, 512)
 # Ascend's documentation and its practice disagree on the three that name an option or a slot.
 CHECKS: dict[str, Callable[[Bench], list[Tensor]]] = {
@@ -212,6 +219,7 @@ CHECKS: dict[str, Callable[[Bench], list[Tensor]]] = {
     "linear layers and experts": partial(_products, eight_bit=False),
     "8-bit linear layers and experts": partial(_products, eight_bit=True),
     "sampling": _sampling,
+    "the peaks of logits that hold NaN or infinity": _peaks,
 }
 
 

@@ -70,7 +70,7 @@ def _profile(subject: Subject, case: Case) -> Profile:
 
 
 class Rig:
-    def __init__(self, subject: Subject, case: Case, group: Group, max_len: int = 0) -> None:
+    def __init__(self, subject: Subject, case: Case, group: Group, max_len: int = 0, *, checked: bool = False) -> None:
         sizes = subject.sizes
         max_len = max_len or MAX_LEN + sizes.lead
         classes, profile = {SCRIPTED: Scripted, subject.name: subject.kind}, _profile(subject, case)
@@ -111,6 +111,8 @@ class Rig:
             for model in filter(None, [self.target, draft])
             for name, (heads, size) in model.entries.items()
         }
+        for path in self.runner.paths:
+            path.check_ranges_every = int(checked)
         self.runner.bind([CacheGroup(self.block_size, self.pages, case.interleave if shares > 1 else None)])
         for path in self.runner.paths:
             path.idle()

@@ -28,7 +28,7 @@ class Trial:
         self._subject = subject
         self._case = case
         self._group = group
-        self._rig = rig = Rig(subject, case, group)
+        self._rig = rig = Rig(subject, case, group, checked=True)
         self._scheduler = Scheduler(case, rig.block_size, rig.blocks, rig.checkpoint.max_len)
         self._drafted: list[tuple[str, list[int], list[int]]] = []  # who, after which tokens, what
         self._propose = rig.runner.hooks.propose
@@ -77,8 +77,9 @@ class Trial:
 
     def _checked_propose(self, verified: Verified, count: int) -> Drafts | None:
         drafts = self._propose(verified, count)
-        if drafts is not None and ((drafts.tokens < 0) | (drafts.tokens >= VOCABULARY)).any():
-            raise Fault(f"the drafts {drafts.tokens.tolist()} are not all ids below {VOCABULARY}")
+        tokens = getattr(drafts, "tokens", None)  # the runner itself reports any other form
+        if isinstance(tokens, Tensor) and ((tokens < 0) | (tokens >= VOCABULARY)).any():
+            raise Fault(f"the drafts {tokens.tolist()} are not all ids below {VOCABULARY}")
         return drafts
 
     def _judge_phases(self, batch: Batch, jobs: list[Job], schedule: Schedule) -> None:

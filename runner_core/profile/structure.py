@@ -1,10 +1,14 @@
 """From TOML data to typed attrs records, with errors that name the key and the nearest valid word."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from difflib import get_close_matches
+from enum import Enum, EnumType
+from os import PathLike, fspath
+from os.path import expanduser
+from pathlib import Path
 from reprlib import repr as short
 from types import NoneType, UnionType
-from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import Any, Literal, TypeVar, Union, cast, get_args, get_origin, get_type_hints
 
 import attrs
 
@@ -12,7 +16,8 @@ from runner_core.profile.schema import Name
 from runner_strategies import Refusal
 
 Record = TypeVar("Record")
-WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", Name: "a name"}
+WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", Name: "a name", Path: "a path"}
+COLLECTIONS: dict[Any, Any] = {tuple: tuple, list: list, set: set, frozenset: frozenset, Sequence: tuple}
 
 
 def canonical(name: str) -> str:
@@ -52,21 +57,56 @@ def _table(data: object, path: str) -> dict[str, Any]:
 
 
 def _convert(kind: Any, value: Any, path: str) -> Any:
-    origin, arguments = get_origin(kind), get_args(kind)
+    origin, arguments = get_origin(kind) or kind, get_args(kind)
     if origin in (Union, UnionType):
-        return _convert(next(choice for choice in arguments if choice is not NoneType), value, path)
-    if origin in (tuple, list):
-        items = value if isinstance(value, list | tuple) else [value]
-        return origin(_convert(arguments[0], item, path) for item in items)
-    if origin is dict:
-        return {key: _convert(arguments[1], item, f"{path}.{key}") for key, item in _table(value, path).items()}
+        return _first_fit(arguments, value, path)
+    if origin in COLLECTIONS:
+        return COLLECTIONS[origin](_items(origin, arguments, value, path))
+    if origin in (dict, Mapping):
+        of_items = arguments[1] if arguments else Any
+        return {key: _convert(of_items, item, f"{path}.{key}") for key, item in _table(value, path).items()}
     if origin is Literal:
-        if (word := _convert(Name, value, path)) not in arguments:
-            raise unknown(f"value for {path}:", word, arguments)
-        return word
+        return _one_of({choice: choice for choice in arguments}, value, path)
+    if isinstance(kind, EnumType):
+        return _one_of({member.value: member for member in cast(Iterable[Enum], kind)}, value, path)
     if attrs.has(kind):
         return structure(kind, value, path)
     return _scalar(kind, value, path)
+
+
+def _first_fit(choices: Sequence[Any], value: Any, path: str) -> Any:
+    if value is None and NoneType in choices:
+        return None
+    first, *others = (choice for choice in choices if choice is not NoneType)
+    if not others:
+        return _convert(first, value, path)
+    problems = []
+    for choice in (first, *others):
+        try:
+            return _convert(choice, value, path)
+        except Refusal as refusal:
+            problems.append(str(refusal))
+    raise Refusal("; or ".join(problems))
+
+
+def _items(origin: Any, kinds: Sequence[Any], value: Any, path: str) -> list[Any]:
+    items = value if isinstance(value, list | tuple) else [value]
+    if origin is tuple and len(set(kinds) - {...}) > 1:  # each place has its own type
+        if len(items) != len(kinds):
+            raise Refusal(f"{path} takes {len(kinds)} values, not {short(value)}")
+        return [_convert(kind, item, path) for kind, item in zip(kinds, items, strict=True)]
+    return [_convert(kinds[0] if kinds else Any, item, path) for item in items]
+
+
+def _one_of(choices: Mapping[Any, Any], value: Any, path: str) -> Any:
+    for choice, meaning in choices.items():
+        if type(choice) is type(value) and choice == value:
+            return meaning
+    words = {canonical(choice): meaning for choice, meaning in choices.items() if isinstance(choice, str)}
+    word = _scalar(Name, value, path) if words else str(value)
+    if word not in words:
+        raise unknown(f"value for {path}:", word, list(map(str, choices)))
+    return words[word]
 
 
 def _scalar(kind: Any, value: Any, path: str) -> Any:
@@ -76,6 +116,10 @@ def _scalar(kind: Any, value: Any, path: str) -> Any:
         value = value[0]
     if kind is Name and isinstance(value, str):
         return canonical(value)
+    if isinstance(value, PathLike):  # from Python; a profile must stay plain data
+        value = fspath(value)
+    if kind is Path and isinstance(value, str) and value:
+        return Path(expanduser(value))
     if kind is float and type(value) is int:
         return float(value)
     if kind is not Any and type(value) is not kind:

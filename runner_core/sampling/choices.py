@@ -53,10 +53,12 @@ class GraphDraw:
         self._reals = np.zeros((3, rows), dtype=np.float32)
         self._integers = np.zeros((2, rows), dtype=np.int64)
         self._positions = np.zeros(rows, dtype=np.int64)
+        self.peaks = np.zeros(rows, dtype=np.float32)  # of the last pass's logits, as the model gave them
 
     def __call__(self, logits: Tensor) -> Tensor | None:
         if len(logits) > len(self._positions):  # a graph for drafts
             return None
+        self._backend.peaks(logits, torch.from_numpy(self.peaks[: len(logits)]))
         arrays = self._reals, self._integers, self._positions
         return _draw(self._backend, logits, *(torch.from_numpy(array[..., : len(logits)]) for array in arrays))
 

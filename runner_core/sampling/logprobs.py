@@ -1,6 +1,6 @@
 """Logprobs of sampled tokens and of prompts."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from attrs import frozen
@@ -8,7 +8,18 @@ from torch import Tensor
 
 from runner_core.schedule import NewRequest
 
-ROWS_AT_ONCE = 128  # of a prompt's logits, which would otherwise be the largest tensor by far
+# A prompt's logits would be the largest tensor by far. They are computed in pieces, and those are scored in slices.
+MOST_ROWS, PIECE_BYTES, SLICE_BYTES = 128, 30 << 20, 2 << 20
+
+
+def _rows_within(size: int, vocab_size: int) -> int:
+    return max(1, min(MOST_ROWS, size // (4 * vocab_size)))
+
+
+def scoring_bytes(vocab_size: int, max_tokens: int) -> int:
+    """A piece of a prompt's logits, and three temporaries of a slice."""
+    piece, part = (min(_rows_within(size, vocab_size), max_tokens) for size in (PIECE_BYTES, SLICE_BYTES))
+    return 4 * vocab_size * (piece + 3 * part)
 
 
 @frozen(eq=False)
@@ -49,10 +60,13 @@ def score(logits: Tensor, chosen: Tensor, others: int | Sequence[int], *, normal
 class PromptScorer:
     """Collects one prompt's scores over its chunks. Position p scores the token at p + 1."""
 
-    def __init__(self, request: NewRequest, logits: Callable[[Tensor], Tensor], *, normalize: bool) -> None:
+    def __init__(
+        self, request: NewRequest, logits: Callable[[Tensor], Tensor], vocab_size: int, *, normalize: bool
+    ) -> None:
         self._options = request.sampling
         self._prompt = request.tokens
         self._logits = logits
+        self._piece, self._slice = (_rows_within(size, vocab_size) for size in (PIECE_BYTES, SLICE_BYTES))
         self._normalize = normalize
         self._top: list[tuple[int, Scores]] = []  # by first position
         self._chosen: list[tuple[int, Tensor]] = []
@@ -62,22 +76,29 @@ class PromptScorer:
         asked = request.sampling.prompt_logprobs is not None or request.sampling.prompt_logprob_ids is not None
         return asked and len(request.tokens) == request.prompt_len  # a resumed request has had them
 
-    def _pieces(self, hidden: Tensor, position: int) -> Iterator[tuple[int, Tensor]]:
-        end = min(position + len(hidden), len(self._prompt) - 1)
-        for first in range(max(position, self._options.prompt_logprob_start), end, ROWS_AT_ONCE):
-            yield first, self._logits(hidden[first - position : min(first + ROWS_AT_ONCE, end) - position])
-
     def add(self, hidden: Tensor, position: int) -> None:
-        options = self._options
-        for first, logits in self._pieces(hidden, position):
-            if options.prompt_logprobs is not None:
-                following = torch.tensor(self._prompt[first + 1 : first + 1 + len(logits)], device=logits.device)
-                self._top.append((first, score(logits, following, options.prompt_logprobs, normalize=self._normalize)))
-            if options.prompt_logprob_ids is not None:
-                rows = options.prompt_logprob_ids[first - options.prompt_logprob_start :][: len(logits)]
-                ids = torch.tensor(rows, dtype=torch.int64, device=logits.device)
-                values = (logits.log_softmax(1) if self._normalize else logits).gather(1, ids.clamp(min=0))
-                self._chosen.append((first, values.masked_fill(ids < 0, -torch.inf)))
+        end = min(position + len(hidden), len(self._prompt) - 1)
+        for first in range(max(position, self._options.prompt_logprob_start), end, self._piece):
+            self._add_piece(first, self._logits(hidden[first - position : min(first + self._piece, end) - position]))
+
+    def _add_piece(self, first: int, logits: Tensor) -> None:
+        slices = [(first + start, logits[start : start + self._slice]) for start in range(0, len(logits), self._slice)]
+        if self._options.prompt_logprobs is not None:
+            self._top.append((first, Scores.join([self._score_top(*part) for part in slices])))
+        if self._options.prompt_logprob_ids is not None:
+            self._chosen.append((first, torch.cat([self._score_chosen(*part) for part in slices])))
+
+    def _score_top(self, first: int, logits: Tensor) -> Scores:
+        following = torch.tensor(self._prompt[first + 1 : first + 1 + len(logits)], device=logits.device)
+        return score(logits, following, self._options.prompt_logprobs or 0, normalize=self._normalize)
+
+    def _score_chosen(self, first: int, logits: Tensor) -> Tensor:
+        asked = self._options.prompt_logprob_ids
+        assert asked is not None
+        rows = asked[first - self._options.prompt_logprob_start :][: len(logits)]
+        ids = torch.tensor(rows, dtype=torch.int64, device=logits.device)
+        values = (logits.log_softmax(1) if self._normalize else logits).gather(1, ids.clamp(min=0))
+        return values.masked_fill(ids < 0, -torch.inf)
 
     def rewind(self, position: int) -> None:
         self._top = [

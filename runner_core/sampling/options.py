@@ -1,10 +1,15 @@
 """What a request, and the engine as a whole, can ask of the sampler."""
 
 from collections.abc import Collection, Mapping, Sequence
+from numbers import Integral
 
 import numpy as np
 from attrs import field, frozen
 from numpy.typing import NDArray
+
+from runner_strategies import Refusal
+
+FLOAT32 = np.finfo(np.float32)
 
 
 @frozen(eq=False, kw_only=True)
@@ -30,6 +35,32 @@ class SamplingOptions:
     prompt_logprob_ids: NDArray[np.int32] | None = None  # [scored positions, ids]; -1 pads a row
     prompt_logprob_start: int = 0
 
+    def check_numbers(self) -> None:
+        """Raises `Refusal` for numbers that the sampler cannot compute with."""
+        low, high = float(FLOAT32.tiny), float(FLOAT32.max)
+        if not low <= self.repetition_penalty <= high:
+            raise Refusal(f"repetition_penalty must be from {low:.2g} to {high:.2g}, not {self.repetition_penalty}")
+        if any(bias != bias for bias in self.logit_bias.values()):
+            raise Refusal("logit_bias holds NaN")
+        for name in ("logprobs", "prompt_logprobs", "prompt_logprob_start"):
+            if not isinstance(count := getattr(self, name), Integral | None):
+                raise Refusal(f"{name} must be an integer, not {count!r}")
+
+    def check_ids(self, vocab_size: int) -> None:
+        """Raises `Refusal` for a token that has no logit. On an accelerator, such an index would be fatal."""
+        in_prompt = self.prompt_logprob_ids
+        named = {
+            "allowed_token_ids": self.allowed_ids,
+            "bad_words": [word[-1] for word in self.bad_words],
+            "logit_bias": self.logit_bias.keys(),
+            "logprob_token_ids": self.logprob_ids,
+            "prompt_logprob_token_ids": () if in_prompt is None else [in_prompt.max(initial=0)],
+            "trace_decode_token_ids": self.forced_ids,
+        }
+        for name, ids in named.items():
+            if outside := [token for token in ids if not 0 <= token < vocab_size]:
+                raise Refusal(f"{name} names token {outside[0]}, but the model's tokens are 0 to {vocab_size - 1}")
+
 
 @frozen
 class ThinkingMarkers:
@@ -43,5 +74,6 @@ class SamplerSettings:
     seed: int = 0  # for requests that bring none
     report_processed: bool = False  # logprobs after penalties, temperature and truncation
     report_logits: bool = False  # not normalised
+    count_nans: bool = False  # a request with one fails in any case
     masked_ids: Sequence[int] = ()
     thinking: ThinkingMarkers | None = None

@@ -1,12 +1,13 @@
 """A step's results, on their way from the device to the host."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Generic, TypeVar
 
 import numpy as np
 from attrs import field, frozen
 from torch import Tensor
 
+from runner_core.sampling.failures import Failure, can_draw, model_defect, options_defect
 from runner_core.sampling.logprobs import Scores
 from runner_graph.buffers import map_tensors
 from runner_strategies import Backend, Batch, Ints
@@ -33,6 +34,11 @@ class StepResult:
     rejected: Tensor | None = None  # [R] on the device; None when no request had drafts
     rejected_copy: Callable[[], Tensor] | None = None  # waits for it on the host
     sampled: Callable[[], list[int]]  # waits for a token for every sampled position
+    # Waits for the peak of each position's logits as the model gave them. If options then changed any, a second
+    # row has the peaks after that.
+    peaks: Callable[[], list[list[float]]]
+    nans: Callable[[], Tensor] | None = None  # waits for their number at each position
+    failed: Mapping[int, Failure] = field(factory=dict)  # by index in the batch: what the host knows already
     logprobs: Download[Scores] | None = None
     logprob_starts: list[int] = field(factory=list)  # [R] each request's first row in `logprobs`
     prompts: dict[str, Download[tuple[Scores | None, Tensor | None]]] = field(factory=dict)
@@ -45,3 +51,25 @@ class StepResult:
         flat, starts = self.sampled(), self.starts.tolist()
         ends = starts[1:] if self.rejected is None else (self.starts[1:] - self.rejected_on_host()).tolist()
         return [flat[start:end] for start, end in zip(starts, ends, strict=False)]
+
+    def failures(self) -> dict[int, Failure]:
+        """By index in the batch, the requests that must end with an error."""
+        found, peaks = {}, self.peaks()
+        if not all(all(map(can_draw, row)) for row in peaks):
+            for index, tokens in enumerate(self.tokens()):  # what follows a rejected draft does not count
+                if failure := self._first_defect(peaks, int(self.starts[index]), len(tokens)):
+                    found[index] = failure
+        for request_id, download in self.prompts.items():
+            top, chosen = download.wait()
+            if any(values is not None and values.isnan().any() for values in (top.values if top else None, chosen)):
+                found.setdefault(self.batch.request_ids.index(request_id), Failure(model_defect(np.nan)))
+        return {**found, **self.failed}
+
+    def _first_defect(self, peaks: list[list[float]], start: int, count: int) -> Failure | None:
+        for before, place in enumerate(range(start, start + count)):
+            if not can_draw(peak := peaks[0][place]):
+                nans = int(self.nans()[place]) if self.nans else 0
+                return Failure(model_defect(peak), tokens_before=before, nans=nans)
+            if not can_draw(peak := peaks[-1][place]):
+                return Failure(options_defect(peak), by_options=True, tokens_before=before)
+        return None

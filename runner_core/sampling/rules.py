@@ -11,6 +11,8 @@ from runner_core.sampling.options import SamplingOptions, ThinkingMarkers
 from runner_core.schedule import NewRequest
 
 FORBIDDEN = -torch.inf
+LARGEST_BIAS = 1e30  # wins over any logit, and leaves room for a temperature
+NEVER = 1 << 62  # a count of tokens that int64 holds, and no request reaches
 UNSETTLED = 256  # the last tokens of a site, of which far fewer can be drafts, or not be there yet
 
 
@@ -21,6 +23,7 @@ class Site:
     logits: Tensor  # [N, vocabulary], changed in place
     positions: Tensor  # [N] of the token that each row will give
     tokens: Tensor  # the request's tokens and drafts, at least up to the last position
+    has_grammar: bool = False
 
     def before(self, count: int, floor: int) -> Tensor:
         """[N, count] the tokens that lead up to each position; -1 below `floor`."""
@@ -54,8 +57,9 @@ def no_stop_before(position: int, stop_ids: Tensor) -> Rule:
     def rule(site: Site) -> None:
         stops = site.logits[:, stop_ids]
         site.logits[:, stop_ids] = FORBIDDEN
-        # A finished grammar allows nothing but a stop, and then it must be let through.
-        may_stop = (site.positions >= position) | (site.logits.amax(1) == FORBIDDEN)
+        may_stop = site.positions >= position
+        if site.has_grammar:  # a finished one allows nothing but a stop, and then that must be let through
+            may_stop |= site.logits.amax(1) == FORBIDDEN
         site.logits[:, stop_ids] = stops.masked_fill(~may_stop[:, None], FORBIDDEN)
 
     return rule
@@ -110,7 +114,7 @@ def limit_thinking(budget: int, markers: ThinkingMarkers, device: torch.device) 
         written = torch.zeros_like(opened)  # tokens of the forced ending that are out already
         for count in range(1, len(forced_end)):
             written[(site.before(count, 0) == forced_end[:count]).all(1)] = count
-        overdue = (opened > torch.maximum(*endings)) & (site.positions - opened >= min(budget, 1 << 62))
+        overdue = (opened > torch.maximum(*endings)) & (site.positions - opened >= min(budget, NEVER))
         force(site, overdue, forced_end[written])
 
     return rule
@@ -118,6 +122,8 @@ def limit_thinking(budget: int, markers: ThinkingMarkers, device: torch.device) 
 
 class Penalties:
     """Keeps running counts, so that a step costs the same however long the output is."""
+
+    BYTES_PER_TOKEN = 5  # of the vocabulary: a count, and whether the prompt has it
 
     def __init__(self, request: NewRequest, vocab_size: int, device: torch.device) -> None:
         self._options = request.sampling
@@ -149,7 +155,11 @@ def has_penalties(options: SamplingOptions) -> bool:
 
 
 def rules_for(
-    request: NewRequest, penalties: Penalties | None, thinking: ThinkingMarkers | None, device: torch.device
+    request: NewRequest,
+    penalties: Penalties | None,
+    thinking: ThinkingMarkers | None,
+    vocab_size: int,
+    device: torch.device,
 ) -> list[Rule]:
     """In the order in which vLLM applies them."""
     options, rules = request.sampling, []
@@ -157,9 +167,10 @@ def rules_for(
         rules.append(allow_only(_ids(options.allowed_ids, device)))
     if options.logit_bias:
         bias = torch.tensor(list(options.logit_bias.values()), dtype=torch.float32, device=device)
-        rules.append(add_bias(_ids(list(options.logit_bias), device), bias))
-    if options.min_tokens and options.stop_ids:
-        rules.append(no_stop_before(request.prompt_len + options.min_tokens, _ids(list(options.stop_ids), device)))
+        rules.append(add_bias(_ids(list(options.logit_bias), device), bias.clamp(max=LARGEST_BIAS)))
+    # The tokenizer's own end may be a token that the model lacks, and so never gives.
+    if options.min_tokens and (stops := [token for token in options.stop_ids if 0 <= token < vocab_size]):
+        rules.append(no_stop_before(request.prompt_len + min(options.min_tokens, NEVER), _ids(stops, device)))
     if penalties is not None:
         rules.append(penalties)
     if options.bad_words:

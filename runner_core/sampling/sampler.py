@@ -4,7 +4,8 @@ The noise at a position depends only on the seed, the position and the token. So
 accepted when it equals the token sampled in its place, and drafts never change the output.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -12,14 +13,15 @@ from attrs import evolve, frozen
 from torch import Tensor
 
 from runner_core.sampling.choices import Choices, GraphDraw
+from runner_core.sampling.failures import Failure
 from runner_core.sampling.logprobs import PromptScorer, Scores, score
-from runner_core.sampling.options import SamplerSettings
+from runner_core.sampling.options import SamplerSettings, SamplingOptions
 from runner_core.sampling.places import Places
 from runner_core.sampling.result import Download, StepResult
 from runner_core.sampling.rules import FORBIDDEN, Penalties, Rule, Site, forbidden_by, has_penalties, rules_for
 from runner_core.schedule import Grammar, NewRequest
 from runner_core.state import RequestState
-from runner_strategies import Batch, Ints, ModelOutput, starts_of
+from runner_strategies import Batch, Ints, ModelOutput, Refusal, starts_of
 
 
 @frozen(eq=False)
@@ -43,25 +45,45 @@ class Sampler:
         self._settings = settings
         self._masked = torch.tensor(settings.masked_ids, dtype=torch.int64, device=state.backend.device)
         self._extras: dict[int, Extras] = {}  # by row
+        self._failed: dict[int, Failure] = {}  # by row: reported in place of the request's next token
         self.choices = Choices(state.backend, len(state.tokens), vocab_size, settings.seed)
-        in_graphs = state.backend.shares_host_memory and not settings.masked_ids
+        in_graphs = state.backend.shares_host_memory and not settings.masked_ids and not settings.count_nans
         self._graph_draw = GraphDraw(state.backend, self.choices, len(state.tokens)) if in_graphs else None
         self._armed: tuple[Ints, Ints] | None = None  # the cells of the tokens that the pass will draw, and `starts`
         self._had_grammar = False
 
+    @contextmanager
+    def _charged_to(self, row: int) -> Iterator[None]:
+        """Whatever goes wrong in one request's own work fails that request alone."""
+        try:
+            yield
+        except Refusal as refusal:
+            self._failed.setdefault(row, Failure(str(refusal), by_options=True))
+        except Exception as error:
+            self._failed.setdefault(row, Failure(f"its sampling options led to {type(error).__name__}: {error}"))
+
     def add(self, row: int, request: NewRequest) -> None:
+        with self._charged_to(row):
+            request.sampling.check_numbers()
+            request.sampling.check_ids(self._vocab_size)
+            self._add(row, request)
+        if row in self._failed:
+            self.choices.set(row, SamplingOptions())
+
+    def _add(self, row: int, request: NewRequest) -> None:
         options, device = request.sampling, self._backend.device
         self.choices.set(row, options)
         penalties = Penalties(request, self._vocab_size, device) if has_penalties(options) else None
-        rules = rules_for(request, penalties, self._settings.thinking, device)
+        rules = rules_for(request, penalties, self._settings.thinking, self._vocab_size, device)
         prompt = None
         if PromptScorer.wanted_by(request):
-            prompt = PromptScorer(request, self._logits, normalize=not self._settings.report_logits)
+            prompt = PromptScorer(request, self._logits, self._vocab_size, normalize=not self._settings.report_logits)
         if rules or prompt or options.forced_ids or options.logprobs is not None or options.logprob_ids:
             self._extras[row] = Extras(request, rules, penalties, prompt)
 
     def remove(self, row: int) -> None:
         self._extras.pop(row, None)
+        self._failed.pop(row, None)
 
     def rewind(self, row: int, position: int) -> None:
         if (extras := self._extras.get(row)) is None:
@@ -82,46 +104,60 @@ class Sampler:
         if self._graph_draw is None:
             return
         rows, positions = batch.rows, batch.positions_bound + 1
-        plain = batch.exact and not self._had_grammar and self._extras.keys().isdisjoint(rows.tolist())
-        if plain and np.count_nonzero((batch.query_lens == 1) & batch.samples) == len(rows):
+        special = self._had_grammar or self._failed or not self._extras.keys().isdisjoint(rows.tolist())
+        if batch.exact and not special and np.count_nonzero((batch.query_lens == 1) & batch.samples) == len(rows):
             self._graph_draw.arm(rows, positions)
-            self._armed = self._state.host_cells(rows, positions), np.arange(len(rows) + 1)
+            self._armed = self._state.tokens.cells_of(rows, positions), np.arange(len(rows) + 1)
         else:
             self._graph_draw.disarm()
 
     def sample(self, batch: Batch, output: ModelOutput, grammar: Grammar | None) -> StepResult:
         self._had_grammar = grammar is not None
-        if self._armed is not None and output.tokens is not None:
+        if self._graph_draw and self._armed is not None and output.tokens is not None:
             if grammar is None:
                 (cells, starts), drawn = self._armed, output.tokens.tolist()
+                peaks = [self._graph_draw.peaks[: len(drawn)].tolist()]
                 self._state.write_on_host(cells, drawn)
-                return StepResult(batch=batch, starts=starts, sampled=lambda: drawn)
+                return StepResult(batch=batch, starts=starts, sampled=lambda: drawn, peaks=lambda: peaks)
             output = evolve(output, logits=None)  # a grammar has just begun, and the draw has truncated them
         return self._sample(batch, output, grammar)
 
     def _sample(self, batch: Batch, output: ModelOutput, grammar: Grammar | None) -> StepResult:
         places = Places(batch, self._state)
-        rows = batch.rows.tolist() if self._extras else []
+        rows = batch.rows.tolist() if self._extras or self._failed else []
         extras = {index: self._extras[row] for index, row in enumerate(rows) if row in self._extras}
         prompts = self._score_prompts(batch, output.hidden, extras)
         extras = {index: value for index, value in extras.items() if places.counts[index]}
 
         logits = self._logits_at(places, output)
-        self._mask(logits, batch, places, grammar)
+        if self._settings.masked_ids:
+            logits.index_fill_(1, self._masked, FORBIDDEN)
+        constrained = set(grammar.request_ids if grammar else ())
+        changed = bool(constrained) or any(extra.rules for extra in extras.values())
+        peaks = logits.new_empty(1 + changed, places.size)
+        self._backend.peaks(logits, peaks[0])
+        nans = self._backend.download(logits.isnan().count_nonzero(1)) if self._settings.count_nans else None
+        self._apply_grammar(logits, batch, places, grammar)
         reported = self._to_report(logits, places, extras)
         for index, extra in extras.items():
-            self._apply_rules(logits, batch, places, index, extra)
+            with self._charged_to(rows[index]):
+                self._apply_rules(logits, batch, places, index, extra, batch.request_ids[index] in constrained)
+        if changed:
+            self._backend.peaks(logits, peaks[1])
         tokens = self._pick(logits, places, extras)
         rejected = self._verify(tokens, batch, places) if np.count_nonzero(batch.draft_lens) else None
         self._commit(tokens, rejected, places, extras)
 
-        logprobs, logprob_starts = self._score(reported, tokens, places, extras)
-        downloaded = self._backend.download(tokens)
+        logprobs, logprob_starts = self._score(reported, tokens, rows, places, extras)
+        downloaded, downloaded_peaks = self._backend.download(tokens), self._backend.download(peaks)
         return StepResult(
             batch=batch,
             starts=places.starts,
             rejected=rejected,
             sampled=lambda: downloaded().tolist(),
+            peaks=lambda: downloaded_peaks().tolist(),
+            nans=nans,
+            failed={index: self._failed[row] for index, row in enumerate(rows) if row in self._failed},
             rejected_copy=None if rejected is None else self._backend.download(rejected),
             logprobs=logprobs,
             logprob_starts=logprob_starts,
@@ -136,9 +172,7 @@ class Sampler:
             rows = rows[self._backend.upload(places.token_indices())]
         return self._logits(rows) if output.logits is None else rows
 
-    def _mask(self, logits: Tensor, batch: Batch, places: Places, grammar: Grammar | None) -> None:
-        if self._settings.masked_ids:
-            logits.index_fill_(1, self._masked, FORBIDDEN)
+    def _apply_grammar(self, logits: Tensor, batch: Batch, places: Places, grammar: Grammar | None) -> None:
         if grammar is None or not grammar.request_ids:
             return
         indices = {request_id: index for index, request_id in enumerate(batch.request_ids)}
@@ -156,9 +190,11 @@ class Sampler:
         }
         return views if self._settings.report_processed else {index: view.clone() for index, view in views.items()}
 
-    def _apply_rules(self, logits: Tensor, batch: Batch, places: Places, index: int, extra: Extras) -> None:
+    def _apply_rules(
+        self, logits: Tensor, batch: Batch, places: Places, index: int, extra: Extras, has_grammar: bool
+    ) -> None:
         known = self._state.tokens[batch.rows[index], : batch.positions_bound[index] + batch.query_lens[index]]
-        site = Site(logits[places.of(index)], places.positions[places.of(index)], known)
+        site = Site(logits[places.of(index)], places.positions[places.of(index)], known, has_grammar)
         for rule in extra.rules:
             rule(site)
 
@@ -188,7 +224,7 @@ class Sampler:
                 extra.penalties.count(own, torch.arange(len(own), device=own.device) < kept)
 
     def _score(
-        self, reported: dict[int, Tensor], tokens: Tensor, places: Places, extras: dict[int, Extras]
+        self, reported: dict[int, Tensor], tokens: Tensor, rows: list[int], places: Places, extras: dict[int, Extras]
     ) -> tuple[Download[Scores] | None, list[int]]:
         if not reported:
             return None, []
@@ -196,9 +232,11 @@ class Sampler:
         for index, logits in reported.items():
             options = extras[index].request.sampling
             others = options.logprob_ids or options.logprobs or 0
-            parts.append(score(logits, tokens[places.of(index)], others, normalize=not self._settings.report_logits))
-            counts[index] = len(logits)
-        return Download(Scores.join(parts), self._backend), starts_of(counts).tolist()
+            with self._charged_to(rows[index]):
+                own = tokens[places.of(index)]
+                parts.append(score(logits, own, others, normalize=not self._settings.report_logits))
+                counts[index] = len(logits)
+        return Download(Scores.join(parts), self._backend) if parts else None, starts_of(counts).tolist()
 
     def _score_prompts(
         self, batch: Batch, hidden: Tensor, extras: dict[int, Extras]
@@ -209,9 +247,9 @@ class Sampler:
             if extra.prompt is None or position >= extra.request.prompt_len:
                 continue
             first = int(batch.query_lens[:index].sum())
-            extra.prompt.add(hidden[first : first + batch.query_lens[index]], position)
-            if batch.samples[index]:
-                finished[batch.request_ids[index]] = Download(
-                    (extra.prompt.top(), extra.prompt.chosen()), self._backend
-                )
+            with self._charged_to(int(batch.rows[index])):
+                extra.prompt.add(hidden[first : first + batch.query_lens[index]], position)
+                if batch.samples[index]:
+                    scores = extra.prompt.top(), extra.prompt.chosen()
+                    finished[batch.request_ids[index]] = Download(scores, self._backend)
         return finished

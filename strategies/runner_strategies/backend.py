@@ -224,6 +224,10 @@ class Backend(Component, ABC):
     ) -> Tensor:
         """The weighted sum of the chosen SwiGLU experts, plus the shared experts' answer. An id of -1 adds nothing."""
 
+    def peaks(self, logits: Tensor, out: Tensor) -> None:
+        """Fills float32 [rows] with each row's largest logit, or with NaN if the row holds one."""
+        torch.amax(logits, 1, out=out)
+
     @abstractmethod
     def truncate(self, logits: Tensor, choice: Choice) -> None:
         """Applies temperature, min-p, top-k and top-p to float32 logits, in that order and in place."""

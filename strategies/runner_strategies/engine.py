@@ -27,6 +27,7 @@ class Speculation:
     tokens: int  # the most drafts a request gets in one step
     model: ModelTraits | None = None
     settings: Mapping[str, Any] = field(factory=dict)  # other fields of vLLM's speculative config
+    greedy_drafts: bool = False  # the likeliest tokens, even for a request that samples
 
 
 @frozen(kw_only=True)

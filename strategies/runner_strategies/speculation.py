@@ -13,6 +13,14 @@ from runner_strategies.plugin import Plugin
 MAX_DRAFTS = 8
 
 
+class _Table(Protocol):
+    """Is indexed like a tensor of [rows, positions]."""
+
+    def __getitem__(self, index: Any) -> Tensor: ...
+
+    def __setitem__(self, index: Any, tokens: Tensor) -> None: ...
+
+
 @frozen(eq=False, kw_only=True)
 class Verified:
     """A step after sampling. S counts the requests that sampled a token; only they get drafts."""
@@ -22,7 +30,7 @@ class Verified:
     following: Batch  # [S] one token each: the newest, which the target has not seen yet
     last_kept: Tensor  # [S] index into T of the token that the newest one followed
     _rows: Tensor  # [S] on the device
-    _tokens: Tensor  # [state rows, positions] every token so far; drafts go after the newest
+    _tokens: _Table  # every token so far; drafts go after the newest
     _choose: Callable[[Tensor, Tensor], Tensor]  # logits, positions -> tokens
 
     def histories(self) -> list[Ints]:
@@ -34,7 +42,7 @@ class Verified:
     def draft(self, logits: Tensor, index: int) -> Tensor:
         """Picks each request's draft number `index` from [S, vocabulary], and leaves it for a drafter to read.
 
-        It draws with the noise that the target will use there, so that the two agree when they sample, too.
+        Unless drafts are greedy, it draws with the noise that the target will use there, so that the two agree more.
         """
         positions = self.following.anchors[self._rows] + (index + 1)
         tokens = self._choose(logits, positions)

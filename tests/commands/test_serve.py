@@ -1,9 +1,15 @@
+import re
+import signal
+from urllib.request import urlopen
+
 import openai
 import pytest
+import torch
 
-from support.checkpoints import SMOLLM, tiny
+from support.checkpoints import SMOLLM, tiny, with_tokenizer
 from support.oracle import logits_of, prompts
 from support.processes import BIN, SITE, Server
+from support.quantized import rewritten
 
 
 def test_plain_vllm_serve():
@@ -18,6 +24,10 @@ def test_plain_vllm_serve():
         chunks = chat.create(**options, stream=True)
         assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == "The capital of France is Paris."
 
+        [core] = [member for member in server.family() if "EngineCore" in " ".join(member.cmdline())]
+        core.kill()
+        assert server.process.wait(60) == 1
+
 
 def test_our_serve_listens_on_loopback_and_passes_flags_on():
     flags = "--served-model-name", "tiny", "--tokenizer", SMOLLM, "--max-num-seqs", "2", "--dtype", "float32"
@@ -31,3 +41,33 @@ def test_our_serve_listens_on_loopback_and_passes_flags_on():
         assert server.listens_on() == {"127.0.0.1"}
     tokens = answer.choices[0].token_ids
     assert tokens == logits_of(tiny("llama"), prompt + tokens)[8:-1].argmax(-1).tolist()
+
+
+def test_a_request_without_an_answer_gets_its_status_and_cause_and_the_server_lives():
+    model = with_tokenizer(rewritten(tiny("llama"), lambda t: t["model.embed_tokens.weight"][1].fill_(torch.inf)))
+    flags = "--served-model-name", "tiny", "--max-num-seqs", "2", "--dtype", "float32"
+    variables = {"VLLM_COMPUTE_NANS_IN_LOGITS": "1", "VLLM_SERVER_DEV_MODE": "1"}
+    with Server(BIN / "runner-core", "serve", model, *flags, **variables) as server:
+        client, prompt = server.wait().client, prompts(9)[0]
+
+        def complete(prompt=prompt, stream=False, **extra):
+            options = {"model": "tiny", "temperature": 0, "max_tokens": 5, "stream": stream}
+            return client.completions.create(prompt=prompt, extra_body=extra, **options)
+
+        with pytest.raises(openai.BadRequestError, match="repetition_penalty must be from"):
+            complete(repetition_penalty=1e39)
+        with pytest.raises(openai.BadRequestError, match="forbid every token"):
+            complete(allowed_token_ids=[9], bad_words=["\x06"])
+        with pytest.raises(openai.InternalServerError, match="cannot be answered: the model's logits hold NaN"):
+            complete([5, 1, 7])
+        with pytest.raises(openai.APIError, match="logits hold NaN"):
+            list(complete([5, 1, 7], stream=True))
+        with pytest.raises(openai.APIStatusError, match="does not support sleep mode"):
+            client.post(f"{server.url}/sleep", cast_to=object)
+
+        tokens = complete(return_token_ids=True).choices[0].token_ids
+        assert tokens == logits_of(tiny("llama"), prompt + tokens)[8:-1].argmax(-1).tolist()
+        metrics = urlopen(f"{server.url}/metrics").read().decode()
+        assert re.search(r"^vllm:corrupted_requests_total\S* 2\.0$", metrics, re.MULTILINE)
+        server.process.send_signal(signal.SIGTERM)
+        assert server.process.wait(60) == 0

@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from fixture_plugins import ReadsOnHost
 from runner_core import versions
 from runner_core.bridge.planning import plan
 from support.checkpoints import new_folder, tiny
@@ -61,6 +62,28 @@ def test_verifying_names_the_graph_and_the_stale_input(update, cause):
     profile = {"strategies": {"graph_update": update}, "graph": {**DECODE_ONLY, "verify": 1}}
     with engine(tiny("llama"), profile) as e, pytest.raises(ValueError, match=message):
         e.generate(prompts(3, 4, 5))
+
+
+@pytest.mark.parametrize("mode", ["none", "full"])
+def test_verifying_reports_a_length_out_of_range_before_a_kernel_trusts_it(mode):
+    profile = {"strategies": {"attention": "length_beyond"}, "graph": {"mode": mode, "verify": 1}}
+    with engine(tiny("llama"), profile) as e, pytest.raises(ValueError, match=r"'length_beyond' .* length \d+ is out"):
+        e.generate(prompts(3, 4, 5))
+
+
+def test_verifying_reports_a_slot_that_would_be_clamped():
+    profile = {"strategies": {"attention": "slot_beyond"}, "graph": {"verify": 2}}
+    with engine(tiny("llama"), profile) as e, pytest.raises(ValueError, match=r"'slot_beyond' .* slot 1048576 is out"):
+        e.generate(prompts(3, 4, 5))
+
+
+def test_a_pass_that_cannot_be_recorded_is_measured_by_running_it(caplog):
+    profile = {"strategies": {"attention": "reads_on_host"}, "graph": {"mode": "none"}}
+    with engine(tiny("llama"), profile) as e:
+        assert ReadsOnHost.SCRATCH < e.stats["memory"]["activations"] < 1.1 * ReadsOnHost.SCRATCH
+        assert_matches(tiny("llama"), e.generate(prompts(3, 20)))
+    assert plan(arguments_for(config_alone(tiny("llama")), profile)).refusals == []
+    assert "counted only in part" in caplog.text
 
 
 def config_alone(model):

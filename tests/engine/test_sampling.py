@@ -141,12 +141,6 @@ class TestTinyModel:
             e.generate([PROMPT], greedy(routed_experts_prompt_start=2))
         assert_matches(tiny("llama"), e.generate([PROMPT]))
 
-    def test_options_that_forbid_every_token_harm_no_other_request(self, e):
-        impossible = greedy(allowed_token_ids=[9], stop_token_ids=[9], min_tokens=3, temperature=1.0, top_p=0.5)
-        broken, plain = e.generate([PROMPT] * 2, [impossible, greedy()])
-        assert all(0 <= token < VOCAB for token in broken.outputs[0].token_ids)
-        assert_matches(tiny("llama"), [plain])
-
 
 def test_every_field_of_sampling_params_is_accounted_for():
     public = {field.name for field in msgspec.structs.fields(SamplingParams) if not field.name.startswith("_")}

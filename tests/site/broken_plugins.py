@@ -44,7 +44,7 @@ class DraftsAdvancePadding(GQA):
     def build_metadata(self, batch, sequences):
         if not (batch.token_shift and batch.num_tokens):
             return sequences
-        return evolve(sequences, slots=torch.where(sequences.slots < 0, sequences.slots[0] + 4, sequences.slots))
+        return evolve(sequences, slots=torch.where(sequences.slots < 0, sequences.slots[0] - 4, sequences.slots))
 
 
 class StaleAfterTheBatchShrinks(MTP):
@@ -220,3 +220,55 @@ class StaleLengthsAfterRejection(GQA):
         lengths = torch.zeros_like(sequences.kv_lens.device)
         lengths[: len(batch.rows)] = torch.from_numpy(batch.positions_bound + batch.query_lens)
         return evolve(sequences, kv_lens=Lengths(lengths))
+
+
+class SlotBeyondTheCache(GQA):
+    """Only padding has one, and only a graph has padding."""
+
+    @hookimpl
+    def build_metadata(self, sequences):
+        return evolve(sequences, slots=torch.where(sequences.slots < 0, 1 << 20, sequences.slots))
+
+
+class BlockBeyondTheCache(GQA):
+    """Marks what is not allocated with a large number. No result shows it."""
+
+    @hookimpl
+    def build_metadata(self, sequences):
+        return evolve(sequences, block_table=torch.where(sequences.block_table < 0, 1 << 20, sequences.block_table))
+
+
+class LengthBeyondTheTable(GQA):
+    @hookimpl
+    def build_metadata(self, batch, sequences):
+        return evolve(sequences, kv_lens=Lengths(sequences.kv_lens.device + (1 << 30) * bool(batch.num_decodes)))
+
+
+class _Misshapen(Proposer):
+    @hookimpl
+    def propose(self, verified, count):
+        return self.answer(torch.zeros(len(verified.following.rows), count, dtype=torch.int64))
+
+
+class BareTensorAsDrafts(_Misshapen):
+    answer = staticmethod(lambda tokens: tokens)
+
+
+class NumpyDrafts(_Misshapen):
+    answer = staticmethod(lambda tokens: Drafts(tokens.numpy()))
+
+
+class FloatDrafts(_Misshapen):
+    answer = staticmethod(lambda tokens: Drafts(tokens.float()))
+
+
+class TooManyLengths(_Misshapen):
+    answer = staticmethod(lambda tokens: Drafts(tokens, np.zeros(len(tokens) + 1, dtype=np.int64)))
+
+
+class BatchAsShare(Plugin):
+    role = "context_parallel"
+
+    @hookimpl
+    def split(self, batch):
+        return batch

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from attrs import evolve
 
+from runner_plugins.gqa import GQA, GQALayer
 from runner_strategies import Drafts, Phase, Plugin, Proposer, Share, hookimpl, starts_of
 
 
@@ -144,3 +145,18 @@ class KeepsLengths(Plugin):
     def update_graph(self, graph, inputs):
         stale = evolve(inputs.metadata[0], kv_lens=graph.inputs.metadata[0].kv_lens)
         graph.copy_inputs(evolve(inputs, metadata=(stale,)))
+
+
+class ReadsOnHost(GQA):
+    """Cannot be recorded, and takes memory after the place where recording stops."""
+
+    SCRATCH = 1 << 24
+
+    class Layer(GQALayer):
+        def attend(self, query, keys, values, out):
+            self.slot.value.kv_lens.device.tolist()
+            torch.zeros(ReadsOnHost.SCRATCH, dtype=torch.int8)
+            super().attend(query, keys, values, out)
+
+    def make_layers(self, site, prepare):
+        return [self.Layer(site, self.backend)]

@@ -44,6 +44,14 @@ def test_our_plugins_pass(name):
         "DraftsPassTheLengthLimit": "failed in propose: IndexError",
         "EmptyShardSpoilsTheMerge": r"on rank ., .*logprobs \[nan",
         "StaleLengthsAfterRejection": f"{WRONG_NUMBERS}.*\n.*overlapped=True",
+        "SlotBeyondTheCache": "'slotbeyondthecache' failed in write_kv: the slot 1048576 is out of range",
+        "BlockBeyondTheCache": "'blockbeyondthecache' failed in paged_attention: the block 1048576 is out of range",
+        "LengthBeyondTheTable": "'lengthbeyondthetable' failed in paged_attention: the length .* is out of range",
+        "BareTensorAsDrafts": "'baretensorasdrafts' failed in propose: it must return Drafts or None, not Tensor",
+        "NumpyDrafts": "'numpydrafts' failed in propose: Drafts.tokens must be a tensor, not ndarray",
+        "FloatDrafts": "'floatdrafts' failed in propose: Drafts.tokens must be integers",
+        "TooManyLengths": "'toomanylengths' failed in propose: Drafts.lengths must be . integers",
+        "BatchAsShare": "'batchasshare' failed in split: it must return Share or None, not Batch",
     }.items(),
 )
 def test_a_broken_plugin_is_caught(name, symptom, monkeypatch):

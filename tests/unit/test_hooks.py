@@ -3,7 +3,7 @@
 import pytest
 
 from runner_core.hooks import Hooks
-from runner_strategies import Refusal, hookimpl
+from runner_strategies import CacheAccess, Refusal, hookimpl
 
 
 class Defaults:
@@ -19,13 +19,13 @@ class Defaults:
 class Renamed:
     @hookimpl(specname="split_cache", tryfirst=True)
     def add_a_letter(self, access):
-        return access + "r"
+        return CacheAccess(access.writer + "r", None)
 
 
 class Plain:
     @hookimpl
     def split_cache(self, interleave, access):
-        return interleave and access + "p"
+        return interleave and CacheAccess(access.writer + "p", None)
 
 
 class Twice(Renamed, Plain):
@@ -46,8 +46,8 @@ def test_arguments_with_defaults_get_the_hooks_values():
 
 def test_plugins_apply_in_the_profiles_order_and_may_abstain():
     hooks = Hooks({"plain": Plain(), "renamed": Renamed()})
-    assert hooks.split_cache("", 1) == "pr"
-    assert hooks.split_cache("", None) == "r"
+    assert hooks.split_cache(CacheAccess("", None), 1).writer == "pr"
+    assert hooks.split_cache(CacheAccess("", None), None).writer == "r"
 
 
 @pytest.mark.parametrize(("plugin", "hook"), [(Twice, "split_cache"), (Wrapper, "classify")])

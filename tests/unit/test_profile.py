@@ -1,6 +1,13 @@
+from collections.abc import Sequence
+from enum import Enum
+from pathlib import Path
+from typing import Literal
+
+import attrs
 import pytest
 
 from runner_core.profile.reading import builtin_profiles, load_profile
+from runner_core.profile.structure import structure
 from runner_strategies import Refusal
 
 TIDY = """version = 1
@@ -108,3 +115,51 @@ def test_a_profile_that_is_not_there(source, message):
 @pytest.mark.parametrize("name", builtin_profiles())
 def test_builtin_profiles_load_by_any_spelling(name):
     assert load_profile(name.upper().replace("_", "-")) == load_profile(builtin_profiles()[name]) != load_profile({})
+
+
+class Speed(Enum):
+    SLOW = "slow"
+    VERY_FAST = "very-fast"
+
+
+def option(kind, value):
+    return structure(attrs.make_class("Options", {"x": attrs.field(type=kind)}), {"x": value}, "plugins.p").x
+
+
+@pytest.mark.parametrize(
+    ("kind", "given", "expected"),
+    [
+        (int | str, 3, 3),
+        (int | str, "auto", "auto"),
+        (Literal["auto"] | float, 2, 2.0),
+        (Literal[4, 8], 8, 8),
+        (Literal["NZ"], "nz", "NZ"),
+        (Path, "~/a b", Path.home() / "a b"),
+        (Path | None, Path("a"), Path("a")),
+        (Path | None, None, None),
+        (list[Path], "a", [Path("a")]),
+        (tuple[str, int], ["a", 1], ("a", 1)),
+        (Sequence[int], [1, 2], (1, 2)),
+        (frozenset[str], ["a"], frozenset("a")),
+        (Speed, "very_fast", Speed.VERY_FAST),
+    ],
+)
+def test_types_of_options(kind, given, expected):
+    found = option(kind, given)
+    assert (found, type(found)) == (expected, type(expected))
+
+
+@pytest.mark.parametrize(
+    ("kind", "given", "message"),
+    [
+        (int | str, 1.5, "plugins.p.x must be a whole number, not 1.5; or plugins.p.x must be text"),
+        (Path, 3, "must be a path"),
+        (Path, "", "must be a path"),
+        (Literal[1, 8], True, "valid: 1, 8"),
+        (tuple[str, int], ["a"], "takes 2 values"),
+        (Speed, "fast", "did you mean 'very-fast'"),
+    ],
+)
+def test_an_option_of_the_wrong_type(kind, given, message):
+    with pytest.raises(Refusal, match=message):
+        option(kind, given)

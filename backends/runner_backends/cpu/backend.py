@@ -107,6 +107,9 @@ class CpuBackend(ReferenceBackend):
             return self._gated(len(x), x, weight, bias, activation, UNSORTED)[:, 0]
         return super().gated_linear(x, weight, bias, activation)
 
+    def peaks(self, logits: Tensor, out: Tensor) -> None:
+        self.library.launch("find_peaks", out, logits)
+
     def embed(self, ids: Tensor, weight: AnyWeight) -> Tensor:
         if not isinstance(weight, PackedWeight):
             return super().embed(ids, weight)

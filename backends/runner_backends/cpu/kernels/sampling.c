@@ -15,6 +15,24 @@ static float largest(const float *row, i64 size) {
     return max_lanes(top);
 }
 
+typedef struct {
+    Tensor out, logits;
+} Peaks;
+
+KERNEL(find_peaks, Peaks) {
+    const i64 size = a->logits.shape[1];
+    EACH_TASK(row, a->logits.shape[0]) {
+        const float *logits = (const float *)at(&a->logits, row, 0, 0);
+        vec top = splat(-INFINITY);
+        ivec nans = {0};
+        for (i64 i = 0; i < size; i += LANES) {
+            const vec values = load_logits(logits, i, size);
+            top = vmax(values, top), nans |= values != values;
+        }
+        *(float *)at(&a->out, row, 0, 0) = any(nans) ? NAN : max_lanes(top);
+    }
+}
+
 /* `threshold` for logits, which seldom lie far below the `top`: a few passes find a narrow band around the answer,
    and only the band is searched to the last bit. `band` has room for both rows. */
 INLINE float cutoff(const float *values, const float *weights, i64 size, float top, float needed, float *band) {

@@ -1,0 +1,63 @@
+"""Calls that vLLM's own worker answers and ours refuses. The engine goes on as before each of them."""
+
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import Any, NoReturn, TypeVar
+
+from vllm.v1.engine.core import EngineCore
+
+from runner_core import WORKER
+from runner_strategies import Refusal
+
+Class = TypeVar("Class", bound=type)
+SLEEP = "sleep mode"
+REFUSED_CALLS = {
+    SLEEP: ("sleep", "wake_up", "discard"),
+    "process checkpoints": ("checkpoint_prepare", "checkpoint_restore"),
+    "LoRA": ("add_lora", "remove_lora", "pin_lora"),
+    "changing weights while serving": (
+        *("reload_weights", "reset_weights", "update_config", "update_weights", "finish_weight_update"),
+        *("start_weight_update", "start_draft_weight_update"),
+        *("init_weight_transfer_engine", "shutdown_weight_transfer_engine"),
+    ),
+    "reading weights back once they are packed": (
+        *("save_sharded_state", "save_tensorized_model", "compute_weight_checksums"),
+    ),
+    "elastic expert parallelism": ("elastic_ep_execute",),
+    "fault tolerance": ("handle_ft_command",),
+}
+
+
+class UnsupportedCall(Refusal, NotImplementedError):
+    pass
+
+
+def _refusing(name: str, feature: str) -> Callable[..., NoReturn]:
+    def refuse(*_: Any, **__: Any) -> NoReturn:
+        raise UnsupportedCall(f"runner-core does not support {feature} ({name})")
+
+    return refuse
+
+
+def refusing_calls(worker: Class) -> Class:
+    for feature, names in REFUSED_CALLS.items():
+        for name in names:
+            setattr(worker, name, _refusing(name, feature))
+    return worker
+
+
+@cache
+def refuse_sleep_before_pausing() -> None:
+    """vLLM aborts every request and pauses before it asks the worker, and stays paused if that refuses.
+
+    It has no hook between the two, so its method is wrapped. An engine with another worker sleeps as before.
+    """
+    sleep = EngineCore.sleep
+
+    @wraps(sleep)
+    def checked(engine: EngineCore, level: int = 1, *args: Any, **kwargs: Any) -> Any:
+        if level >= 1 and engine.vllm_config.parallel_config.worker_cls == WORKER:  # level 0 only pauses
+            _refusing("sleep", SLEEP)()
+        return sleep(engine, level, *args, **kwargs)
+
+    EngineCore.sleep = checked  # type: ignore[method-assign, assignment]

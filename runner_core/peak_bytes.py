@@ -1,0 +1,28 @@
+"""Measuring the memory of work that cannot be recorded, by doing it."""
+
+import weakref
+from typing import Any
+
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+
+class PeakBytes(TorchDispatchMode):
+    """The most that the tensors made inside it hold at one time."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.peak = self._held = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        given = {leaf.untyped_storage() for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)}
+        for storage in {leaf.untyped_storage() for leaf in tree_leaves(result) if isinstance(leaf, Tensor)} - given:
+            self._add(storage.nbytes())
+            weakref.finalize(storage, self._add, -storage.nbytes()).atexit = False
+        return result
+
+    def _add(self, size: int) -> None:
+        self._held += size
+        self.peak = max(self.peak, self._held)

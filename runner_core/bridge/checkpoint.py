@@ -28,9 +28,10 @@ def _required(model: nn.Module) -> Iterator[tuple[nn.Module, str, Tensor]]:
         if isinstance(layer, Attention):  # its parameters are optional scales
             continue
         for name, parameter in layer.named_parameters(recurse=False):
-            if parameter.is_floating_point() or parameter.dtype == torch.int8:
+            if not parameter.is_meta and (parameter.is_floating_point() or parameter.dtype == torch.int8):
                 yield layer, name, parameter
-        if (bias := layer._buffers.get("e_score_correction_bias")) is not None:  # a router of transformers'
+        bias = layer._buffers.get("e_score_correction_bias")  # transformers' routers keep it as a buffer
+        if bias is not None and not bias.is_meta:
             yield layer, "e_score_correction_bias", bias
 
 
@@ -73,6 +74,7 @@ def load_marked(config: VllmConfig, model_config: ModelConfig, prefix: str = "")
         def load_weights(self, model: nn.Module, model_config: ModelConfig) -> None:
             for _, _, tensor in _required(model):
                 Tensor.copy_(*_marked_bytes(tensor))
+            self.enable_weights_track = False  # vLLM's own check, which also fails on a parameter with two names
             try:
                 with use:
                     super().load_weights(model, model_config)

@@ -6,20 +6,30 @@ The tables come from comparing the two on every family that both have, one chang
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import nn
 from transformers import CONFIG_MAPPING
 from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.models.utils import extract_layer_index
 
 # By model type: keys that vLLM's class ignores or rejects, each with the value for which the class is right.
 ASSUMED: dict[str, dict[str, Any]] = {
+    "afmoe": {"attention_bias": False},
+    "apertus": {"dtype": torch.bfloat16},  # of its activation's parameters
     "cohere": {"attention_bias": False, "tie_word_embeddings": True},
     "cohere2": {"attention_bias": False, "tie_word_embeddings": True},
+    "cohere2_moe": {"attention_bias": False, "tie_word_embeddings": True},
+    "deepseek_v3": {"rope_interleave": True},
     "ernie4_5_moe": {"use_bias": False},
+    "falcon": {"activation": "gelu"},
     "gemma2": {"tie_word_embeddings": True},
-    "gpt2": {"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False, "reorder_and_upcast_attn": False},
+    "gemma4_text": {"num_kv_shared_layers": 0},  # transformers' code hands shared keys to each layer's own cache
+    "glm4_moe_lite": {"rope_interleave": True},
+    "gpt2": {"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False},
     "granitemoe": {"attention_bias": False},
     "granitemoeshared": {"attention_bias": False},
+    "hy_v3": {"attention_bias": False, "mlp_bias": False},
     "qwen3": {"attention_bias": False},
     "qwen3_moe": {"attention_bias": False},
 }
@@ -32,11 +42,12 @@ NEEDED = {
     "minimax_m2": "rotary_dim",
 }
 # These rotate part of each head in both libraries. Most other families do so only in vLLM.
-PARTIAL_ROPE = ("glm4", "glm4_moe", "minimax_m2", "nemotron")
+PARTIAL_ROPE = ("glm4", "glm4_moe", "glm4_moe_lite", "laguna", "mimo_v2_flash", "minimax_m2", "nemotron")
 # These look their activation up by its name. Other classes have their family's usual one built in.
 ANY_ACTIVATION = ("nemotron",)
 ACTIVATION_KEYS = ("hidden_act", "hidden_activation")
 SIGMOID_ROUTED = ("deepseek_v3", "deepseek_v32", "glm_moe_dsa", "glm4_moe_lite")
+LATENT = ("deepseek_v2", *SIGMOID_ROUTED)
 
 
 def is_from_transformers(config: Any) -> bool:
@@ -48,6 +59,16 @@ def rope_settings(config: Any) -> list[dict[str, Any]]:
     """One for the whole model, or one for each type of layer."""
     settings = getattr(config, "rope_parameters", None) or {}
     return [own for own in settings.values() if isinstance(own, dict)] or [settings]
+
+
+def _ignored_in_latent_rope(rope: dict[str, Any]) -> Iterator[str]:
+    """vLLM takes every scaled rope of these families for DeepSeek's YaRN, and renames it so."""
+    if not (kind := rope.get("rope_type", "default")).startswith(("default", "yarn", "deepseek")):
+        yield f"rope_type={kind}"
+    if rope.get("attention_factor") not in (None, 1):
+        yield f"attention_factor={rope['attention_factor']}"
+    if not rope.get("truncate", True):
+        yield "truncate=False"
 
 
 def ignored_keys(config: Any) -> Iterator[str]:
@@ -62,8 +83,19 @@ def ignored_keys(config: Any) -> Iterator[str]:
     if family in NEEDED and not hasattr(config, NEEDED[family]):
         yield f"no {NEEDED[family]}"
     for rope in rope_settings(config):
-        if (share := rope.get("partial_rotary_factor", 1)) != 1 and family not in PARTIAL_ROPE:
+        is_honoured = family in PARTIAL_ROPE or rope.get("rope_type") == "proportional"
+        if (share := rope.get("partial_rotary_factor", 1)) != 1 and not is_honoured:
             yield f"partial_rotary_factor={share}"
+        if family in LATENT:
+            yield from _ignored_in_latent_rope(rope)
+        elif rope.get("rope_type") == "longrope":  # vLLM derives both of these from the lengths
+            stretch = config.max_position_embeddings / rope["original_max_position_embeddings"]
+            derived = {"factor": stretch, "attention_factor": None}
+            yield from (f"{key}={rope[key]}" for key in derived if rope.get(key) not in (None, derived[key]))
+    if family == "llama4_text":
+        step = config.interleave_moe_layer_step
+        if config.moe_layers != list(range(step - 1, config.num_hidden_layers, step or 1)):
+            yield f"moe_layers={config.moe_layers}"
     # In vLLM such a model has rope in every layer, and in transformers in none.
     if family in ("exaone4", "exaone_moe") and config.sliding_window and "sliding_attention" not in config.layer_types:
         yield "a sliding_window that none of its layer_types uses"
@@ -81,8 +113,16 @@ def keys_for_vllm(config: Any) -> dict[str, Any]:
         return {"llama_4_scaling": {"beta": beta, "original_max_position_embeddings": length}}
     if family == "deepseek_v2" and config.topk_method == "greedy":
         return {"n_group": 1, "topk_group": 1}
+    if family == "gpt2":  # it only asks for scores in float32, which ours always are
+        return {"reorder_and_upcast_attn": False}
+    if family == "cohere2_moe" and config.expert_selection_fn == "softmax":  # over the chosen experts only
+        return {"norm_topk_prob": True}
     if family in SIGMOID_ROUTED:
-        implied = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+        implied: dict[str, Any] = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+        if family == "glm_moe_dsa":
+            implied["indexer_rope_interleave"] = True
+        if kinds := getattr(config, "mlp_layer_types", None):
+            implied["first_k_dense_replace"] = kinds.count("dense")
         return {key: getattr(config, key, value) for key, value in implied.items()}
     if family == "llama4_text":  # a longer context than one chunk is refused
         return {"attention_chunk_size": None}
@@ -97,3 +137,12 @@ def set_windows(model: nn.Module, config: Any) -> None:
     for layer in model.modules():
         if isinstance(layer, Attention) and kinds[extract_layer_index(layer.layer_name)] == "sliding_attention":
             layer.sliding_window = config.sliding_window
+
+
+def tie_head(model: Any, config: Any) -> None:
+    """Some classes ignore tie_word_embeddings, and then find no tensor for their head."""
+    head, embedding = getattr(model, "lm_head", None), getattr(getattr(model, "model", None), "embed_tokens", None)
+    is_tied = getattr(config, "tie_word_embeddings", False) and isinstance(embedding, VocabParallelEmbedding)
+    if is_tied and head is not None and getattr(head, "missing_tensors", None) == ["weight"]:
+        head.missing_tensors.clear()
+        model.lm_head = head.tie_weights(embedding)

@@ -92,7 +92,7 @@ class BackendExperts(nn.Module):
         out = self.backend.experts(everyones, weights, ids, self.gate_up, self.down, fused)
         for group in reversed(self.token_groups):
             out = reduce_scatter(out.unflatten(0, (group.size, -1)), group)
-        return all_reduce(out if shared is fused else out.add_(shared), self.sum_group)
+        return all_reduce(out.add_(shared) if shared is not None and fused is None else out, self.sum_group)
 
     def _mix_chosen(self, own: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
         """For experts that the model's own code has chosen for this rank's tokens."""

@@ -49,6 +49,7 @@ class VocabularyMethod(UnquantizedEmbeddingMethod):
 
     def apply(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
         logits = self.linear.forward(x, dtype=torch.float32)
+        bias = getattr(layer, "bias", None) if bias is None else bias  # PhiMoE's class loads it and never passes it
         return logits if bias is None else logits.add_(bias)
 
     def embedding(self, layer: nn.Module, input_: Tensor) -> Tensor:

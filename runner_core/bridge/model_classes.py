@@ -10,6 +10,7 @@ from copy import copy
 from typing import Any
 
 from torch import nn
+from transformers import MODEL_MAPPING
 from vllm.config import ModelConfig, VllmConfig
 from vllm.logger import init_logger
 from vllm.model_executor.custom_op import op_registry_oot
@@ -18,7 +19,8 @@ from vllm.model_executor.models import ModelRegistry
 from vllm.platforms import current_platform
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
-from runner_core.bridge.config_keys import ignored_keys, is_from_transformers, keys_for_vllm, set_windows
+from runner_core.bridge.config_keys import ignored_keys, is_from_transformers, keys_for_vllm, set_windows, tie_head
+from runner_core.bridge.transformers_backend import check_attention_calls, refuse_dropped_settings
 from runner_strategies import Refusal
 
 logger = init_logger("vllm.runner_core")
@@ -26,6 +28,8 @@ Load = Callable[..., nn.Module]  # (config, model's config, prefix) -> vLLM's mo
 
 # vLLM would run these through transformers' code, whose rope and residual adds are not layers that we can move.
 LLAMA_SHAPED = ("llama", "qwen2")
+# vLLM's transformers backend accepts these, and then fails in their first pass.
+BROKEN_IN_BACKEND = ("gpt2", "phimoe")
 # vLLM's CUDA classes for these do not go through the latent attention wrapper.
 GENERIC_ON_CUDA = {
     "DeepseekV32ForCausalLM": "deepseek_v2.DeepseekV3ForCausalLM",
@@ -65,31 +69,55 @@ def _with_class(model: ModelConfig, path: str) -> ModelConfig:
     return model
 
 
-def _with_transformers(model: ModelConfig, ignored: list[str]) -> ModelConfig:
-    problem = f"vLLM's class for {model.architecture} cannot run a config.json with {', '.join(ignored)}"
+def _refuse_fallback(model: ModelConfig, problem: str) -> None:
     if model.model_impl == "vllm":
         raise Refusal(f"{problem}; drop --model-impl vllm")
-    if model.use_mla:
-        raise Refusal(f"{problem}, and latent attention cannot run through transformers' code")
-    logger.info("%s, so transformers' code runs it.", problem)
-    return _with_class(model, f"transformers.{model._get_transformers_backend_cls()}")
+    original: Any = MODEL_MAPPING[type(model.hf_config)]
+    if not original.is_backend_compatible() or model.use_mla or model.hf_config.model_type in BROKEN_IN_BACKEND:
+        raise Refusal(f"{problem}, and this family cannot run through transformers' code")
+
+
+def _load_transformers(load: Load, config: VllmConfig, model: ModelConfig, prefix: str) -> nn.Module:
+    refuse_dropped_settings(model, config)
+    module = load(config, _with_class(model, f"transformers.{model._get_transformers_backend_cls()}"), prefix)
+    check_attention_calls(module)
+    return module
+
+
+def _load_own_class(load: Load, config: VllmConfig, model: ModelConfig, prefix: str) -> nn.Module:
+    if current_platform.is_cuda() and model.architecture in GENERIC_ON_CUDA:
+        model = _with_class(model, GENERIC_ON_CUDA[model.architecture])
+    return load(config, model, prefix)
+
+
+def _fits_llama_class(model: ModelConfig) -> bool:
+    settings = model.hf_config
+    is_shaped = settings.model_type in LLAMA_SHAPED and is_from_transformers(settings)
+    return is_shaped and model.model_impl != "transformers" and not any(ignored_keys(settings))
 
 
 def load_with_right_class(load: Load, config: VllmConfig, model: ModelConfig, prefix: str = "") -> nn.Module:
-    settings, chosen = model.hf_config, model
-    if current_platform.is_cuda() and model.architecture in GENERIC_ON_CUDA:
-        chosen = _with_class(model, GENERIC_ON_CUDA[model.architecture])
-    is_head = model is not config.model_config  # Eagle and MTP heads exist only as vLLM's classes
-    if is_head or model.model_impl == "transformers" or not is_from_transformers(settings):
-        return load(config, chosen, prefix)
-    ignored = list(ignored_keys(settings))
-    if model.using_transformers_backend() and (ignored or settings.model_type not in LLAMA_SHAPED):
-        return load(config, model, prefix)
-    if ignored:
-        return load(config, _with_transformers(model, ignored), prefix)
+    target, settings = config.model_config, model.hf_config
+    if model is not target:  # an Eagle or MTP head, for which transformers has no model
+        if model.model == target.model and is_from_transformers(target.hf_config):
+            settings.update(keys_for_vllm(target.hf_config))
+        return _load_own_class(load, config, model, prefix)
+    if model.using_transformers_backend() and not _fits_llama_class(model):
+        return _load_transformers(load, config, model, prefix)
+    if not is_from_transformers(settings):
+        return _load_own_class(load, config, model, prefix)
+    if ignored := ", ".join(ignored_keys(settings)):
+        problem = f"vLLM's class for {model.architecture} cannot run a config.json with {ignored}"
+        _refuse_fallback(model, problem)
+        logger.info("%s, so transformers' code runs it.", problem)
+        return _load_transformers(load, config, model, prefix)
     settings.update(keys_for_vllm(settings))
+    if settings.model_type == "llama4_text":  # its class overwrites this key with the generation settings' or a guess
+        tuning = {"attn_temperature_tuning": settings.attn_temperature_tuning}
+        model.override_generation_config = tuning | model.override_generation_config
     if model.using_transformers_backend():
-        chosen = _with_class(model, "llama.LlamaForCausalLM")
-    module = load(config, chosen, prefix)
+        model = _with_class(model, "llama.LlamaForCausalLM")
+    module = _load_own_class(load, config, model, prefix)
     set_windows(module, settings)
+    tie_head(module, settings)
     return module

@@ -16,7 +16,7 @@ from vllm.model_executor.layers.linear import (
     UnquantizedLinearMethod,
     register_weight_loader_v2_supported_method,
 )
-from vllm.model_executor.layers.quantization import register_quantization_config
+from vllm.model_executor.layers.quantization import QuantizationConfig, register_quantization_config
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 from vllm.model_executor.layers.quantization.utils.quant_utils import is_layer_skipped
@@ -143,11 +143,21 @@ def _method(layer: nn.Module, kind: Format | None) -> Any:
     return EightBitExperts(kind, layer) if isinstance(layer, RoutedExperts) and kind else None
 
 
-class BlockFp8Config(Fp8Config):
+class StoredFormat(QuantizationConfig):
+    """What our formats share."""
+
     @classmethod
     def get_supported_act_dtypes(cls) -> list[torch.dtype]:
         return ACTIVATION_TYPES
 
+    @classmethod
+    def get_config_filenames(cls) -> list[str]:
+        """vLLM asks only if config.json names no format, and would then quantise with its CUDA kernels."""
+        name = "fp8" if issubclass(cls, Fp8Config) else "compressed-tensors"
+        raise Refusal(f"runner-core does not support quantising while loading (--quantization {name})")
+
+
+class BlockFp8Config(StoredFormat, Fp8Config):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Fp8Config:
         parsed = super().from_config(config)
@@ -163,11 +173,7 @@ class BlockFp8Config(Fp8Config):
         )
 
 
-class W8A8Config(CompressedTensorsConfig):
-    @classmethod
-    def get_supported_act_dtypes(cls) -> list[torch.dtype]:
-        return ACTIVATION_TYPES
-
+class W8A8Config(StoredFormat, CompressedTensorsConfig):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> CompressedTensorsConfig:
         parsed = super().from_config(config)

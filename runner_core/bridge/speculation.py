@@ -7,6 +7,7 @@ from vllm.logger import init_logger
 from vllm.v1.worker.gpu.spec_decode.speculator_config import SpeculatorConfig
 
 from runner_core import WORKER
+from runner_core.bridge.model_limits import unsupported_format
 from runner_strategies.speculation import MAX_DRAFTS
 
 logger = init_logger("vllm.runner_core")
@@ -31,7 +32,12 @@ def unsupported_speculation(spec: SpeculativeConfig | None) -> dict[str, object]
         f"kv_cache_dtype={spec.kv_cache_dtype}": spec.kv_cache_dtype not in (None, "auto"),
         f"more than {MAX_DRAFTS} tokens": spec.num_speculative_tokens > MAX_DRAFTS,
     }
-    return {f"{name} in --speculative-config": asked for name, asked in fields.items()}
+    has_model = spec.draft_model_config not in (None, spec.target_model_config)
+    formats = unsupported_format(spec.draft_model_config) if has_model else {}
+    return {
+        **{f"{name} in --speculative-config": asked for name, asked in fields.items()},
+        **{f"{name} for the drafter {spec.model}": asked for name, asked in formats.items()},
+    }
 
 
 def restore_target_length(config: VllmConfig) -> None:

@@ -64,7 +64,7 @@ class TensorUse(TorchFunctionMode):
             if func.__name__ in READS_WITHOUT_A_RESULT:
                 self._used.add(name)
             for made in _tensors(result):
-                if torch._C._is_alias_of(made, source):
+                if made.untyped_storage() is source.untyped_storage():
                     self._names[made] = name
                 else:
                     self._used.add(name)
@@ -92,7 +92,8 @@ def _parameters_in_transformers(model: ModelConfig) -> set[str]:
     if type(model.hf_config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         return set()
     with torch.device("meta"):
-        return set(dict(AutoModelForCausalLM.from_config(deepcopy(model.hf_config)).named_parameters()))
+        original = AutoModelForCausalLM.from_config(deepcopy(model.hf_config))  # type: ignore[no-untyped-call]
+    return {name for name, _ in original.named_parameters()}
 
 
 def report_unused(use: TensorUse, model: ModelConfig, config: VllmConfig) -> None:

@@ -7,7 +7,7 @@ from support.checkpoints import tiny
 from support.drafters import PAIRS, Pair, assert_drafts_match, draft_model, eagle, eagle3, mtp, record_drafts
 from support.engines import engine, greedy, refused
 from support.oracle import assert_matches, prompts
-from support.quantized import quantized, rewritten
+from support.quantized import FOUR_BITS, quantized, rewritten, without_keys
 
 # Random drafters seldom agree with a greedy target. At a high temperature the shared noise makes them.
 HOT = {"temperature": 2.0, "seed": 11}
@@ -128,6 +128,23 @@ def test_a_quantised_target(make):
         assert e.stats["memory"]["weights"] < expected
 
 
+def test_an_eagle_heads_bias_is_used():
+    pair = eagle(bias=True)
+    with engine(pair.target, pair.profile()) as e:
+        made = record_drafts(e)
+        e.generate(prompts(5, 20), greedy(12))
+        assert_drafts_match(pair, made)
+
+
+def test_an_mtp_head_gets_the_keys_that_transformers_does_not_write():
+    pair = mtp("deepseek_v3")
+    target = without_keys(pair.target, "topk_method", "scoring_func")
+    with engine(target, pair.profile()) as e:
+        made = record_drafts(e)
+        assert_matches(pair.oracle, e.generate(prompts(20), greedy(8)))
+        assert_drafts_match(pair, made)
+
+
 def with_head(pair, change=lambda tensors: None, **config):
     options = {"model": rewritten(pair.options["model"], change, **config)}
     return Pair(pair.target, pair.oracle, pair.proposer, options, None)
@@ -145,8 +162,13 @@ def with_head(pair, change=lambda tensors: None, **config):
         (lambda: with_head(eagle(), lambda tensors: tensors.update({"fc.weight": torch.ones(3, 3)})), "do not fit"),
         (lambda: Pair(tiny("deepseek_v3"), "", "mtp", {}, None), "(?i)MTP|num_nextn_predict_layers"),
         (lambda: draft_model("llama", "deepseek_v3"), "loads only the prediction layer"),
+        (lambda: with_head(eagle(), quantization_config=FOUR_BITS), "awq quantisation for the drafter"),
+        (lambda: with_head(draft_model(), quantization_config=FOUR_BITS), "awq quantisation for the drafter"),
     ],
-    ids=["vocabulary", "draft-vocabulary", "width", "eagle3-width", "missing", "no-map", "shape", "no-mtp", "latent"],
+    ids=[
+        *("vocabulary", "draft-vocabulary", "width", "eagle3-width", "missing", "no-map", "shape", "no-mtp", "latent"),
+        *("4-bit-head", "4-bit-model"),
+    ],
 )
 def test_a_drafter_that_does_not_fit_is_refused(make, message):
     pair = make()

@@ -29,7 +29,7 @@ def test_tiny_family(family, backend, mode):
     with engine(tiny(family), {"backend": backend, "graph": {"mode": mode}}) as e:
         assert_matches(tiny(family), e.generate(prompts(1, 17, 90), greedy(20)))
         assert e.stats["backend"] == backend
-        if backend == "cpu" and family in WITH_EXPERTS:
+        if backend == "cpu" and family in (*WITH_EXPERTS, "llama", "qwen2"):
             assert e.stats["graph_callbacks"] == 0
         assert_graph_use(e.stats, mode)
 

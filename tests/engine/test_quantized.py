@@ -5,8 +5,9 @@ import pytest
 from runner_strategies import PackedWeight
 from support.checkpoints import tiny
 from support.engines import engine, refused
+from support.families import tiny_checkpoint
 from support.oracle import assert_matches, prompts
-from support.quantized import FORMATS, compressed_tensors, quantized, rewritten
+from support.quantized import FORMATS, FOUR_BITS, compressed_tensors, quantized, rewritten
 
 
 @pytest.mark.parametrize(
@@ -44,7 +45,7 @@ def test_packing_policy(policy, packed):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"quant_method": "awq", "bits": 4, "group_size": 32, "zero_point": True}, "awq quantisation"),
+        (FOUR_BITS, "awq quantisation"),
         ({"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": False, "sym": True}, "gptq quantisation"),
         ({"quant_method": "fp8", "activation_scheme": "dynamic"}, "per-tensor scales"),
         (compressed_tensors("pack-quantized", num_bits=4), "symmetric 4-bit weights"),
@@ -54,6 +55,17 @@ def test_packing_policy(policy, packed):
 )
 def test_other_formats_are_refused_by_name(config, message):
     refused(message, rewritten(tiny("llama"), quantization_config=config), dtype="float16")
+
+
+@pytest.mark.parametrize("format", ["fp8", "compressed-tensors"])
+def test_quantising_while_loading_is_refused_by_name(format):
+    refused(rf"quantising while loading \(--quantization {format}\)", tiny("llama"), quantization=format)
+
+
+def test_8_bit_experts_through_the_transformers_backend():
+    stored, restored = quantized(tiny_checkpoint("olmoe"), "w8a8")
+    with engine(stored, {"graph": {"mode": "none"}}) as e:
+        assert_matches(restored, e.generate(prompts(3, 40)))
 
 
 def test_a_modelslim_checkpoint_is_refused_by_name():

@@ -87,11 +87,11 @@ def mtp(family, **changes):
 
 
 @cache
-def eagle(family="llama"):
+def eagle(family="llama", bias=False):
     target, donor = tiny(family), random_model("llama", seed=2, num_hidden_layers=1)
-    block, fc = donor.model.layers[0], randomize(nn.Linear(128, 64, bias=False))
+    block, fc = donor.model.layers[0], randomize(nn.Linear(128, 64, bias=bias))
     block.input_layernorm = nn.Identity()
-    tensors = {"fc.weight": fc.weight.detach()} | {f"layers.0.{k}": v for k, v in block.state_dict().items()}
+    tensors = fc.state_dict(prefix="fc.") | block.state_dict(prefix="layers.0.")
 
     def head(embeddings, features):
         return block(fc(torch.cat([embeddings, features], dim=2)), **_layer_arguments(donor, features))

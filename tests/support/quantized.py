@@ -1,5 +1,6 @@
 """8-bit copies of a checkpoint, each with its dequantised twin."""
 
+import json
 import shutil
 from functools import cache
 from pathlib import Path
@@ -30,6 +31,7 @@ FORMATS = {
     "w8a8_static": compressed_tensors(dynamic=False, strategy="tensor"),
     "w8a8_fp8": compressed_tensors("float-quantized", type="float"),
 }
+FOUR_BITS = {"quant_method": "awq", "bits": 4, "group_size": 32, "zero_point": True}
 
 
 def _quantize(name, weight, format):
@@ -53,6 +55,12 @@ def rewritten(checkpoint, change=lambda tensors: None, **config):
     save_file(tensors, Path(folder) / "model.safetensors", metadata={"format": "pt"})
     edit_config(folder, **config)
     return str(folder)
+
+
+def without_keys(checkpoint, *keys):
+    path = Path(folder := rewritten(checkpoint)) / "config.json"
+    path.write_text(json.dumps({key: value for key, value in json.loads(path.read_text()).items() if key not in keys}))
+    return folder
 
 
 @cache

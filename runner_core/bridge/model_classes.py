@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from copy import copy
 from typing import Any
 
+import torch
 from torch import nn
 from transformers import MODEL_MAPPING
 from vllm.config import ModelConfig, VllmConfig
@@ -79,7 +80,9 @@ def _refuse_fallback(model: ModelConfig, problem: str) -> None:
 
 def _load_transformers(load: Load, config: VllmConfig, model: ModelConfig, prefix: str) -> nn.Module:
     refuse_dropped_settings(model, config)
-    module = load(config, _with_class(model, f"transformers.{model._get_transformers_backend_cls()}"), prefix)
+    # On a later pipeline stage the backend reads a tensor's version counter, which inference mode does not keep.
+    with torch.inference_mode(False), torch.no_grad():
+        module = load(config, _with_class(model, f"transformers.{model._get_transformers_backend_cls()}"), prefix)
     check_attention_calls(module)
     return module
 
@@ -97,6 +100,16 @@ def _fits_llama_class(model: ModelConfig) -> bool:
 
 
 def load_with_right_class(load: Load, config: VllmConfig, model: ModelConfig, prefix: str = "") -> nn.Module:
+    try:
+        return _choose_and_load(load, config, model, prefix)
+    except Refusal:
+        raise
+    except (AssertionError, AttributeError, KeyError, RuntimeError, ValueError) as error:
+        # Many of vLLM's classes insist on its own kernels, often in a bare assertion. Only a refusal reaches the user.
+        raise Refusal(f"vLLM could not load {model.architecture} ({model.model}) for runner-core: {error!r}") from error
+
+
+def _choose_and_load(load: Load, config: VllmConfig, model: ModelConfig, prefix: str) -> nn.Module:
     target, settings = config.model_config, model.hf_config
     if model is not target:  # an Eagle or MTP head, for which transformers has no model
         if model.model == target.model and is_from_transformers(target.hf_config):

@@ -86,6 +86,12 @@ def test_experts_run_through_the_transformers_backend(family):
         ("gemma3_text", {"use_bidirectional_attention": True}, {}, "use_bidirectional_attention"),
         ("llama", rope("dynamic"), {"max_model_len": 513}, "rope_type=dynamic .* --max-model-len to 512"),
         ("llama", {"rope_parameters": LONGROPE}, {}, "rope_type=longrope .* --max-model-len to 128"),
+        (
+            "ernie4_5_moe",
+            {"rope_parameters": LONGROPE},
+            {"max_model_len": 128},
+            "load Ernie4_5_MoeForCausalLM.*LongRoPE",
+        ),
         ("gemma4_text", {}, {"attention_backend": "FLASHINFER"}, "--attention-backend"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

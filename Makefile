@@ -6,7 +6,7 @@ KERNELS := $(wildcard backends/runner_backends/cpu/kernels/*)
 # Kept bytecode takes a third off every import of vLLM after the first.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow pages matrix setup pin clean
+.PHONY: demo test test-slow test-old-vllm pages matrix setup pin clean
 
 demo: setup
 	$(BIN)/runner-core generate "Explain in two sentences why the sky is blue."
@@ -18,6 +18,9 @@ test: setup
 
 test-slow: setup
 	$(BIN)/tox -e slow
+
+test-old-vllm: setup
+	$(BIN)/tox -e old-vllm
 
 pages: setup
 	$(BIN)/python tests/pages/hook_reference.py

@@ -156,6 +156,7 @@ class TestTwoSmallDecoders:
             ({"prompt": "a", "n": 999}, 400, "between 1 and 128"),
             ({"prompt": "a", "n": "two"}, 400, "valid integer"),
             ({"prompt": "a" * 300, "stream": True}, 400, "maximum context length"),
+            ({"prompt": "a", "allowed_token_ids": [9], "bad_words": ["\x06"]}, 400, "forbid every token"),
             ({"prompt": "a", "model": "other"}, 404, "does not exist"),
             ({"prompt": "a" * (1 << 20)}, 413, "size"),
         ],

@@ -1,5 +1,6 @@
 import re
 import signal
+from urllib.error import HTTPError
 from urllib.request import urlopen
 
 import openai
@@ -62,8 +63,9 @@ def test_a_request_without_an_answer_gets_its_status_and_cause_and_the_server_li
             complete([5, 1, 7])
         with pytest.raises(openai.APIError, match="logits hold NaN"):
             list(complete([5, 1, 7], stream=True))
-        with pytest.raises(openai.APIStatusError, match="does not support sleep mode"):
-            client.post(f"{server.url}/sleep", cast_to=object)
+        with pytest.raises(HTTPError) as refusal:
+            urlopen(f"{server.url}/sleep", data=b"")
+        assert b"does not support sleep mode" in refusal.value.read()
 
         tokens = complete(return_token_ids=True).choices[0].token_ids
         assert tokens == logits_of(tiny("llama"), prompt + tokens)[8:-1].argmax(-1).tolist()

@@ -5,14 +5,16 @@ from dataclasses import fields
 import pytest
 from vllm import AsyncEngineArgs, EngineArgs
 from vllm.config import CompilationConfig, CUDAGraphMode, KVTransferConfig, SpeculativeConfig
+from vllm.platforms import current_platform
 from vllm.v1.worker.gpu_worker import Worker as GpuWorker
 from vllm.v1.worker.worker_base import WorkerBase
 
-from runner_core import Worker
+from runner_core import Worker, engine_args
 from runner_core.bridge import settings
 from runner_core.bridge.compat import IS_0_35
-from runner_core.bridge.given_flags import graph_flags_among
+from runner_core.bridge.given_flags import GRAPHS, graph_flags_among
 from runner_core.bridge.refused_calls import REFUSED_CALLS
+from runner_core.bridge.scheduler_choice import CORRECTED, has_our_scheduler, settle_scheduler_from_worker
 from runner_core.bridge.speculation import UNSUPPORTED_FIELDS
 from runner_core.bridge.traits import select
 from support import classified
@@ -152,6 +154,19 @@ def test_graph_flags_are_found_among_an_engines_arguments():
     expected = {"cudagraph_capture_sizes": [2], "cudagraph_mode": "PIECEWISE"}
     for nested in ({"cudagraph_mode": "piecewise"}, CompilationConfig(cudagraph_mode=CUDAGraphMode.PIECEWISE)):
         assert graph_flags_among({"compilation_config": nested, "cudagraph_capture_sizes": [2]}) == expected
+
+
+def test_on_vllms_cuda_platform_the_scheduler_is_chosen_where_we_can(monkeypatch):
+    alone, several = (config_with(tensor_parallel_size=ranks) for ranks in (1, 2))
+    for config in (alone, several):
+        config.scheduler_config.scheduler_cls = None  # as that platform leaves it
+        settle_scheduler_from_worker(config)
+    assert (has_our_scheduler(alone), has_our_scheduler(several)) == (True, False)
+
+    monkeypatch.setattr(current_platform, "is_cuda", lambda: True)
+    arguments = engine_args(cudagraph_capture_sizes=[2])
+    assert arguments["scheduler_cls"] == CORRECTED
+    assert arguments["additional_config"][GRAPHS] == {"cudagraph_capture_sizes": [2]}
 
 
 def test_greedy_drafts_for_a_request_that_samples():

@@ -4,12 +4,13 @@ import os
 import signal
 
 import pytest
+import torch
 from vllm import LLM
 
 from support.checkpoints import tiny
 from support.engines import arguments_for, greedy
-from support.oracle import prompts
-from support.quantized import quantized
+from support.oracle import assert_matches, prompts
+from support.quantized import quantized, rewritten
 from support.ranks import apart, layout, spread
 
 
@@ -68,6 +69,20 @@ def test_a_rank_that_dies_ends_the_engine(sizes):
         e.on_ranks(die_in_the_fifth_pass)
         with pytest.raises(Exception, match=r"(?i)worker failed|cancelled|executor failed|EngineCore encountered"):
             e.generate(prompts(5), greedy(50))
+
+
+@pytest.mark.parametrize("sizes", [{"tp": 2}, {"pp": 2}], ids=str)
+@apart
+def test_a_requests_fault_and_a_refused_call_leave_the_ranks_in_step(sizes):
+    model = rewritten(tiny("llama"), lambda tensors: tensors["model.embed_tokens.weight"][1].fill_(torch.inf))
+    impossible = greedy(allowed_token_ids=[9], logit_bias={9: -torch.inf})
+    with spread(model, None, sizes) as e:
+        with pytest.raises(Exception, match="does not support changing weights"):
+            e.on_ranks("reload_weights")
+        broken, forbidden, plain = e.generate([[5, 1], *prompts(5, 9)], [greedy(), impossible, greedy()])
+    assert "logits hold NaN" in broken.outputs[0].stop_reason
+    assert "forbid every token" in forbidden.outputs[0].stop_reason
+    assert_matches(tiny("llama"), [plain])
 
 
 @apart

@@ -21,6 +21,8 @@ TEST_ONLY = ("VLLM_ENABLE_V1_MULTIPROCESSING", "VLLM_LOGGING_LEVEL", "RUNNER_PLA
 
 
 def user_environment(**extra):
+    if "PYTHONPATH" in extra and "PYTHONPATH" in os.environ:  # which may hold the older vLLM
+        extra["PYTHONPATH"] += os.pathsep + os.environ["PYTHONPATH"]
     return {**{name: value for name, value in os.environ.items() if name not in TEST_ONLY}, **extra}
 
 

@@ -7,6 +7,7 @@ from itertools import count
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from runner_core import registry
@@ -15,6 +16,7 @@ from runner_core.conformance.rig import Rig, Subject
 from runner_core.profile.schema import Profile
 from runner_core.sampling.options import SamplingOptions
 from runner_core.schedule import NewRequest, Progress, Schedule
+from runner_graph.interception import HOST_READS
 from runner_strategies import Group
 
 SHORT, LONG = 300, 40_000
@@ -82,3 +84,32 @@ def test_only_the_block_table_grows(family, sampling):
     assert late_calls == calls
     assert late_written < written + 2 * table  # the graph has a second row, of padding
     assert late_held < held + 2 * table + SLACK
+
+
+class HostReads(TorchFunctionMode):
+    count = 0
+
+    def __torch_function__(self, function, types, arguments=(), keywords=None):
+        self.count += function in HOST_READS or function in (torch.Tensor.__int__, torch.Tensor.__float__)
+        return function(*arguments, **(keywords or {}))
+
+
+@pytest.mark.parametrize("sampling", OPTIONS.values(), ids=OPTIONS)
+@torch.inference_mode()
+def test_a_step_waits_for_nothing_until_its_result_is_read(sampling):
+    class AsAnAccelerator(registry.load("cpu")):
+        shares_host_memory = False
+
+        def download(self, tensor):
+            return lambda: waits.append(tensor) or tensor
+
+    waits, case = [], Case("gqa", (Request(1, 1),), graphs="full_decode_only")
+    rig = Rig(Subject("cpu", AsAnAccelerator, Profile(backend="cpu")), case, Group())
+    rig.runner.execute(Schedule(tokens={"r": 3}, added=[NewRequest("r", [3] * 3, 3, 0, [[1, 2]], sampling)]))
+    rig.runner.sample()
+    with HostReads() as reads:
+        rig.runner.execute(Schedule(tokens={"r": 1}, continuing=Progress(["r"], [3], [None])))
+        result = rig.runner.sample()
+    assert (reads.count, waits) == (0, [])
+    assert result.failures() == {}
+    assert waits

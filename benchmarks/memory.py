@@ -27,6 +27,13 @@ def _status(key):
     return int(line.split()[1]) / 1024
 
 
+def _take_peak():
+    """The most resident memory since the last call."""
+    peak = _status("VmHWM")
+    Path("/proc/self/clear_refs").write_text("5")
+    return peak
+
+
 def _measure(name):
     """In a process of its own. A first, empty engine loads the code, which no plan counts."""
     from vllm import LLM, SamplingParams
@@ -38,27 +45,30 @@ def _measure(name):
     def serve(changes, flags, requests, prompt_tokens, sampling):
         dummy = {"load_format": "dummy", "hf_overrides": changes, "skip_tokenizer_init": True}
         llm = LLM(SMALL, **runner_core.engine_args(**dummy, **flags))
+        starting = _take_peak()
         prompts = [{"prompt_token_ids": random.choices(range(64), k=prompt_tokens)} for _ in range(requests)]
         params = [SamplingParams(max_tokens=4 + index % 8, ignore_eos=True, **sampling) for index in range(requests)]
         llm.generate(prompts, params, use_tqdm=False)
         [plan] = [stats["memory"] for stats in llm.collective_rpc("runner_stats")]
+        serving = _take_peak()
         llm.llm_engine.engine_core.shutdown()
-        return (sum(plan.values()) - plan["weight_copies"]) / 2**20
+        return (sum(plan.values()) - plan["weight_copies"]) / 2**20, starting, serving
 
     serve({**NEXT_TO_NOTHING, "vocab_size": 64}, {"max_num_seqs": 1, "max_model_len": 32}, 1, 4, WORKLOADS[name][4])
     release_freed_memory()
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    _take_peak()
     before = _status("VmRSS")
-    print(json.dumps([serve(*WORKLOADS[name]), _status("VmHWM") - before]))
+    plan, starting, serving = serve(*WORKLOADS[name])
+    print(json.dumps([plan, starting - before, serving - before]))
 
 
 def peaks(_rounds):
     os.environ.update(LOCAL, VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_LOGGING_LEVEL="ERROR")
     rows = []
     for name in WORKLOADS:
-        plan, peak = json.loads(run(sys.executable, __file__, name).splitlines()[-1])
-        rows.append([name, plan, peak, f"{peak / plan:.2f}x"])
-    report("Memory", ["MiB", "plan", "peak", "ratio"], rows)
+        plan, *measured = json.loads(run(sys.executable, __file__, name).splitlines()[-1])
+        rows.append([name, plan, *(f"{peak:,.0f} ({peak / plan:.2f}x)" for peak in measured)])
+    report("Memory", ["MiB", "plan", "peak while starting", "peak while serving"], rows)
 
 
 if __name__ == "__main__":

@@ -21,6 +21,15 @@ def request_error(failure: Failure) -> RequestError:
     return RequestError("validation_error" if failure.by_options else "no_answer", f"{REQUEST_FAULT}: {failure.cause}")
 
 
+def _explain_broken_grammars(outputs: EngineCoreOutputs) -> None:
+    """vLLM ends such a request without a message. Its other errors have no tokens."""
+    for output in outputs.outputs:
+        if output.finish_reason == FinishReason.ERROR and output.new_token_ids and output.stop_reason is None:
+            cause = "its grammar refused a token, which another option such as thinking_token_budget may have forced"
+            output.error = request_error(Failure(cause, by_options=True))
+            output.stop_reason = output.error.message
+
+
 class FailsRequests(VersionFixes):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -33,6 +42,9 @@ class FailsRequests(VersionFixes):
     ) -> dict[int, EngineCoreOutputs]:
         self._failures = getattr(model_runner_output, "failures", {})
         by_client = super().update_from_output(scheduler_output, model_runner_output)
+        if scheduler_output.has_structured_output_requests:
+            for outputs in by_client.values():
+                _explain_broken_grammars(outputs)
         if self._errors:
             for outputs in by_client.values():
                 self._attach_errors(outputs)

@@ -68,7 +68,7 @@ class Models:
     target: VllmModel
     draft: VllmModel | None
     weight_bytes: int
-    copy_bytes: int  # of those, what the checkpoints do not have: second layouts and padding
+    copy_bytes: int  # of those, what the checkpoints do not have: second layouts, padding and rope tables
 
 
 def _adapter(selection: Selection, name: str | None, function: str) -> Callable[..., Any] | None:
@@ -107,6 +107,7 @@ def load_models(config: VllmConfig, selection: Selection, load: Load = load_mark
     loader = VllmLoader(selection.backend, selection.packing)
     mover, models = LayerMover(loader, selection.ranks), [target] if draft is None else [target, draft]
     stored = _parameter_bytes(models)
+    tables = distinct_bytes(buffer for model in models for buffer in model.module.buffers())  # rope's, above all
     for model in models:
         plugin = selection.plugins[model.attention]
         if (attach := _adapter(selection, model.attention, "attach")) is None:
@@ -114,7 +115,7 @@ def load_models(config: VllmConfig, selection: Selection, load: Load = load_mark
         loader.max_len = model.max_len
         model.layers = attach(plugin=plugin, model=model.module, loader=loader, config=config)
         mover.move(model.module)
-    weight_bytes = loader.prepared_bytes + _parameter_bytes(models)
+    weight_bytes = loader.prepared_bytes + _parameter_bytes(models) + tables
     return Models(target, draft, weight_bytes, max(weight_bytes - stored, 0))
 
 

@@ -144,7 +144,7 @@ def _print_memory(plan: Any) -> None:
     needs = plan.needs
     sizes = [
         ("weights", needs.weights - needs.weight_copies, "as the checkpoint has them"),
-        ("packed copies", needs.weight_copies, "second layouts and padding"),
+        ("packed copies", needs.weight_copies, "second layouts, padding and rope tables"),
         ("graphs", needs.graphs, "their shared pool"),
         ("activations", needs.activations + needs.logits, "of a full step, with its logits"),
         ("penalties", needs.penalties, "if every request has them"),

@@ -4,7 +4,7 @@ import math
 
 import msgspec
 import pytest
-from hypothesis import event, given, settings
+from hypothesis import event, example, given, settings
 from hypothesis import strategies as st
 from vllm import SamplingParams
 from vllm.config import ReasoningConfig
@@ -95,6 +95,7 @@ def running(request):
 
 @settings(max_examples=250)
 @given(options=extreme_options())
+@example(options={"structured_outputs": StructuredOutputsParams(regex="a+"), "thinking_token_budget": 0})
 def test_a_request_is_answered_or_fails_alone(running, options):
     e, expected = running
     try:

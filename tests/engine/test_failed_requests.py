@@ -84,6 +84,11 @@ class TestOptions:
         assert_failed(broken, name)
         assert_matches(tiny("llama"), [plain])
 
+    @pytest.mark.parametrize("prompt", [[5, VOCAB], [5, -1], [5, 1 << 40], "a<beyond>"])
+    def test_a_prompt_with_a_token_that_the_model_lacks(self, e, prompt):
+        with pytest.raises(VLLMValidationError, match="out of vocabulary"):
+            e.generate([prompt])
+
     def test_a_count_must_be_whole(self, e):
         with pytest.raises(VLLMValidationError, match="logprobs must be an integer"):
             e.generate([PROMPT], greedy(logprobs=1.5))

@@ -81,7 +81,7 @@ def _refuse_fallback(model: ModelConfig, problem: str) -> None:
 def _load_transformers(load: Load, config: VllmConfig, model: ModelConfig, prefix: str) -> nn.Module:
     refuse_dropped_settings(model, config)
     # On a later pipeline stage the backend reads a tensor's version counter, which inference mode does not keep.
-    with torch.inference_mode(False), torch.no_grad():
+    with torch.inference_mode(config.parallel_config.pipeline_parallel_size == 1), torch.no_grad():
         module = load(config, _with_class(model, f"transformers.{model._get_transformers_backend_cls()}"), prefix)
     check_attention_calls(module)
     return module

@@ -1,11 +1,15 @@
 """Each key of a config.json has the effect that transformers gives it, or is refused by name."""
 
+from types import SimpleNamespace
+
 import pytest
 from transformers import DeepseekV4Config
+from vllm.model_executor.models import ModelRegistry
 
+from runner_core.bridge import model_classes
 from support import engines
 from support.checkpoints import new_folder, tiny
-from support.drafters import Pair, assert_drafts_match, record_drafts
+from support.drafters import Pair, assert_drafts_match, mtp, record_drafts
 from support.engines import engine, greedy, load_class_here, refused
 from support.families import LONGROPE, ROPES, tiny_checkpoint
 from support.oracle import assert_matches, logits_of, prompts
@@ -122,6 +126,19 @@ def test_llama_4s_temperature_is_right_or_refused():
     checkpoint = two_layers("llama4_text", **DENSE_LLAMA_4, floor_scale=8)
     refused("attn_temperature_tuning", checkpoint, model_impl="transformers", max_model_len=128)
     assert_runs_rightly(checkpoint)
+
+
+def test_longrope_runs_beyond_the_trained_length_with_one_set_of_factors():
+    settings = {**LONGROPE, "short_factor": LONGROPE["long_factor"], "original_max_position_embeddings": 32}
+    assert_runs_rightly(two_layers("llama", rope_parameters=settings))
+
+
+def test_the_classes_chosen_on_cuda_use_our_latent_attention(monkeypatch):
+    monkeypatch.setattr(model_classes, "current_platform", SimpleNamespace(is_cuda=lambda: True))
+    pair = mtp("deepseek_v32")
+    with engine(pair.target, pair.profile(**EAGER)) as e:
+        assert_matches(pair.oracle, e.generate(prompts(30), greedy(4)))
+    assert "runner_core.deepseek_mtp.DeepSeekMTP" in ModelRegistry.get_supported_archs()
 
 
 def test_deepseek_v4_is_refused_by_name():

@@ -94,7 +94,9 @@ def _other_value(key, value):
         return ["full_attention", "sliding_attention", "sliding_attention", "full_attention"]
     if isinstance(value, int) and key not in SIZES and not re.search("size|dim|head|n_(embd|layer|pos)", key):
         return 2 if value == 1 else 1
-    return 0.5 if value is None and re.search("cap|clip|scal|multiplier", key) else None
+    if value is None and "cap" in key:
+        return 10.0  # under a much lower cap, the likeliest tokens tie
+    return 0.5 if value is None and re.search("clip|scal|multiplier", key) else None
 
 
 def variants(model_type):

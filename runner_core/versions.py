@@ -1,4 +1,4 @@
-"""Which versions of vLLM this release was tested with. Imports none of it, since another may not import as we expect."""
+"""The versions of vLLM that this release was tested with. Imports no vLLM, as another may not import as we expect."""
 
 import warnings
 from functools import cache

@@ -26,7 +26,8 @@ def unsupported(config: VllmConfig) -> Iterator[str]:
         **unsupported_model(model),
         "LoRA (--enable-lora)": config.lora_config,
         "prompt embeddings (--enable-prompt-embeds)": model.enable_prompt_embeds,
-        "custom logits processors (--logits-processors)": model.logits_processors,
+        # vLLM adds some for certain models, so the flag may not be the user's.
+        f"custom logits processors ({model.logits_processors})": model.logits_processors,
         f"a KV cache in {cache.cache_dtype} (--kv-cache-dtype)": cache.cache_dtype
         not in ("auto", str(model.dtype).removeprefix("torch.")),
         "sleep mode (--enable-sleep-mode)": model.enable_sleep_mode,

@@ -109,6 +109,15 @@ def load_with_right_class(load: Load, config: VllmConfig, model: ModelConfig, pr
         raise Refusal(f"vLLM could not load {model.architecture} ({model.model}) for runner-core: {error!r}") from error
 
 
+@contextmanager
+def refusing_a_failed_first_pass(model: ModelConfig) -> Iterator[None]:
+    """Some of vLLM's classes call its own kernels directly, or reach into layers that we have replaced."""
+    try:
+        yield
+    except (AssertionError, AttributeError, RuntimeError, TypeError) as error:
+        raise Refusal(f"{model.architecture} failed in its first pass on runner-core: {error!r}") from error
+
+
 def _choose_and_load(load: Load, config: VllmConfig, model: ModelConfig, prefix: str) -> nn.Module:
     target, settings = config.model_config, model.hf_config
     if model is not target:  # an Eagle or MTP head, for which transformers has no model

@@ -20,6 +20,7 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 
 from runner_core.bridge import cache, cuda_platform
 from runner_core.bridge.limits import unsupported
+from runner_core.bridge.model_classes import refusing_a_failed_first_pass
 from runner_core.bridge.models import load_models
 from runner_core.bridge.ranks import join_groups
 from runner_core.bridge.settings import warn_of_settings
@@ -99,7 +100,8 @@ def _plan_memory(config: VllmConfig, selection: Selection, result: Plan) -> None
             runner = Runner(selection, models.target, models.draft)
             runner.bind(cache.one_block(layers, selection.backend, alone))
             weights, copies = (int(size * shares[0]) for size in (models.weight_bytes, models.copy_bytes))
-            needs = measure_needs(runner, weights, copies, has_weights=False)
+            with refusing_a_failed_first_pass(config.model_config):
+                needs = measure_needs(runner, weights, copies, has_weights=False)
     finally:
         _ROPE_DICT.clear()  # or a later model in this process would get a table without memory
         cleanup_dist_env_and_memory()

@@ -83,5 +83,8 @@ def unsupported_settings(config: VllmConfig) -> dict[str, object]:
 
 
 def warn_of_settings(config: VllmConfig) -> None:
-    if idle := [*(setting.flag for setting in WITHOUT_EFFECT if setting.is_set(config)), *noted(config, TUNING, ())]:
+    idle = [*(setting.flag for setting in WITHOUT_EFFECT if setting.is_set(config)), *noted(config, TUNING, ())]
+    if config.parallel_config.decode_context_parallel_size == 1:  # vLLM sets these for some models in any case
+        idle = [flag for flag in idle if not flag.startswith("--dcp")]
+    if idle:
         warn(f"these tune vLLM's own runner, and have no effect on ours: {', '.join(idle)}")

@@ -14,11 +14,10 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 from vllm.config import ModelConfig, VllmConfig
 from vllm.distributed import get_pp_group
 from vllm.distributed.utils import get_pp_indices
-from vllm.logger import init_logger
 
+from runner_core.notices import warn
 from runner_strategies import Refusal
 
-logger = init_logger("vllm.runner_core")
 NamedTensors = Iterator[tuple[str, Tensor]]
 
 LISTED = 5
@@ -106,6 +105,4 @@ def report_unused(use: TensorUse, model: ModelConfig, config: VllmConfig) -> Non
     # Only a target's mistakes reach the answers.
     if model.runner_type != "draft" and (needed := sorted(_parameters_in_transformers(model).intersection(unused))):
         raise Refusal(f"vLLM's class for {model.architecture} would drop {listed(needed)} of {model.model}")
-    logger.warning(
-        "The model has no place for these tensors of %s, so they are unused: %s", model.model, listed(unused)
-    )
+    warn(f"the model has no place for these tensors of {model.model}, so they are unused: {listed(unused)}")

@@ -26,6 +26,7 @@ from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from runner_core.bridge import cache, cuda_platform
 from runner_core.bridge.connector import Connector, NoConnector
+from runner_core.bridge.model_classes import refusing_a_failed_first_pass
 from runner_core.bridge.models import load_models
 from runner_core.bridge.outputs import PendingOutput
 from runner_core.bridge.ranks import join_groups, lacks_groups, rejoin_groups, select_together, share_machine
@@ -146,8 +147,9 @@ class Worker(WorkerBase):
         started, backend, layers = time.perf_counter(), self.selection.backend, self.get_kv_cache_layer_configs()
         self._keep_groups()
         self.runner.bind(cache.one_block(layers, backend, self.vllm_config))
-        for path in self.runner.paths:
-            path.idle()  # libraries and process groups start on first use, which they cannot do in a capture
+        with refusing_a_failed_first_pass(self.model_config):
+            for path in self.runner.paths:
+                path.idle()  # libraries and process groups start on first use, which they cannot do in a capture
         needs = measure_needs(self.runner, self._models.weight_bytes, self._models.copy_bytes)
         size = cache.size(layers, needs, backend.memory(), self.vllm_config)
         self._memory = {**asdict(needs), "kv_cache": size}

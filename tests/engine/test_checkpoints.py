@@ -25,7 +25,7 @@ EAGER = {"graph": {"mode": "none"}}
 
 @pytest.fixture
 def warn(monkeypatch):
-    monkeypatch.setattr(unused_tensors.logger, "warning", warning := Mock())
+    monkeypatch.setattr(unused_tensors, "warn", warning := Mock())
     return warning
 
 
@@ -34,7 +34,7 @@ def test_a_tensor_that_transformers_ignores_too_is_reported(warn):
     checkpoint = rewritten(tiny("llama"), lambda tensors: tensors.update(stray))
     with engine(checkpoint, EAGER) as e:
         assert_matches(checkpoint, e.generate(prompts(5)))
-    assert warn.call_args.args[1:] == (checkpoint, ", ".join(stray))
+    assert warn.call_args.args[0].endswith(f"{checkpoint}, so they are unused: {', '.join(stray)}")
 
 
 def test_a_heads_stray_tensor_is_reported(warn):
@@ -43,7 +43,7 @@ def test_a_heads_stray_tensor_is_reported(warn):
         pair.options["model"], lambda tensors: tensors.update({"layers.0.mlp.up_proj.bias": torch.ones(80)})
     )
     with engine(pair.target, pair.profile(**EAGER) | {"plugins": {"eagle": {"model": head}}}):
-        assert warn.call_args.args[1:] == (head, "layers.0.mlp.up_proj.bias")
+        assert warn.call_args.args[0].endswith(f"{head}, so they are unused: layers.0.mlp.up_proj.bias")
 
 
 @pytest.mark.parametrize("name", ["mtp-sfa", "eagle3"])
@@ -128,3 +128,9 @@ def test_loading_leaves_vllms_registries_as_they_were(family, monkeypatch):
     assert "MultiHeadLatentAttentionWrapper" not in op_registry_oot
     assert plan(arguments).refusals == []
     assert registries() == before
+
+
+def test_a_class_that_fails_in_its_first_pass_is_refused_by_name():
+    checkpoint = tiny_checkpoint("beam")  # it hands its rope table to a CUDA kernel of its own
+    refused("BeamForCausalLM failed in its first pass", checkpoint)
+    assert "BeamForCausalLM failed in its first pass" in plan(arguments_for(checkpoint)).refusals[0]

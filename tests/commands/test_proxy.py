@@ -160,7 +160,7 @@ class TestTwoSmallDecoders:
             ({"prompt": "a", "model": "other"}, 404, "does not exist"),
             ({"prompt": "a" * (1 << 20)}, 413, "size"),
         ],
-        ids=["syntax", "list", "many", "type", "long", "model", "large"],
+        ids=["syntax", "list", "many", "type", "long", "impossible", "model", "large"],
     )
     def test_bad_requests(self, c, body, status, message):
         with pytest.raises(urllib.error.HTTPError) as caught:

@@ -27,6 +27,10 @@ class Needs:
     def to_come(self) -> int:
         return self.graphs + self.activations + self.logits + self.penalties + self.plugin_scratch
 
+    def loading_excess(self, largest_packed: int, kv_cache: int) -> int:
+        """By how much loading needs more than serving. It holds one weight twice, but nothing else yet."""
+        return max(0, largest_packed - self.to_come - kv_cache)
+
 
 def measure_needs(runner: Runner, weights: int, weight_copies: int, *, has_weights: bool = True) -> Needs:
     """For the most that requests can ask: all of them with logprobs and penalties."""

@@ -16,6 +16,7 @@ def distinct_bytes(tensors: Iterable[Tensor]) -> int:
 class Packer:
     def __init__(self, backend: Backend, packing: Packing) -> None:
         self.backend = backend
+        self.largest_packed = 0  # bytes; a weight is held twice while it is packed
         self._packing = packing
         self._prepared: WeakSet[AnyWeight] = WeakSet()
         self._packed: WeakKeyDictionary[Weight, AnyWeight] = WeakKeyDictionary()
@@ -29,5 +30,6 @@ class Packer:
         prepared = (self._packed.get(weight) or self.backend.pack(weight)) if wanted or always_pack else weight
         if prepared is not weight:  # two paths that want it packed share one copy
             self._packed[weight] = prepared
+            self.largest_packed = max(self.largest_packed, weight.values.nbytes)
         self._prepared.add(prepared)
         return prepared

@@ -69,6 +69,7 @@ class Models:
     draft: VllmModel | None
     weight_bytes: int
     copy_bytes: int  # of those, what the checkpoints do not have: second layouts, padding and rope tables
+    largest_packed: int
 
 
 def _adapter(selection: Selection, name: str | None, function: str) -> Callable[..., Any] | None:
@@ -116,7 +117,7 @@ def load_models(config: VllmConfig, selection: Selection, load: Load = load_mark
         model.layers = attach(plugin=plugin, model=model.module, loader=loader, config=config)
         mover.move(model.module)
     weight_bytes = loader.prepared_bytes + _parameter_bytes(models) + tables
-    return Models(target, draft, weight_bytes, max(weight_bytes - stored, 0))
+    return Models(target, draft, weight_bytes, max(weight_bytes - stored, 0), loader.largest_packed)
 
 
 def _parameter_bytes(models: Sequence[VllmModel]) -> int:

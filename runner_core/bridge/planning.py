@@ -40,6 +40,7 @@ class Plan:
     needs: Needs | None = None  # of one rank
     kv_bytes: int = 0
     kv_tokens: int = 0
+    loading_excess: int = 0
 
     @contextmanager
     def noting_refusal(self) -> Iterator[None]:
@@ -112,5 +113,6 @@ def _plan_memory(config: VllmConfig, selection: Selection, result: Plan) -> None
     memory = backend.memory()
     memory = evolve(memory, free=max(memory.free - needs.weights, 0))
     result.kv_bytes = cache.size(layers, needs, memory, alone, kv_share)
+    result.loading_excess = needs.loading_excess(int(models.largest_packed * shares[0]), result.kv_bytes)
     per_token = sum(layer.spec.page_size_bytes / layer.spec.block_size for layer in layers.values())
     result.kv_tokens = int(result.kv_bytes / (per_token * kv_share))

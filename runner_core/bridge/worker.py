@@ -150,7 +150,7 @@ class Worker(WorkerBase):
         with refusing_a_failed_first_pass(self.model_config):
             for path in self.runner.paths:
                 path.idle()  # libraries and process groups start on first use, which they cannot do in a capture
-        needs = measure_needs(self.runner, self._models.weight_bytes, self._models.copy_bytes)
+        self._needs = needs = measure_needs(self.runner, self._models.weight_bytes, self._models.copy_bytes)
         size = cache.size(layers, needs, backend.memory(), self.vllm_config)
         self._memory = {**asdict(needs), "kv_cache": size}
         logger.info("Memory in MiB: %s", ", ".join(f"{key} {value >> 20}" for key, value in self._memory.items()))
@@ -169,7 +169,8 @@ class Worker(WorkerBase):
             self._connector = Connector(self.vllm_config, kv_cache_config, pages)
         self._pages = list(pages.values())
         self._blocks = kv_cache_config.num_blocks
-        self._memory["kv_cache"] = max(tensor.size for tensor in kv_cache_config.kv_cache_tensors)
+        self._memory["kv_cache"] = size = max(tensor.size for tensor in kv_cache_config.kv_cache_tensors)
+        self._memory["loading"] = self._needs.loading_excess(self._models.largest_packed, size)
 
     @torch.inference_mode()
     def compile_or_warm_up_model(self) -> CompilationTimes:

@@ -151,6 +151,8 @@ def _print_memory(plan: Any) -> None:
         ("workspace", needs.plugin_scratch, "the plugins' scratch"),
         ("KV cache", plan.kv_bytes, f"{plan.kv_tokens:,} tokens"),
     ]
+    if plan.loading_excess:
+        sizes.append(("loading", plan.loading_excess, "more for a moment, while the largest weight is packed"))
     _print_table(["memory of a rank", "MiB", ""], [(name, f"{size / 2**20:,.1f}", note) for name, size, note in sizes])
 
 

@@ -106,6 +106,16 @@ def test_the_plan_is_what_start_up_does(name):
     assert (planned.kv_bytes, planned.kv_tokens) == pytest.approx((memory["kv_cache"], tokens), rel=0.02)
 
 
+def test_the_plan_covers_a_weight_that_is_held_twice_while_it_is_packed():
+    model, embedding_bytes = tiny("llama_mqa", vocab_size=20_000), 20_000 * 64 * 4
+    flags = {"max_num_seqs": 1, "max_num_batched_tokens": 4, "max_model_len": 16}
+    with engine(model, **flags) as e:
+        memory = e.stats["memory"]
+    assert memory["loading"] > 0
+    assert sum(memory.values()) - memory["weight_copies"] == memory["weights"] + embedding_bytes
+    assert plan(arguments_for(model, **flags)).loading_excess == pytest.approx(memory["loading"], rel=0.02)
+
+
 def test_the_plan_divides_by_the_layout():
     sizes = {"tensor_parallel_size": 2, "decode_context_parallel_size": 2}
     one, two = (plan(arguments_for(tiny("deepseek_v3"), kv_cache_memory_bytes=1 << 20, **s)) for s in ({}, sizes))

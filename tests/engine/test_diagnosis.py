@@ -107,7 +107,7 @@ def test_the_plan_is_what_start_up_does(name):
 
 
 def test_the_plan_covers_a_weight_that_is_held_twice_while_it_is_packed():
-    model, embedding_bytes = tiny("llama_mqa", vocab_size=20_000), 20_000 * 64 * 4
+    model, embedding_bytes = tiny("llama_mqa", vocab_size=20_480), 20_480 * 64 * 4
     flags = {"max_num_seqs": 1, "max_num_batched_tokens": 4, "max_model_len": 16}
     with engine(model, **flags) as e:
         memory = e.stats["memory"]

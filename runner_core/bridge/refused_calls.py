@@ -32,11 +32,17 @@ class UnsupportedCall(Refusal, NotImplementedError):
     pass
 
 
-def _refusing(name: str, feature: str) -> Callable[..., NoReturn]:
-    def refuse(*_: Any, **__: Any) -> NoReturn:
-        raise UnsupportedCall(f"runner-core does not support {feature} ({name})")
+def _refuse(name: str, feature: str) -> NoReturn:
+    raise UnsupportedCall(f"runner-core does not support {feature} ({name})")
 
-    return refuse
+
+def _refusing(name: str, feature: str) -> Callable[..., None]:
+    def method(worker: Any, /, *_: Any, **__: Any) -> None:
+        # An executor may stop reading replies at the first error, and take the rest for answers to its next call.
+        if worker.rank == worker.parallel_config.world_size - 1:
+            _refuse(name, feature)
+
+    return method
 
 
 def refusing_calls(worker: Class) -> Class:
@@ -57,7 +63,7 @@ def refuse_sleep_before_pausing() -> None:
     @wraps(sleep)
     def checked(engine: EngineCore, level: int = 1, *args: Any, **kwargs: Any) -> Any:
         if level >= 1 and engine.vllm_config.parallel_config.worker_cls == WORKER:  # level 0 only pauses
-            _refusing("sleep", SLEEP)()
+            _refuse("sleep", SLEEP)
         return sleep(engine, level, *args, **kwargs)
 
     EngineCore.sleep = checked  # type: ignore[method-assign, assignment]

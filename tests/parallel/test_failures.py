@@ -86,6 +86,14 @@ def test_a_requests_fault_and_a_refused_call_leave_the_ranks_in_step(sizes):
 
 
 @apart
+def test_each_replica_refuses_a_call():
+    with spread(tiny("deepseek_v3"), None, {"dp": 2, "ep": True}) as e:
+        assert e.on_ranks(lambda worker: worker.rank == worker.parallel_config.world_size - 1) == [True, True]
+        with pytest.raises(Exception, match="does not support changing weights"):
+            e.on_ranks("reload_weights")
+
+
+@apart
 def test_an_error_on_a_rank_that_does_not_answer_ends_the_engine():
     profile = {"strategies": {"classify": ["fails_on_rank_1", "decode"]}}
     with spread(tiny("llama"), profile, {"tp": 2}) as e, pytest.raises(RuntimeError):

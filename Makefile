@@ -11,7 +11,7 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: setup
 	$(BIN)/runner-core generate "Explain in two sentences why the sky is blue."
 
-# The servers' tests often wait for a process to start, which leaves time for mypy.
+# The servers' tests mostly wait for one process to start, which leaves a core for mypy.
 test: setup
 	$(BIN)/tox run -e lint,tests
 	$(BIN)/tox run-parallel --parallel-no-spinner -e types,commands

@@ -102,6 +102,7 @@ class TestTwoSmallDecoders:
         tokens = c.proxy.client.completions.create(model="tiny", prompt=prompt, **options).choices[0].token_ids
         assert tokens == logits_of(tiny("llama"), prompt + tokens)[39:-1].argmax(-1).tolist()
 
+    @pytest.mark.slow
     def test_200_requests_through_too_little_kv(self, c):
         assert_same(ask_many(c.proxy, range(200)), ask_many(c.prefill, range(200)))
         assert min(stats(server)["preemptions"] for server in c.decode) > 10

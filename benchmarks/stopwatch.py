@@ -10,7 +10,7 @@ from time import perf_counter, thread_time
 
 import torch
 
-from runner_core.bridge.outputs import PendingOutput
+from runner_core.bridge.step.outputs import PendingOutput
 
 STEP_HOOKS = "decoding", "split", "build_metadata", "update_graph"
 

@@ -3,17 +3,17 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from runner_core.bridge.class_paths import SCHEDULER as SCHEDULER
+from runner_core.bridge.class_paths import WORKER as WORKER
+
 if TYPE_CHECKING:
-    from runner_core.bridge.arguments import engine_args
+    from runner_core.bridge.config.arguments import engine_args
     from runner_core.bridge.worker import Worker
     from runner_core.conformance import check
 
 __all__ = ["Worker", "check", "engine_args"]
 
-WORKER = "runner_core.Worker"
-SCHEDULER = "runner_core.bridge.scheduler.make_scheduler"
-SERVER_GUARD = "runner_core.bridge.server.ServerGuard"
-_IN_THE_BRIDGE = {"Worker": "worker", "engine_args": "arguments"}
+_IN_THE_BRIDGE = {"Worker": "worker", "engine_args": "config.arguments"}
 
 
 def __getattr__(name: str) -> Any:

@@ -5,7 +5,7 @@ import numpy as np
 from runner_strategies import Ints
 
 MEMORY = 0.95  # of the counts, from one step to the next
-HOPE = 0.9  # the chance of acceptance assumed without evidence, which makes an idle drafter try again
+PRIOR_ACCEPTANCE = 0.9  # the chance of acceptance assumed without evidence, which makes an idle drafter try again
 MARGIN = 1.05  # drafting must promise this gain
 
 
@@ -34,7 +34,7 @@ class DraftBudget:
             return len(self.drafted)
         self._recently_reached *= MEMORY
         self._recently_accepted *= MEMORY
-        overall = (self._recently_accepted.sum() + HOPE) / (self._recently_reached.sum() + 1)
+        overall = (self._recently_accepted.sum() + PRIOR_ACCEPTANCE) / (self._recently_reached.sum() + 1)
         chances = (self._recently_accepted + 2 * overall) / (self._recently_reached + 2)
         tokens = np.concatenate(([1], chances.cumprod())).cumsum()
         # A step takes as long as reading the weights, until arithmetic on its tokens takes longer.

@@ -9,7 +9,7 @@ from runner_strategies import Batch, Ranks
 
 
 @frozen
-class Demand:
+class PassSize:
     """What a pass must hold. The default asks for no pass."""
 
     tokens: int = 0
@@ -18,7 +18,7 @@ class Demand:
     longest: int = 0  # request, in tokens
 
     @classmethod
-    def of(cls, batch: Batch) -> "Demand":
+    def of(cls, batch: Batch) -> "PassSize":
         requests, longest = len(batch.rows), max((batch.positions_bound + batch.query_lens).tolist(), default=1)
         return cls(max(batch.num_tokens, 1), max(requests, 1), requests - batch.num_decodes, longest)
 
@@ -27,11 +27,11 @@ class Demand:
         return Shape(self.tokens, self.requests, self.prefill > 0)
 
 
-def agree(own: Demand, ranks: Ranks) -> Demand:
+def agree(own: PassSize, ranks: Ranks) -> PassSize:
     """The most that any of those ranks asks for."""
     group = ranks.experts if ranks.data.size > 1 else ranks.prefill_context
     if group.size == 1:
         return own
     numbers = torch.tensor(astuple(own))
     dist.all_reduce(numbers, dist.ReduceOp.MAX, group.host)
-    return Demand(*numbers.tolist())
+    return PassSize(*numbers.tolist())

@@ -9,7 +9,7 @@ from attrs import define, evolve, field, frozen
 from torch import Tensor
 
 from runner_core.gather import Gathered
-from runner_core.lockstep import Demand, agree
+from runner_core.lockstep import PassSize, agree
 from runner_core.notices import warn
 from runner_core.peak_bytes import PeakBytes
 from runner_core.range_checks import CheckedCache
@@ -99,33 +99,33 @@ class ModelPath:
         shares = self._hooks.split(batch)
         if shares:
             batch = shares[-1].batch
-        output = self._pass(batch, agree(Demand.of(batch), self._ranks))
+        output = self._pass(batch, agree(PassSize.of(batch), self._ranks))
         for share in reversed(shares):
             hidden = share.restore(output.hidden)
             output = ModelOutput(hidden, hidden if output.features is output.hidden else share.restore(output.features))
         return output
 
-    def follow(self) -> bool:
+    def dummy_run(self) -> bool:
         """Lends this rank's experts to one pass of the other replicas. Returns whether any of them ran one."""
-        if self._ranks.data.size == 1 or not (demand := agree(Demand(), self._ranks)).tokens:
+        if self._ranks.data.size == 1 or not (size := agree(PassSize(), self._ranks)).tokens:
             return False
-        self._pass(self._no_requests(), demand)
+        self._pass(self._no_requests(), size)
         return True
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.model.logits(hidden)
 
-    def _pass(self, batch: Batch, demand: Demand) -> ModelOutput:
-        shape, counts, tokens = self.plan.choose(demand.shape), self.counts, batch.num_tokens
+    def _pass(self, batch: Batch, size: PassSize) -> ModelOutput:
+        shape, counts, tokens = self.plan.choose(size.shape), self.counts, batch.num_tokens
         if self.check_ranges_every:
             self._passes += 1
             self._checks_ranges = self._passes % self.check_ranges_every == 0
         if isinstance(shape, Shape):
-            output = self._replay(shape, self._graph_inputs(batch, shape, demand.longest), tokens)
+            output = self._replay(shape, self._graph_inputs(batch, shape, size.longest), tokens)
         else:
             counts.eager_steps[shape] = counts.eager_steps.get(shape, 0) + 1
-            shape = self.plan.eager(demand.shape)
-            output = self._forward(self._inputs(batch, shape, demand.longest, captured=False)).first(tokens)
+            shape = self.plan.eager(size.shape)
+            output = self._forward(self._inputs(batch, shape, size.longest, captured=False)).first(tokens)
         counts.pass_tokens += shape.tokens
         counts.padding_tokens += shape.tokens - tokens
         return output
@@ -213,7 +213,7 @@ class ModelPath:
         self.pool = pool = self._backend.graph_pool()
         self.graphs = {shape: self._capture(shape, pool) for shape in reversed(self.plan.shapes)}
 
-    def idle(self) -> None:
+    def padding_pass(self) -> None:
         """A pass over nothing but padding."""
         forward = self._forward_to_logits if self._with_logits else self._forward
         forward(self._inputs(self._no_requests(), self.plan.eager(Shape(1, 1)), longest=1, captured=True))

@@ -10,7 +10,7 @@ import attrs
 from runner_core.profile.schema import Profile
 from runner_core.profile.structure import canonical, structure, unknown
 from runner_strategies import Refusal
-from runner_strategies.plugin import CONTRACT, Component
+from runner_strategies.component import CONTRACT, Component
 
 GROUP = "runner_core.plugins"
 

@@ -71,16 +71,16 @@ class Runner:
         self.pipeline.send_tokens(batch)
         while self._owed_steps:
             self._owed_steps -= 1
-            self.follow()
+            self.dummy_run()
         return result
 
-    def follow(self) -> None:
+    def dummy_run(self) -> None:
         """A step without requests, for the sake of the replicas that share this one's experts."""
         if self._computed is not None:  # they expect the rest of the last step first
             self._owed_steps += 1
             return
-        self.target.follow()
-        self.speculator.follow()
+        self.target.dummy_run()
+        self.speculator.dummy_run()
 
     def _apply(self, schedule: Schedule) -> None:
         for request_id in sorted(schedule.receiving):

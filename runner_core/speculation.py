@@ -74,12 +74,12 @@ class Speculator:
         count = self.budget.choose(len(rows)) if len(rows) else 0
         if (drafts := self._hooks.propose(verified, count)) is not None:
             self._state.store_drafts(rows, self._checked(drafts, len(rows), count))
-        self.follow()
+        self.dummy_run()
 
-    def follow(self) -> None:
+    def dummy_run(self) -> None:
         """Replicas draft as much as suits each, and then stay for the passes of those that draft more."""
         for path in self.paths:
-            while path.follow():
+            while path.dummy_run():
                 pass
 
     def _verified(self, batch: Batch, features: Tensor, result: StepResult) -> Verified:

@@ -28,7 +28,7 @@ def map_tensors(tree: Tree, change: Callable[[Tensor], Tensor | None]) -> Tree:
         return cast(Tree, tuple(map_tensors(item, change) for item in tree))
     if attrs.has(type(tree)):
         record: Any = tree
-        changes = {name: map_tensors(getattr(tree, name), change) for name in attrs.fields_dict(type(record))}
+        changes = {f.alias: map_tensors(getattr(tree, f.name), change) for f in attrs.fields(type(record)) if f.init}
         return cast(Tree, attrs.evolve(record, **changes))
     return tree
 

@@ -1,1 +1,8 @@
 """One module or folder for each behaviour. Each is found by its entry point, as a third party's would be."""
+
+import sys
+
+from runner_plugins.old_paths import OldPaths
+
+# It goes first, or Python would load a moved package's modules a second time under their old names.
+sys.meta_path.insert(0, OldPaths())

@@ -6,7 +6,7 @@ from typing import Any, NoReturn, TypeVar
 
 from vllm.v1.engine.core import EngineCore
 
-from runner_core import WORKER
+from runner_core.bridge.class_paths import WORKER
 from runner_strategies import Refusal
 
 Class = TypeVar("Class", bound=type)

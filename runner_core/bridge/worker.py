@@ -24,18 +24,21 @@ from vllm.v1.worker.gpu.shutdown import free_before_shutdown
 from vllm.v1.worker.utils import copy_kv_cache_blocks_inplace
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
-from runner_core.bridge import cache, cuda_platform
-from runner_core.bridge.connector import Connector, NoConnector
-from runner_core.bridge.model_classes import refusing_a_failed_first_pass
-from runner_core.bridge.models import load_models
-from runner_core.bridge.outputs import PendingOutput
-from runner_core.bridge.ranks import join_groups, lacks_groups, rejoin_groups, select_together, share_machine
+from runner_core.bridge.config.settings import warn_of_settings
+from runner_core.bridge.config.speculation import config_for_groups
+from runner_core.bridge.config.traits import sampler_settings
+from runner_core.bridge.model.classes import refusing_a_failed_first_pass
+from runner_core.bridge.model.loading import load_models
+from runner_core.bridge.platforms import cuda as cuda_platform
+from runner_core.bridge.ranks.agreement import select_together
+from runner_core.bridge.ranks.groups import join_groups, lacks_groups, rejoin_groups
+from runner_core.bridge.ranks.machine import share_machine
 from runner_core.bridge.refused_calls import refusing_calls
-from runner_core.bridge.requests import schedule_of
-from runner_core.bridge.scheduler_choice import has_our_scheduler
-from runner_core.bridge.settings import warn_of_settings
-from runner_core.bridge.speculation import config_for_groups
-from runner_core.bridge.traits import sampler_settings
+from runner_core.bridge.scheduler.choice import has_our_scheduler
+from runner_core.bridge.step import cache
+from runner_core.bridge.step.connector import Connector, NoConnector
+from runner_core.bridge.step.outputs import PendingOutput
+from runner_core.bridge.step.requests import schedule_of
 from runner_core.memory import measure_needs
 from runner_core.runner import Runner
 from runner_core.schedule import Grammar
@@ -149,7 +152,7 @@ class Worker(WorkerBase):
         self.runner.bind(cache.one_block(layers, backend, self.vllm_config))
         with refusing_a_failed_first_pass(self.model_config):
             for path in self.runner.paths:
-                path.idle()  # libraries and process groups start on first use, which they cannot do in a capture
+                path.padding_pass()  # libraries and process groups start on first use, and cannot in a capture
         self._needs = needs = measure_needs(self.runner, self._models.weight_bytes, self._models.copy_bytes)
         size = cache.size(layers, needs, backend.memory(), self.vllm_config)
         self._memory = {**asdict(needs), "kv_cache": size}
@@ -187,7 +190,7 @@ class Worker(WorkerBase):
         return self._step(self._sample, grammar_output)
 
     def execute_dummy_batch(self) -> None:
-        self._step(self.runner.follow)
+        self._step(self.runner.dummy_run)
 
     def _execute(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:
         if self._profiler:
@@ -219,7 +222,7 @@ class Worker(WorkerBase):
     def probe_forward(self) -> str | None:
         try:
             self._keep_groups()
-            self.runner.target.idle()
+            self.runner.target.padding_pass()
         except Exception as error:  # the executor expects every worker's answer as a value
             return repr(error)
         return None

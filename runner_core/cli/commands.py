@@ -56,7 +56,7 @@ def _choose_platform(options: Namespace) -> None:
 def _start(model: str, options: Namespace, flags: list[str], **defaults: Any) -> Any:
     _choose_platform(options)
     with _progress("Importing vLLM"):
-        vllm = import_bridge("commands")
+        vllm = import_bridge("commands.engine")
     with _progress(f"Loading {model}"):
         given = vllm.engine_flags(model, options.profile, flags)
         return vllm.start({"use_tqdm_on_load": options.verbose, **defaults, **given})
@@ -73,7 +73,7 @@ def _graph_use(stats: dict[str, Any]) -> str:
 def generate(options: Namespace, flags: list[str]) -> None:
     # The KV cache and the graphs are sized by the number of requests.
     llm = _start(options.model, options, flags, max_num_seqs=min(len(options.prompts), MOST_PROMPTS_AT_ONCE))
-    from runner_core.bridge.commands import stream
+    from runner_core.bridge.commands.engine import stream
 
     sampling = {name: getattr(options, name) for name in ("max_tokens", "temperature", "top_p", "seed")}
     waiting, done = [""] * len(options.prompts), set()
@@ -96,7 +96,7 @@ def generate(options: Namespace, flags: list[str]) -> None:
 
 def serve(options: Namespace, flags: list[str]) -> None:
     _choose_platform(options)
-    import_bridge("commands").serve(options.model, options.profile, flags)
+    import_bridge("commands.engine").serve(options.model, options.profile, flags)
 
 
 def _urls(text: str) -> list[str]:
@@ -127,8 +127,8 @@ def proxy(options: Namespace, flags: list[str]) -> None:
 def explain(options: Namespace, flags: list[str]) -> None:
     _choose_platform(options)
     with _progress("Reading the model's configuration"):
-        arguments = import_bridge("commands").engine_flags(_model(options), options.profile, flags)
-        plan = import_bridge("planning").plan(arguments)
+        arguments = import_bridge("commands.engine").engine_flags(_model(options), options.profile, flags)
+        plan = import_bridge("commands.planning").plan(arguments)
     if plan.needs:
         rows = [(decision.role, decision.name, decision.reason) for decision in plan.selection.decisions]
         unused = {"context_parallel": "one rank computes every token", "proposer": "no speculation was asked for"}
@@ -184,7 +184,7 @@ def plugins(options: Namespace, flags: list[str]) -> None:
 
 def bench(options: Namespace, flags: list[str]) -> None:
     llm = _start(_model(options), options, flags)
-    from runner_core.bridge.throughput import measure
+    from runner_core.bridge.commands.throughput import measure
 
     with _progress("Measuring"):
         measure(llm, [1], options.prompt_tokens, options.new_tokens)  # the first pass touches fresh memory

@@ -47,12 +47,12 @@ def _latent_attention(site: LatentSite, x: Tensor, causal: Tensor, toy_sizes: to
     low_query, latent, rope = _linear(x, site.down).split([toy_sizes.query_rank, sizes.rank, sizes.rope], dim=1)
     low_query = _norm(low_query, site.query_norm)
     query = _linear(low_query, site.query_up).unflatten(1, (sizes.heads, -1))
-    query = torch.cat([query[..., : sizes.plain], _rotated(query[..., sizes.plain :], site.rotary)], dim=2)
+    query = torch.cat([query[..., : sizes.nope], _rotated(query[..., sizes.nope :], site.rotary)], dim=2)
     expanded = _linear(_norm(latent, site.latent_norm), site.latent_up).unflatten(1, (sizes.heads, -1))
     rope = _rotated(rope[:, None], site.rotary).expand(-1, sizes.heads, -1)
-    keys = torch.cat([expanded[..., : sizes.plain], rope], dim=2)
+    keys = torch.cat([expanded[..., : sizes.nope], rope], dim=2)
     visible = causal if site.indexer is None else _selected(site.indexer, x, low_query, causal, toy_sizes)
-    return _attention(query, keys, expanded[..., sizes.plain :], site.scale, visible)
+    return _attention(query, keys, expanded[..., sizes.nope :], site.scale, visible)
 
 
 def _experts(block: toy.Block, x: Tensor, chosen: int) -> Tensor:

@@ -115,7 +115,7 @@ class Rig:
             path.check_ranges_every = int(checked)
         self.runner.bind([CacheGroup(self.block_size, self.pages, case.interleave if shares > 1 else None)])
         for path in self.runner.paths:
-            path.idle()
+            path.padding_pass()
         self.runner.warm_up()
         self._spoilers = []
         for pool in (path.pool for path in self.runner.paths if path.pool and path.pool.size):

@@ -33,7 +33,7 @@ SMALL = Sizes(
     block_size=4,
     width=32,
     head=8,
-    latent=LatentSizes(heads=HEADS, rank=32, plain=4, rope=4, value=4),
+    latent=LatentSizes(heads=HEADS, rank=32, nope=4, rope=4, value=4),
     query_rank=16,
     index_heads=16,
     index_size=8,
@@ -47,7 +47,7 @@ LARGE = Sizes(
     block_size=128,
     width=1024,
     head=128,
-    latent=LatentSizes(heads=HEADS, rank=512, plain=128, rope=64, value=128),
+    latent=LatentSizes(heads=HEADS, rank=512, nope=128, rope=64, value=128),
     query_rank=1536,
     index_heads=4,
     index_size=128,
@@ -89,7 +89,7 @@ def _traits(name: str, family: Family, sizes: Sizes) -> ModelTraits:
     config = {"num_attention_heads": HEADS, "num_key_value_heads": KV_HEADS, "num_nextn_predict_layers": 1}
     if family != "gqa":
         config |= {"kv_lora_rank": sizes.latent.rank, "q_lora_rank": sizes.query_rank, "v_head_dim": sizes.latent.value}
-        config |= {"qk_nope_head_dim": sizes.latent.plain, "qk_rope_head_dim": sizes.latent.rope}
+        config |= {"qk_nope_head_dim": sizes.latent.nope, "qk_rope_head_dim": sizes.latent.rope}
     if family == "sfa":
         config |= {"index_topk": sizes.selected, "index_n_heads": sizes.index_heads, "index_head_dim": sizes.index_size}
     return ModelTraits(
@@ -128,12 +128,12 @@ def checkpoint(name: str, family: Family, sizes: Sizes, layers: int, max_len: in
             name=cache_name,
             sizes=sizes.latent,
             dtype=sizes.dtype,
-            scale=(sizes.latent.plain + sizes.latent.rope) ** -0.5,
+            scale=(sizes.latent.nope + sizes.latent.rope) ** -0.5,
             down=weight(sizes.query_rank + sizes.latent.rank + sizes.latent.rope, sizes.width),
             query_norm=norm(sizes.query_rank),
-            query_up=weight(HEADS * (sizes.latent.plain + sizes.latent.rope), sizes.query_rank),
+            query_up=weight(HEADS * (sizes.latent.nope + sizes.latent.rope), sizes.query_rank),
             latent_norm=norm(sizes.latent.rank),
-            latent_up=weight(HEADS * (sizes.latent.plain + sizes.latent.value), sizes.latent.rank),
+            latent_up=weight(HEADS * (sizes.latent.nope + sizes.latent.value), sizes.latent.rank),
             rotary=rotary(sizes.latent.rope, True),
             indexer=indexer if family == "sfa" else None,
         )

@@ -3,6 +3,7 @@
 from runner_strategies.attention import CacheAccess, CacheLayer, CacheReader, CacheWriter, MetadataSlot
 from runner_strategies.backend import Backend, DeviceGraph, DeviceMemory, GraphPool, Packing
 from runner_strategies.batch import Batch, Ints, Lengths, ModelInputs, ModelOutput, Phase, Sequences, Share, starts_of
+from runner_strategies.dispatch import kernel, operation
 from runner_strategies.engine import EngineTraits, GraphMode, ModelTraits, Speculation
 from runner_strategies.errors import Refusal
 from runner_strategies.graphs import CapturedGraph
@@ -10,23 +11,21 @@ from runner_strategies.hooks import hookimpl
 from runner_strategies.loading import DraftModule, Loader
 from runner_strategies.operands import (
     Activation,
-    AnyWeight,
     Choice,
     KVCache,
     LatentProlog,
     Norm,
-    PackedWeight,
     Partial,
-    Prepare,
     Rotary,
     Routing,
     Scoring,
-    Weight,
 )
+from runner_strategies.platform import DevicePlatform
 from runner_strategies.plugin import Plugin
 from runner_strategies.ranks import Group, Layout, Ranks
 from runner_strategies.sites import Attention, HeadSite, IndexerSite, LatentSite, LatentSizes
 from runner_strategies.speculation import Drafter, Drafts, Proposer, ProposerOptions, Verified
+from runner_strategies.weights import AnyWeight, InputQuantization, Origin, PackedWeight, Prepare, Weight
 
 __all__ = [
     "Activation",
@@ -42,6 +41,7 @@ __all__ = [
     "Choice",
     "DeviceGraph",
     "DeviceMemory",
+    "DevicePlatform",
     "DraftModule",
     "Drafter",
     "Drafts",
@@ -51,6 +51,7 @@ __all__ = [
     "Group",
     "HeadSite",
     "IndexerSite",
+    "InputQuantization",
     "Ints",
     "KVCache",
     "LatentProlog",
@@ -64,6 +65,7 @@ __all__ = [
     "ModelOutput",
     "ModelTraits",
     "Norm",
+    "Origin",
     "PackedWeight",
     "Packing",
     "Partial",
@@ -83,5 +85,7 @@ __all__ = [
     "Verified",
     "Weight",
     "hookimpl",
+    "kernel",
+    "operation",
     "starts_of",
 ]

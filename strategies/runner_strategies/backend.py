@@ -12,23 +12,23 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from runner_strategies.batch import Sequences
+from runner_strategies.component import Component
+from runner_strategies.dispatch import KernelTable
 from runner_strategies.engine import EngineTraits
 from runner_strategies.errors import Refusal
 from runner_strategies.operands import (
     Activation,
-    AnyWeight,
     Choice,
     KVCache,
     LatentProlog,
     Norm,
     Partial,
-    Prepare,
     Rotary,
     Routing,
     Scoring,
-    Weight,
 )
-from runner_strategies.plugin import Component
+from runner_strategies.platform import DevicePlatform
+from runner_strategies.weights import AnyWeight, Prepare, Weight
 
 Packing = Literal["never", "quantized", "always"]
 
@@ -64,11 +64,12 @@ class DeviceMemory:
     modest_kv: int | None = None  # the default KV cache size, on a device that other programs share
 
 
-class Backend(Component, ABC):
+class Backend(Component, KernelTable, ABC):
     """Any operation may be recorded in a graph. A tensor's last dimension is always dense."""
 
     role = "backend"
     device: torch.device
+    platform: ClassVar[DevicePlatform | None] = DevicePlatform()  # None if vLLM has a platform of its own for it
     default_packing: Packing
     default_graph_update: ClassVar[str] = "static_buffers"
     free_tokens: ClassVar[int]  # about how many tokens a step computes in the time it takes to read the weights

@@ -6,7 +6,8 @@ from typing import Protocol
 from attrs import frozen
 from torch import Tensor, nn
 
-from runner_strategies.operands import AnyWeight, Norm, Rotary, Weight
+from runner_strategies.operands import Norm, Rotary
+from runner_strategies.weights import AnyWeight, Weight
 
 # A pipeline passes intermediate tensors whose names begin with this on to its last stage, for a draft head.
 AUXILIARY = "aux_hidden_states"

@@ -1,54 +1,17 @@
 """The records that backend operations take and return."""
 
 from enum import IntEnum
-from typing import Literal, Protocol
 
 from attrs import frozen
 from torch import Tensor
+
+from runner_strategies.weights import AnyWeight
 
 
 class Activation(IntEnum):
     SILU = 0
     GELU = 1
     GELU_TANH = 2
-
-
-@frozen(eq=False)
-class Weight:
-    """A stack of matrices as a checkpoint has them: one for a linear layer, or one per head or expert."""
-
-    values: Tensor  # [matrices, outputs, inputs]; int8 or float8_e4m3fn when there are scales
-    scales: Tensor | None = None  # [matrices, output blocks, input blocks] float32
-    block: tuple[int, int] = (1, 1)  # outputs and inputs that share a scale
-    use: Literal["product", "per_head", "lookup"] = "product"  # which some layouts do not suit
-
-    def dequantized(self, matrix: int = 0) -> Tensor:
-        """[outputs, inputs] in float32."""
-        values = self.values[matrix].float()
-        if self.scales is None:
-            return values
-        outputs, inputs = values.shape
-        scales = self.scales[matrix].repeat_interleave(self.block[0], 0)[:outputs]
-        return values * scales.repeat_interleave(self.block[1], 1)[:, :inputs]
-
-
-@frozen(eq=False)
-class PackedWeight:
-    """A `Weight` in a layout that only the backend which made it understands."""
-
-    values: Tensor
-    scales: Tensor | None
-    outputs: int
-    inputs: int
-    span: int  # inputs that share a scale
-
-
-AnyWeight = Weight | PackedWeight
-
-
-class Prepare(Protocol):
-    def __call__(self, weight: Weight, *, always_pack: bool = False) -> AnyWeight:
-        """The weight packed or not, as the profile's packing policy says."""
 
 
 @frozen(eq=False)

@@ -8,8 +8,9 @@ from attrs import frozen
 from torch import Tensor
 
 from runner_strategies.attention import CacheLayer
-from runner_strategies.operands import Norm, Prepare, Rotary, Scoring, Weight
+from runner_strategies.operands import Norm, Rotary, Scoring
 from runner_strategies.plugin import Plugin
+from runner_strategies.weights import Prepare, Weight
 
 
 @frozen(eq=False)
@@ -22,13 +23,30 @@ class HeadSite:
     scoring: Scoring
 
 
-@frozen(kw_only=True)
+@frozen(init=False)
 class LatentSizes:
+    """The sizes of one layer of latent attention, on this rank."""
+
     heads: int
-    rank: int  # of the latent
-    plain: int  # of a head's query and key, without the rope part
+    """The number of query heads."""
+    rank: int
+    """The size of the latent: `kv_lora_rank`."""
+    nope: int
+    """The part of a head's query and key that is not rotated: `qk_nope_head_dim`."""
     rope: int
+    """The part that is rotated: `qk_rope_head_dim`."""
     value: int
+    """The size of a head's value: `v_head_dim`."""
+
+    def __init__(
+        self, *, heads: int, rank: int, nope: int = 0, rope: int, value: int, plain: int | None = None
+    ) -> None:
+        self.__attrs_init__(heads, rank, nope if plain is None else plain, rope, value)
+
+    @property
+    def plain(self) -> int:
+        """An older name for `nope`. The constructor takes it too."""
+        return self.nope
 
 
 @frozen(eq=False, kw_only=True)

@@ -14,8 +14,8 @@ from vllm.model_executor.models import ModelRegistry
 import runner_core
 from runner_backends.cuda import CudaBackend, launches, vllm_adapter
 from runner_backends.reference import ReferenceBackend
-from runner_core.bridge import cuda_platform
-from runner_core.bridge.attention import PendingAttentionBackend
+from runner_core.bridge.platforms import cuda as cuda_platform
+from runner_core.bridge.platforms.pending_attention import PendingAttentionBackend
 from runner_core.conformance import operations
 from runner_core.sampling.options import SamplingOptions
 from runner_core.schedule import NewRequest, Progress, Schedule

@@ -13,7 +13,8 @@ import runner_core
 from ascend import wheel
 from ascend.runtime import Device, Event, ExternalEvent, Hang, NPUGraph
 from runner_core import conformance
-from runner_core.bridge import activation, limits
+from runner_core.bridge.config import limits
+from runner_core.bridge.platforms import activation
 from runner_strategies import PackedWeight
 from support.checkpoints import tiny
 from support.drafters import mtp
@@ -190,7 +191,7 @@ def test_an_event_waits_only_for_what_was_queued_before_it():
 
 @emulated
 def test_our_platform_asks_for_blocks_of_128():
-    from runner_core.bridge.npu_platform import NpuPlatform
+    from runner_core.bridge.platforms.npu import NpuPlatform
 
     config = EngineArgs(tiny("llama"), skip_tokenizer_init=True).create_engine_config()
     NpuPlatform.apply_config_platform_defaults(config)

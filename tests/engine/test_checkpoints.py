@@ -11,8 +11,8 @@ from vllm.model_executor.layers import quantization as vllm_formats
 from vllm.model_executor.models import ModelRegistry
 
 import runner_core
-from runner_core.bridge import unused_tensors
-from runner_core.bridge.planning import plan
+from runner_core.bridge.commands.planning import plan
+from runner_core.bridge.model import unused_tensors
 from support.checkpoints import new_folder, tiny
 from support.drafters import PAIRS
 from support.engines import arguments_for, engine, refused

@@ -6,7 +6,7 @@ import pytest
 from transformers import DeepseekV4Config
 from vllm.model_executor.models import ModelRegistry
 
-from runner_core.bridge import model_classes
+from runner_core.bridge.model import classes as model_classes
 from support import engines
 from support.checkpoints import new_folder, tiny
 from support.drafters import Pair, assert_drafts_match, mtp, record_drafts

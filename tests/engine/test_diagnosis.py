@@ -6,7 +6,7 @@ import pytest
 
 from fixture_plugins import ReadsOnHost
 from runner_core import versions
-from runner_core.bridge.planning import plan
+from runner_core.bridge.commands.planning import plan
 from support.checkpoints import new_folder, tiny
 from support.drafters import served
 from support.engines import DECODE_ONLY, arguments_for, engine, refused

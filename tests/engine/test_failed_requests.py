@@ -11,7 +11,7 @@ from vllm.sampling_params import RequestOutputKind
 from vllm.v1.core.sched.scheduler import Scheduler
 
 from fixture_plugins import Scripted
-from runner_core.bridge.platform import HostPlatform
+from runner_core.bridge.platforms.host import HostPlatform
 from runner_core.handback import REQUEST_FAULT
 from support.checkpoints import VOCAB, tiny, with_tokenizer
 from support.drafters import served

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from runner_core.bridge.operands import VllmLoader
-from runner_plugins.mla import WORKSPACE_VARIABLE
-from runner_plugins.mla import vllm_adapter as mla_adapter
+from runner_core.bridge.model.operands import VllmLoader
+from runner_plugins.attention.mla import WORKSPACE_VARIABLE
+from runner_plugins.attention.mla import vllm_adapter as mla_adapter
 from support.checkpoints import TOP_K, tiny
 from support.engines import engine, greedy, refused
 from support.oracle import assert_matches, errors_against_float32, prompts

@@ -12,7 +12,7 @@ from vllm.config import ReasoningConfig
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import StructuredOutputsParams
 
-from runner_core.bridge.requests import DONE_BY_THE_ENGINE, SAMPLED_HERE
+from runner_core.bridge.step.requests import DONE_BY_THE_ENGINE, SAMPLED_HERE
 from support.checkpoints import SMOLLM, VOCAB, tiny
 from support.engines import engine, greedy
 from support.oracle import assert_matches, logits_of, output_logits, prompts

@@ -10,13 +10,14 @@ from vllm.v1.worker.gpu_worker import Worker as GpuWorker
 from vllm.v1.worker.worker_base import WorkerBase
 
 from runner_core import Worker, engine_args
-from runner_core.bridge import settings
+from runner_core.bridge.class_paths import CORRECTED
 from runner_core.bridge.compat import IS_0_35
-from runner_core.bridge.given_flags import GRAPHS, graph_flags_among
+from runner_core.bridge.config import settings
+from runner_core.bridge.config.given_flags import GRAPHS, graph_flags_among
+from runner_core.bridge.config.speculation import UNSUPPORTED_FIELDS
+from runner_core.bridge.config.traits import select
 from runner_core.bridge.refused_calls import REFUSED_CALLS
-from runner_core.bridge.scheduler_choice import CORRECTED, has_our_scheduler, settle_scheduler_from_worker
-from runner_core.bridge.speculation import UNSUPPORTED_FIELDS
-from runner_core.bridge.traits import select
+from runner_core.bridge.scheduler.choice import has_our_scheduler, settle_scheduler_from_worker
 from support import classified
 from support.checkpoints import tiny
 from support.drafters import assert_drafts_match, record_drafts, served

@@ -6,7 +6,7 @@ import pytest
 from vllm import envs
 from vllm.config import KVTransferConfig
 
-from runner_core.bridge import ranks
+from runner_core.bridge.ranks import machine
 from runner_core.proxy.local import OVER_LOOPBACK, free_ports
 from support.checkpoints import tiny
 from support.drafters import assert_drafts_match, mtp, record_drafts, recorded_drafts, served
@@ -116,7 +116,7 @@ def test_tensor_ranks_can_split_a_single_token(mode):
 @apart
 def test_ranks_divide_the_cores(sizes):
     del os.environ["OMP_NUM_THREADS"]
-    ranks.available_cpu_count = ranks.psutil.cpu_count = lambda **_: 6
+    machine.available_cpu_count = machine.psutil.cpu_count = lambda **_: 6
     with spread(tiny("llama"), None, sizes) as e:
         threads = e.on_ranks(lambda worker: worker.selection.backend.library.threads)
         totals = e.on_ranks(lambda worker: worker.selection.backend.memory().total)

@@ -4,11 +4,11 @@ import numpy as np
 import torch
 from attrs import evolve
 
-from runner_plugins.dcp import DCP
-from runner_plugins.drafting import MTP
-from runner_plugins.gqa import GQA, GQALayer
-from runner_plugins.mla import MLA
-from runner_plugins.sfa import SFA
+from runner_plugins.attention.gqa import GQA, GQALayer
+from runner_plugins.attention.mla import MLA
+from runner_plugins.attention.sfa import SFA
+from runner_plugins.parallel.dcp import DCP
+from runner_plugins.proposers import MTP
 from runner_strategies import Drafts, Lengths, Partial, Phase, Plugin, Proposer, hookimpl
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from attrs import evolve
 
-from runner_plugins.gqa import GQA, GQALayer
+from runner_plugins.attention.gqa import GQA, GQALayer
 from runner_strategies import Drafts, Phase, Plugin, Proposer, Share, hookimpl, starts_of
 
 

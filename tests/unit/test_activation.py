@@ -5,7 +5,7 @@ from importlib.metadata import EntryPoint, entry_points
 import pytest
 import vllm.platforms
 
-from runner_core.bridge import activation
+from runner_core.bridge.platforms import activation
 
 
 @pytest.fixture(autouse=True)

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from runner_backends.cpu.backend import CpuBackend, CpuOptions
 from runner_backends.reference import ReferenceBackend
-from runner_plugins.dcp.shard import Shard, best_of
-from runner_plugins.pcp.shares import deal, gathered_order, share_of
+from runner_plugins.parallel.dcp.shard import Shard, best_of
+from runner_plugins.parallel.pcp.shares import deal, gathered_order, share_of
 from runner_strategies import Batch, Lengths, Scoring, Sequences
 from support.operands import randn
 

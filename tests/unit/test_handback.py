@@ -10,11 +10,11 @@ from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiKV
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.metadata import NixlConnectorMetadata
 from vllm.v1.core.sched.output import SchedulerOutput
 
-from runner_core.bridge.connector import receiving_requests
+from runner_core.bridge.step.connector import receiving_requests
 from runner_core.hooks import Hooks
 from runner_core.proxy.errors import RequestError
 from runner_core.proxy.transcript import Transcript
-from runner_plugins.pd_recompute import PDRecompute
+from runner_plugins.classify.pd_recompute import PDRecompute
 from runner_strategies import Batch
 
 

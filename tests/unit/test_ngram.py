@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from runner_plugins.ngram import continuation
+from runner_plugins.proposers.ngram import continuation
 
 # Tokens whose bytes also line up across token boundaries.
 TOKENS = st.sampled_from([0, 1, 1 << 8, 1 << 16, (1 << 16) + 1])

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from runner_plugins.mla import workspace_tokens
+from runner_plugins.attention.mla import workspace_tokens
 from runner_strategies import EngineTraits, Layout, ModelTraits
 
 MODEL = ModelTraits(name="", architecture="", dtype=torch.float32, vocab_size=1, hidden_size=1)

@@ -26,6 +26,7 @@ class CudaBackend(AcceleratorBackend):
     """Triton attention, vLLM's other kernels, and CUDA graphs."""
 
     vllm_adapter: ClassVar[str | None] = "runner_backends.cuda.vllm_adapter"
+    platform = None
     runtime = torch.cuda
     takes_host_params = False
 

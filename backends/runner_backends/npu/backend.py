@@ -14,6 +14,7 @@ from runner_backends.npu.graphs import AclGraphs
 from runner_strategies import (
     Activation,
     AnyWeight,
+    DevicePlatform,
     EngineTraits,
     GraphPool,
     KVCache,
@@ -42,6 +43,15 @@ class NpuBackend(AcceleratorBackend):
     """Ascend's operators through torch_npu, and ACL graphs."""
 
     Options = NpuOptions
+    platform = DevicePlatform(
+        device_type="npu",
+        module="torch_npu",
+        needs="the npu extra and CANN",
+        dispatch_key="PrivateUse1",
+        collectives="hccl",
+        ray_resource="NPU",
+        visible_devices_variable="ASCEND_RT_VISIBLE_DEVICES",
+    )
     default_graph_update = "host_params"
     needs_host_params = True
     block_size = 128

@@ -1,0 +1,121 @@
+"""Takes the place of vLLM's latent attention wrapper, which is handed all of a layer's projections."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from vllm.config import VllmConfig, get_current_vllm_config
+from vllm.logger import init_logger
+from vllm.model_executor.custom_op import maybe_get_oot_by_class
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.model_executor.layers.mla import MLAModules, MultiHeadLatentAttentionWrapper
+from vllm.v1.attention.backend import AttentionBackend
+from vllm.v1.attention.selector import get_attn_backend
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+from vllm.v1.kv_cache_interface import KVCacheLayerConfig, MLAAttentionSpec
+
+from runner_graph import between_pieces
+from runner_strategies import Attention, CacheLayer, LatentSite, LatentSizes, Loader, Refusal
+
+logger = init_logger("vllm.runner_plugins.attention.mla")
+
+
+class LatentCache(AttentionLayerBase):
+    """Asks vLLM's planner for one entry of `size` for each token."""
+
+    def __init__(self, name: str, size: int, config: VllmConfig) -> None:
+        self._size = size
+        self._dtype = cast(torch.dtype, config.model_config.dtype)
+        self._backend = get_attn_backend(size, self._dtype, "auto", use_mla=True)
+        config.compilation_config.static_forward_context[name] = self
+
+    def get_attn_backend(self) -> type[AttentionBackend]:
+        return self._backend
+
+    def get_kv_cache_config(self, vllm_config: VllmConfig) -> KVCacheLayerConfig:
+        block_size = vllm_config.cache_config.block_size
+        spec = MLAAttentionSpec(
+            block_size=block_size, num_kv_heads=1, max_tp_shards=1, head_size=self._size, dtype=self._dtype
+        )
+        return FullAttentionManager.layer_config(spec)
+
+
+class LatentAttention(MultiHeadLatentAttentionWrapper):
+    def __init__(
+        self,
+        hidden_size: int,
+        num_heads: int,
+        scale: float,
+        qk_nope_head_dim: int,
+        qk_rope_head_dim: int,
+        v_head_dim: int,
+        q_lora_rank: int | None,
+        kv_lora_rank: int,
+        mla_modules: MLAModules,
+        cache_config: object = None,
+        quant_config: object = None,
+        prefix: str = "",
+        skip_topk: bool = False,
+        **_: Any,
+    ) -> None:
+        nn.Module.__init__(self)
+        if mla_modules.g_proj is not None or mla_modules.rotary_emb is None:
+            raise Refusal(f"{prefix} has an output gate or no rope, which the mla plugin does not support")
+        self.sizes = LatentSizes(
+            heads=num_heads, rank=kv_lora_rank, nope=qk_nope_head_dim, rope=qk_rope_head_dim, value=v_head_dim
+        )
+        self.scale = scale
+        self.parts: Any = mla_modules  # they stay children of the model's own attention module
+        self.cache_name = f"{prefix}.attn"
+        self.shares_index = skip_topk
+        self.layers: Sequence[Any] = ()  # the plugin's
+        LatentCache(self.cache_name, kv_lora_rank + qk_rope_head_dim, get_current_vllm_config())
+
+    def take_site(self, plugin: Attention, loader: Loader, config: VllmConfig) -> LatentSite:
+        """Takes the weights out of vLLM's layers."""
+        parts, rope_name = self.parts, None
+        if plugin.backend.rope_apart:
+            LatentCache(self.cache_name, self.sizes.rank, config)
+            LatentCache(rope_name := f"{self.cache_name}.rope", self.sizes.rope, config)
+        return LatentSite(
+            name=self.cache_name,
+            rope_name=rope_name,
+            sizes=self.sizes,
+            dtype=plugin.engine.model.dtype,
+            scale=self.scale,
+            down=loader.take_weight(parts.fused_qkv_a_proj or parts.kv_a_proj_with_mqa),
+            query_norm=parts.q_a_layernorm and loader.norm(parts.q_a_layernorm),
+            query_up=loader.take_weight(parts.q_b_proj or parts.q_proj),
+            latent_norm=loader.norm(parts.kv_a_layernorm),
+            latent_up=loader.take_weight(parts.kv_b_proj),
+            rotary=loader.rotary(parts.rotary_emb),
+        )
+
+    def forward(
+        self, positions: Tensor, hidden_states: Tensor, llama_4_scaling: Tensor | None = None, skip_o_proj: bool = False
+    ) -> Tensor:
+        if llama_4_scaling is not None:
+            raise Refusal("the mla plugin does not support llama_4_scaling")
+        out = hidden_states.new_empty(len(hidden_states), self.sizes.heads, self.sizes.value)
+        between_pieces(self.layers[0].attend, hidden_states, positions, out)
+        result: Tensor = out.flatten(1) if skip_o_proj else self.parts.o_proj(out.flatten(1))[0]
+        return result
+
+
+def register(**_: Any) -> None:
+    if maybe_get_oot_by_class(MultiHeadLatentAttentionWrapper) is not LatentAttention:
+        MultiHeadLatentAttentionWrapper.register_oot(LatentAttention)
+
+
+def latent_modules(model: nn.Module) -> Iterator[LatentAttention]:
+    return (module for module in model.modules() if isinstance(module, LatentAttention))
+
+
+def attach(plugin: Attention, model: nn.Module, loader: Loader, config: VllmConfig, **_: Any) -> list[CacheLayer]:
+    for module in latent_modules(model):
+        if not module.layers:
+            module.layers = plugin.make_layers(module.take_site(plugin, loader, config), loader.prepare)
+    if released := plugin.stats().get("released_bytes"):
+        logger.info("This node only decodes, so %d bytes of prefill weights were released.", released)
+    return [layer for module in latent_modules(model) for layer in module.layers]

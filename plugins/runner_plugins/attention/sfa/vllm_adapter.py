@@ -1,0 +1,47 @@
+"""Adds vLLM's indexer weights to the mla plugin's adapter. The index keys are cached in the model's type."""
+
+from typing import Any
+
+from attrs import evolve
+from torch import nn
+from vllm.config import VllmConfig
+
+from runner_plugins.attention.mla import vllm_adapter as mla
+from runner_strategies import Attention, CacheLayer, IndexerSite, Loader, Refusal
+
+
+def register(config: VllmConfig, **_: Any) -> None:
+    mla.register()
+    # transformers saves which layers share an index under one name, and vLLM's model reads another.
+    model = config.model_config.hf_config
+    if (kinds := getattr(model, "indexer_types", None)) and not getattr(model, "index_topk_pattern", None):
+        model.index_topk_pattern = "".join("S" if kind == "shared" else "F" for kind in kinds)
+
+
+def _take_indexer(parts: Any, loader: Loader, config: VllmConfig) -> IndexerSite:
+    theirs, name = parts.indexer, parts.indexer.k_cache.prefix
+    mla.LatentCache(name, theirs.head_dim, config)
+    del theirs.wk, theirs.weights_proj, theirs.indexer_op  # views of the fused weight, and the CUDA operation
+    return IndexerSite(
+        name=name,
+        query=loader.take_weight(theirs.wq_b),
+        key_and_gains=loader.take_weight(theirs.wk_weights_proj),
+        key_norm=loader.norm(theirs.k_norm),
+        rotary=loader.rotary(parts.indexer_rotary_emb),
+    )
+
+
+def attach(plugin: Attention, model: nn.Module, loader: Loader, config: VllmConfig, **_: Any) -> list[CacheLayer]:
+    layers: list[CacheLayer] = []
+    for module in mla.latent_modules(model):
+        if module.shares_index and not layers:
+            raise Refusal(f"{module.cache_name} shares an index, but no layer before it on this rank makes one")
+        if not module.layers:
+            site = evolve(
+                module.take_site(plugin, loader, config),
+                indexer=None if module.shares_index else _take_indexer(module.parts, loader, config),
+                selection=module.parts.topk_indices_buffer.zero_(),  # touched now, so that it counts as in use
+            )
+            module.layers = plugin.make_layers(site, loader.prepare)
+        layers += module.layers
+    return layers

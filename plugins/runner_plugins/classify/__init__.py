@@ -1,0 +1,1 @@
+"""Classifiers: which requests of a batch are decoding."""

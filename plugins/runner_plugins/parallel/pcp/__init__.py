@@ -1,0 +1,49 @@
+from typing import Any
+
+import numpy as np
+from attrs import evolve
+from torch import Tensor
+from torch.nn.functional import pad
+
+from runner_graph import all_gather
+from runner_plugins.parallel.pcp.shares import deal, gathered_order, share_of
+from runner_plugins.parallel.pcp.writer import SharingWriter
+from runner_strategies import Backend, Batch, CacheAccess, EngineTraits, Plugin, Share, hookimpl
+
+
+class PCP(Plugin):
+    """Prefill context parallelism: ranks compute equal shares of each batch's tokens."""
+
+    role = "context_parallel"
+    axis = "prefill_context"
+
+    def __init__(self, options: Any, engine: EngineTraits, backend: Backend) -> None:
+        super().__init__(options, engine, backend)
+        self._tokens = 0
+        self._attention_pairs = 0
+
+    @hookimpl
+    def split(self, batch: Batch) -> Share | None:
+        if not batch.num_tokens:
+            return None
+        group, upload = self.ranks.prefill_context, self.backend.upload
+        pieces = deal(batch.query_lens, batch.num_decodes, group.size)
+        part, owners = share_of(batch, pieces, group.rank), pieces.tokens_by_rank()
+        if batch.hidden is not None:
+            part = evolve(part, hidden=batch.hidden[upload(np.flatnonzero(owners == group.rank))])
+        order, longest = gathered_order(owners)
+
+        def restore(own: Tensor) -> Tensor:
+            return all_gather(pad(own, (0, 0, 0, longest - len(own))), group).flatten(0, 1)[upload(order)]
+
+        self._tokens += part.num_tokens
+        self._attention_pairs += int(part.query_lens @ (2 * part.positions_bound + part.query_lens + 1)) // 2
+        return Share(part, restore)
+
+    @hookimpl
+    def split_cache(self, access: CacheAccess) -> CacheAccess:
+        writer = SharingWriter(access.writer, self.backend, self.ranks.prefill_context)
+        return CacheAccess(writer, access.reader, (writer.place, *access.placements))  # before slots are made local
+
+    def stats(self) -> dict[str, int]:
+        return {"tokens": self._tokens, "attention_pairs": self._attention_pairs}

@@ -1,0 +1,81 @@
+"""Starting an engine or a server from the command line's flags."""
+
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from dataclasses import fields
+from typing import Any, NoReturn
+
+from vllm import LLM, EngineArgs, SamplingParams
+from vllm.sampling_params import RequestOutputKind
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+from vllm.v1.engine.exceptions import EngineDeadError
+
+from runner_core.bridge.class_paths import METRICS, SERVER_GUARD
+from runner_core.bridge.config.arguments import engine_args
+from runner_core.bridge.config.traits import select
+from runner_core.bridge.platforms import cuda as cuda_platform
+from runner_strategies import Refusal
+
+
+class _Parser(FlexibleArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)  # type: ignore[no-untyped-call]
+
+    def error(self, message: str) -> NoReturn:
+        raise Refusal(f"{message} (vLLM's flags go after the model or prompt)")
+
+
+def _given(parsed: Namespace, defaults: Namespace) -> dict[str, Any]:
+    names = [field.name for field in fields(EngineArgs) if hasattr(defaults, field.name)]
+    return {name: getattr(parsed, name) for name in names if getattr(parsed, name) != getattr(defaults, name)}
+
+
+def engine_flags(model: str, profile: str | None, flags: Sequence[str]) -> dict[str, Any]:
+    """Engine arguments from vLLM's own flags and a profile."""
+    parser = EngineArgs.add_cli_args(_Parser())
+    given = _given(parser.parse_args(list(flags)), parser.parse_args([]))
+    return engine_args(profile, **{**given, "model": model})
+
+
+def serve(model: str, profile: str | None, flags: Sequence[str]) -> None:
+    from vllm.entrypoints.cli.serve import ServeSubcommand
+
+    command, parser = ServeSubcommand(), _Parser()
+    command.subparser_init(parser.add_subparsers(dest="subparser"))
+    parsed = parser.parse_args(["serve", model, *flags])
+    parsed.host = parsed.host or "127.0.0.1"
+    arguments = engine_args(profile, **{**_given(parsed, parser.parse_args(["serve", model])), "model": model})
+    # Here a refusal is one line; in the engine's process it would be a traceback.
+    cuda_platform.adopt(config := EngineArgs(**arguments).create_engine_config())
+    select(config)
+    parsed.middleware = list(dict.fromkeys([*parsed.middleware, SERVER_GUARD, METRICS]))
+    vars(parsed).update(arguments)
+    command.validate(parsed)
+    try:
+        command.cmd(parsed)
+    except EngineDeadError:
+        raise SystemExit("runner-core: the engine died; the log above says why") from None
+
+
+def start(arguments: dict[str, Any]) -> LLM:
+    return LLM(**arguments)
+
+
+def stream(llm: LLM, prompts: Sequence[str], *, chat: bool, **sampling: Any) -> Iterator[tuple[int, str, int, bool]]:
+    """(prompt's index, new text, new tokens, finished) as they come. All prompts run together."""
+    tokenizer: Any = llm.get_tokenizer()
+    params = SamplingParams(output_kind=RequestOutputKind.DELTA, **sampling)
+    for index, prompt in enumerate(prompts):
+        if chat and tokenizer.chat_template:
+            turn = [{"role": "user", "content": prompt}]
+            ids = tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=True, return_dict=False)
+        else:
+            ids = tokenizer.encode(prompt)
+        llm.llm_engine.add_request(str(index), {"type": "token", "prompt_token_ids": ids}, params)
+    while llm.llm_engine.has_unfinished_requests():
+        output: Any
+        for output in llm.llm_engine.step():
+            index, answer = int(output.request_id), output.outputs[0]
+            if answer.finish_reason == "error":
+                raise Refusal(f"prompt {index + 1}: {answer.stop_reason}")
+            yield index, answer.text, len(answer.token_ids), output.finished

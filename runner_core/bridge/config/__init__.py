@@ -1,0 +1,1 @@
+"""Reading vLLM's configuration: what it asks for, and what is refused."""

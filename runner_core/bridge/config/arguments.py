@@ -1,0 +1,64 @@
+"""From a profile to vLLM's engine arguments."""
+
+from importlib.util import find_spec
+from typing import Any
+
+from runner_core import registry
+from runner_core.bridge.class_paths import CORRECTED, SCHEDULER, WORKER
+from runner_core.bridge.config.gguf import refuse_gguf
+from runner_core.bridge.config.given_flags import GRAPHS, graph_flags_among
+from runner_core.profile.reading import ProfileSource, load_profile
+from runner_core.profile.schema import Profile
+from runner_strategies import Refusal
+
+KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
+
+
+def _nixl(role: str) -> Any:
+    if find_spec("nixl") is None:
+        raise Refusal("a prefill or decode server needs --kv-transfer-config, or the nixl extra for the default")
+    from vllm.config import KVTransferConfig
+
+    kv_role: Any = KV_ROLES[role]
+    return KVTransferConfig(kv_connector="NixlConnector", kv_role=kv_role, kv_buffer_device="cpu")
+
+
+def _is_cuda() -> bool:
+    from vllm.platforms import current_platform
+
+    return bool(current_platform.is_cuda())
+
+
+def _speculative_config(profile: Profile, given: dict[str, Any]) -> dict[str, Any]:
+    """The caller's settings stay as they are; where they contradict the profile, start-up says so."""
+    name = given.get("method") or profile.strategies.proposer
+    if name not in registry.installed():
+        return given
+    proposer = registry.load(name, "proposer")
+    settings = {"method": name, **proposer.vllm_settings(registry.options_for(name, profile)), **given}
+    if proposer.drafter_kind and not (given.get("use_local_argmax_reduction") or "draft_temperature_scale" in given):
+        settings.setdefault("draft_sample_method", "probabilistic")  # costs us nothing, and more drafts are accepted
+    return dict(proposer.with_defaults(settings))
+
+
+def engine_args(profile: ProfileSource = None, **overrides: Any) -> dict[str, Any]:
+    """Keyword arguments for `vllm.LLM`: the caller's own, and what the profile needs.
+
+    The parsed profile is embedded, so a worker on another machine needs no file.
+    """
+    extra = dict(overrides.get("additional_config") or {})
+    if profile is not None and "runner_profile" in extra:
+        raise Refusal("a profile is given twice: directly, and as runner_profile in additional_config")
+    if overrides.get("worker_cls", WORKER) != WORKER:
+        raise Refusal(f"worker_cls must be {WORKER} to use a profile, not {overrides['worker_cls']}")
+    parsed = load_profile(extra.get("runner_profile", profile))
+    if speculation := _speculative_config(parsed, overrides.get("speculative_config") or {}):
+        overrides["speculative_config"] = speculation
+    refuse_gguf(overrides)
+    if role := parsed.disaggregation.role:
+        overrides.setdefault("scheduler_cls", SCHEDULER)
+        overrides["kv_transfer_config"] = overrides.get("kv_transfer_config") or _nixl(role)
+    if _is_cuda():  # our own platforms see to these themselves
+        overrides.setdefault("scheduler_cls", CORRECTED)
+        extra[GRAPHS] = graph_flags_among(overrides)
+    return {**overrides, "worker_cls": WORKER, "additional_config": {**extra, "runner_profile": parsed.as_data()}}

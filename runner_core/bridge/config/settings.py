@@ -1,0 +1,90 @@
+"""Settings of vLLM's that a worker would have to act on, and ours does not.
+
+One that would change results or promise something is refused. One that only tunes vLLM's own runner gets a warning.
+"""
+
+from typing import Any
+
+from attrs import frozen
+from vllm import envs
+from vllm.config import VllmConfig
+from vllm.platforms import current_platform
+
+from runner_core.bridge.config.given_flags import TUNING, noted
+from runner_core.notices import warn
+
+
+@frozen
+class Setting:
+    flag: str
+    path: str  # in the configuration. What a version of vLLM lacks counts as not set
+    harmless: tuple[Any, ...] = ()  # beside None, False, zero and what is empty
+
+    def is_set(self, config: VllmConfig) -> bool:
+        value: Any = config
+        for name in self.path.split("."):
+            value = getattr(value, name, None)
+        return bool(value) and value not in self.harmless
+
+
+def _flag(path: str, *harmless: Any) -> Setting:
+    """One that has its field's name."""
+    return Setting("--" + path.rpartition(".")[2].replace("_", "-"), path, harmless)
+
+
+def _nested(path: str, *harmless: Any) -> Setting:
+    """One that is given only inside its part's JSON."""
+    part, _, field = path.partition(".")
+    return Setting(f"--{part.replace('_', '-')}.{field}", path, harmless)
+
+
+# On CUDA, experts are computed by vLLM's Triton kernel.
+EXPERT_KERNELS = ("auto", "triton") if current_platform.is_cuda() else ("auto",)
+REFUSED = (
+    _flag("model_config.use_fp64_gumbel"),
+    _flag("model_config.enable_cumem_allocator"),
+    _flag("kernel_config.moe_backend", *EXPERT_KERNELS),
+    _flag("kernel_config.linear_backend", "auto"),
+    _flag("kernel_config.monokernel"),
+    _flag("cache_config.kv_offloading_size"),
+    _flag("parallel_config.enable_elastic_ep"),
+    _flag("model_share_config"),
+    _nested("kernel_config.linear_backend_per_quant"),
+    _nested("attention_config.backend_per_kind"),
+    _nested("attention_config.hisparse_config"),
+    _nested("attention_config.use_non_causal"),
+    _nested("attention_config.indexer_kv_dtype", "auto", "bf16"),
+    _nested("kv_transfer_config.enable_kv_checksum"),
+    _nested("speculative_config.moe_backend", *EXPERT_KERNELS),
+    _nested("speculative_config.draft_temperature_scale"),
+)
+WITHOUT_EFFECT = (
+    _flag("optimization_level", 2),
+    _flag("performance_mode", "balanced", "throughput"),  # the last is the scheduler's affair
+    _flag("cache_config.kv_sharing_fast_prefill"),
+    _flag("load_config.release_weight_page_cache"),
+    _flag("parallel_config.all2all_timeout_seconds"),
+    _flag("parallel_config.dcp_comm_backend", "ag_rs"),
+    _flag("parallel_config.dcp_q_replicate"),
+    _flag("parallel_config.enable_batch_sharded_sampling"),
+    _flag("parallel_config.enable_hc_sp"),
+    _flag("observability_config.cudagraph_metrics"),
+    _flag("observability_config.enable_layerwise_nvtx_tracing"),
+    _flag("observability_config.jit_monitor_mode", "warn"),
+    _flag("observability_config.jit_monitor_verbose"),
+    _nested("speculative_config.index_share_for_mtp_iteration"),
+    _nested("speculative_config.use_local_argmax_reduction"),
+)
+
+
+def unsupported_settings(config: VllmConfig) -> dict[str, object]:
+    refused = {setting.flag: setting.is_set(config) for setting in REFUSED}
+    return {**refused, "VLLM_BATCH_INVARIANT": envs.VLLM_BATCH_INVARIANT}
+
+
+def warn_of_settings(config: VllmConfig) -> None:
+    idle = [*(setting.flag for setting in WITHOUT_EFFECT if setting.is_set(config)), *noted(config, TUNING, ())]
+    if config.parallel_config.decode_context_parallel_size == 1:  # vLLM sets these for some models in any case
+        idle = [flag for flag in idle if not flag.startswith("--dcp")]
+    if idle:
+        warn(f"these tune vLLM's own runner, and have no effect on ours: {', '.join(idle)}")

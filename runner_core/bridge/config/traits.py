@@ -1,0 +1,99 @@
+"""vLLM's configuration, reduced to what the core and the plugins may know."""
+
+from attrs import evolve
+from vllm import envs
+from vllm.config import ModelConfig, VllmConfig
+from vllm.platforms import current_platform
+
+from runner_core.bridge.class_paths import SCHEDULER
+from runner_core.bridge.config.arguments import KV_ROLES
+from runner_core.bridge.config.given_flags import GRAPHS, noted
+from runner_core.bridge.config.graph_flags import with_graph_flags
+from runner_core.bridge.config.layout import layout_of
+from runner_core.bridge.config.limits import refuse_unsupported
+from runner_core.bridge.platforms.activation import how_to_choose
+from runner_core.profile.reading import load_profile
+from runner_core.sampling.options import SamplerSettings, ThinkingMarkers
+from runner_core.selection import Selection
+from runner_strategies import EngineTraits, ModelTraits, Refusal, Speculation
+
+
+def _model(config: ModelConfig) -> ModelTraits:
+    return ModelTraits(
+        name=config.model,
+        architecture=config.architectures[0],
+        dtype=config.dtype,  # type: ignore[arg-type]
+        vocab_size=config.get_vocab_size(),
+        hidden_size=config.get_hidden_size(),
+        config=config.hf_text_config.to_dict(),
+    )
+
+
+def _speculation(config: VllmConfig) -> Speculation | None:
+    if (spec := config.speculative_config) is None:
+        return None
+    has_model = spec.draft_model_config not in (None, spec.target_model_config)
+    return Speculation(
+        method=str(spec.custom_method or spec.method),
+        tokens=spec.num_speculative_tokens,
+        model=_model(spec.draft_model_config) if has_model else None,
+        settings=vars(spec),
+        greedy_drafts=spec.draft_sample_method == "greedy",
+    )
+
+
+def _transfer_role(config: VllmConfig) -> str | None:
+    """The connector's role, if the scheduler companion runs beside it."""
+    transfer = config.kv_transfer_config
+    return transfer.kv_role if transfer and config.scheduler_config.scheduler_cls == SCHEDULER else None
+
+
+def select(config: VllmConfig) -> Selection:
+    """Chooses the plugins, or refuses, from the configuration alone."""
+    refuse_unsupported(config)
+    return choose_plugins(config)
+
+
+def choose_plugins(config: VllmConfig) -> Selection:
+    engine = EngineTraits(
+        model=_model(config.model_config),
+        max_requests=config.scheduler_config.max_num_seqs,
+        max_tokens=config.scheduler_config.max_num_batched_tokens,
+        max_model_len=config.model_config.max_model_len,
+        block_size=config.cache_config.block_size,
+        speculation=_speculation(config),
+        layout=layout_of(config),
+        prefix_caching=bool(config.cache_config.enable_prefix_caching),
+        decode_only=_transfer_role(config) == KV_ROLES["decode"],
+    )
+    profile, eager = load_profile(noted(config, "runner_profile", None)), config.model_config.enforce_eager
+    if (role := profile.disaggregation.role) and _transfer_role(config) not in (KV_ROLES[role], "kv_both"):
+        raise Refusal(
+            f'the profile\'s disaggregation.role = "{role}" needs --scheduler-cls {SCHEDULER} and a '
+            f"--kv-transfer-config with kv_role {KV_ROLES[role]}; runner-core serve and engine_args set both"
+        )
+    device = current_platform.device_type
+    # As in vLLM, --enforce-eager overrides the other flags for graphs.
+    graph = with_graph_flags(profile.graph, {} if eager else noted(config, GRAPHS, {}), engine.max_drafts)
+    mode_reason = "named in the profile" if profile.graph.mode else "--compilation-config"
+    profile = evolve(profile, graph=graph)
+    selection = Selection(profile, engine, enforce_eager=eager, device=device, mode_reason=mode_reason)
+    if selection.backend.device.type != device:
+        raise Refusal(f"the {selection.backend_name} backend cannot run on the {device} platform: {how_to_choose()}")
+    return selection
+
+
+def sampler_settings(config: VllmConfig) -> SamplerSettings:
+    model, reasoning, thinking = config.model_config, config.reasoning_config, None
+    if reasoning and reasoning.reasoning_start_token_ids and (end := reasoning.reasoning_end_token_ids):
+        thinking = ThinkingMarkers(
+            reasoning.reasoning_start_token_ids, reasoning.natural_reasoning_end_token_ids or end, end
+        )
+    return SamplerSettings(
+        seed=model.seed + config.parallel_config.data_parallel_index,  # or replicas would give the same answers
+        report_processed=model.logprobs_mode.startswith("processed"),
+        report_logits=model.logprobs_mode.endswith("logits"),
+        count_nans=envs.VLLM_COMPUTE_NANS_IN_LOGITS,
+        masked_ids=model.masked_token_ids or (),
+        thinking=thinking,
+    )

@@ -1,0 +1,1 @@
+"""Building a vLLM model, loading its checkpoint, and converting its layers."""

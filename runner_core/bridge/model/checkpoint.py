@@ -1,0 +1,101 @@
+"""Loading a checkpoint, and noticing the tensors that it lacks.
+
+vLLM's own check passes over linear layers and experts, and over one missing part of a fused weight.
+So every row is marked before loading, and a mark that outlives it is a missing tensor.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from vllm.config import ModelConfig, VllmConfig
+from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.linear import ReplicatedLinear
+from vllm.model_executor.model_loader import get_model_loader
+
+from runner_core.bridge.model.unused_tensors import NamedTensors, TensorUse, listed, report_unused
+from runner_strategies import Refusal
+
+MARKED_COLUMNS = 16
+# Repeated, these bytes are a signalling NaN in each wide type. Arithmetic gives only quiet ones, so no weight is one.
+MARK = (0xA5, 0x7F)
+
+
+def _required(model: nn.Module) -> Iterator[tuple[nn.Module, str, Tensor]]:
+    """Each tensor that a checkpoint must fill, with its layer and its name there."""
+    for layer in model.modules():
+        if isinstance(layer, Attention):  # its parameters are optional scales
+            continue
+        for name, parameter in layer.named_parameters(recurse=False):
+            if not parameter.is_meta and (parameter.is_floating_point() or parameter.dtype == torch.int8):
+                yield layer, name, parameter
+        bias = layer._buffers.get("e_score_correction_bias")  # transformers' routers keep it as a buffer
+        if bias is not None and not bias.is_meta:
+            yield layer, "e_score_correction_bias", bias
+
+
+def _marked_bytes(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """The first bytes of each row, and the mark for them."""
+    rows = tensor.data[..., :MARKED_COLUMNS] if tensor.dim() > 1 else tensor.data.view(-1, 1)
+    found = rows.view(torch.uint8)
+    width = found.shape[-1]
+    return found, torch.tensor(MARK * width, dtype=torch.uint8, device=tensor.device)[:width]
+
+
+def _note_missing(model: nn.Module) -> None:
+    """Notes it on each layer, since a draft head may still swap such a layer for its target's."""
+    for layer, name, tensor in _required(model):
+        rows = torch.eq(*_marked_bytes(tensor)).all(-1)
+        if rows.any():
+            note = name if rows.all() else f"{name} (from index {rows.nonzero()[0].tolist()})"
+            vars(layer).setdefault("missing_tensors", []).append(note)
+
+
+def _without_head_bias(model: Any, tensors: NamedTensors) -> NamedTensors:
+    """Gives an Eagle head's `fc` the checkpoint's bias. vLLM's class has none, and would drop it."""
+    fc = getattr(getattr(model, "model", None), "fc", None)
+    for name, tensor in tensors:
+        if name == "fc.bias" and isinstance(fc, ReplicatedLinear) and fc.bias is None:
+            assert tensor.shape == (fc.output_size,)
+            fc.bias = nn.Parameter(tensor.to(fc.weight.device, fc.params_dtype, copy=True), requires_grad=False)
+        else:
+            yield name, tensor
+
+
+def load_marked(config: VllmConfig, model_config: ModelConfig, prefix: str = "") -> nn.Module:
+    loader = get_model_loader(config.load_config)
+    use = TensorUse()
+
+    class Marking(type(loader)):  # type: ignore[misc]
+        def get_all_weights(self, model_config: ModelConfig, model: nn.Module) -> NamedTensors:
+            return _without_head_bias(model, use.watch(super().get_all_weights(model_config, model)))
+
+        def load_weights(self, model: nn.Module, model_config: ModelConfig) -> None:
+            for _, _, tensor in _required(model):
+                Tensor.copy_(*_marked_bytes(tensor))
+            self.enable_weights_track = False  # vLLM's own check, which also fails on a parameter with two names
+            try:
+                with use:
+                    super().load_weights(model, model_config)
+            except (AssertionError, AttributeError, KeyError, RuntimeError, ValueError) as error:
+                if use.current is None:  # otherwise, this is how vLLM meets a wrong shape or a stray tensor
+                    raise
+                cause = str(error).partition(". The available parameters")[0] or "it has another shape"
+                misfit = f"the weights of {model_config.model} do not fit its config.json at {use.current}: {cause}"
+                raise Refusal(misfit) from error
+            _note_missing(model)
+
+    if config.load_config.load_format != "dummy":
+        loader = Marking(config.load_config)
+    model: nn.Module = loader.load_model(vllm_config=config, model_config=model_config, prefix=prefix)
+    report_unused(use, model_config, config)
+    return model
+
+
+def refuse_missing(model: nn.Module, checkpoint: str) -> None:
+    missing = [
+        f"{name}.{note}" for name, layer in model.named_modules() for note in vars(layer).get("missing_tensors", ())
+    ]
+    if missing:
+        raise Refusal(f"the checkpoint {checkpoint} lacks tensors for {listed(missing)}")

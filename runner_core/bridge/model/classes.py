@@ -1,0 +1,151 @@
+"""Choosing the class that runs a checkpoint: one of vLLM's own, or transformers' code through vLLM's backend for it.
+
+The choice is made on a copy of the model's configuration, so it holds for one load only.
+"""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from copy import copy
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import MODEL_MAPPING
+from vllm.config import ModelConfig, VllmConfig
+from vllm.logger import init_logger
+from vllm.model_executor.custom_op import op_registry_oot
+from vllm.model_executor.layers.quantization import _CUSTOMIZED_METHOD_TO_QUANT_CONFIG
+from vllm.model_executor.models import ModelRegistry
+from vllm.platforms import current_platform
+from vllm.utils.import_utils import resolve_obj_by_qualname
+
+from runner_core.bridge.model.config_keys import (
+    ignored_keys,
+    is_from_transformers,
+    keys_for_vllm,
+    set_windows,
+    tie_head,
+)
+from runner_core.bridge.model.transformers_backend import check_attention_calls, refuse_dropped_settings
+from runner_strategies import Refusal
+
+logger = init_logger("vllm.runner_core")
+Load = Callable[..., nn.Module]  # (config, model's config, prefix) -> vLLM's model
+
+# vLLM would run these through transformers' code, whose rope and residual adds are not layers that we can move.
+LLAMA_SHAPED = ("llama", "qwen2")
+# vLLM's transformers backend accepts these, and then fails in their first pass.
+BROKEN_IN_BACKEND = ("gpt2", "phimoe")
+# vLLM's CUDA classes for these do not go through the latent attention wrapper.
+GENERIC_ON_CUDA = {
+    "DeepseekV32ForCausalLM": "deepseek_v2.DeepseekV3ForCausalLM",
+    "GlmMoeDsaForCausalLM": "deepseek_v2.GlmMoeDsaForCausalLM",
+    "DeepseekV32MTPModel": "deepseek_mtp.DeepSeekMTP",
+}
+# The process-wide entries that change while a model is built. vLLM's transformers backend sets the last itself.
+CHANGED_WHILE_BUILDING: list[tuple[Any, str]] = [
+    (op_registry_oot, "MultiHeadLatentAttentionWrapper"),
+    (_CUSTOMIZED_METHOD_TO_QUANT_CONFIG, "fp8"),
+    (_CUSTOMIZED_METHOD_TO_QUANT_CONFIG, "compressed-tensors"),
+    (os.environ, "VLLM_MLA_DISABLE"),
+]
+
+
+@contextmanager
+def temporary_registrations() -> Iterator[None]:
+    """Leaves vLLM's registries as they were, for a later engine that may not be ours."""
+    before = [(table, key, table.get(key)) for table, key in CHANGED_WHILE_BUILDING]
+    try:
+        yield
+    finally:
+        for table, key, value in before:
+            table.pop(key, None)
+            if value is not None:
+                table[key] = value
+
+
+def _with_class(model: ModelConfig, path: str) -> ModelConfig:
+    """Registers the class under a name that no checkpoint has, which only the returned copy asks for."""
+    name = f"runner_core.{path}"
+    if name not in ModelRegistry.get_supported_archs():
+        ModelRegistry.register_model(name, resolve_obj_by_qualname(f"vllm.model_executor.models.{path}"))
+    model = copy(model)
+    model.hf_config = model.hf_text_config = copy(model.hf_config)
+    model.hf_config.architectures = [name]
+    return model
+
+
+def _refuse_fallback(model: ModelConfig, problem: str) -> None:
+    if model.model_impl == "vllm":
+        raise Refusal(f"{problem}; drop --model-impl vllm")
+    original: Any = MODEL_MAPPING[type(model.hf_config)]
+    if not original.is_backend_compatible() or model.use_mla or model.hf_config.model_type in BROKEN_IN_BACKEND:
+        raise Refusal(f"{problem}, and this family cannot run through transformers' code")
+
+
+def _load_transformers(load: Load, config: VllmConfig, model: ModelConfig, prefix: str) -> nn.Module:
+    refuse_dropped_settings(model, config)
+    # On a later pipeline stage the backend reads a tensor's version counter, which inference mode does not keep.
+    with torch.inference_mode(config.parallel_config.pipeline_parallel_size == 1), torch.no_grad():
+        module = load(config, _with_class(model, f"transformers.{model._get_transformers_backend_cls()}"), prefix)
+    check_attention_calls(module)
+    return module
+
+
+def _load_own_class(load: Load, config: VllmConfig, model: ModelConfig, prefix: str) -> nn.Module:
+    if current_platform.is_cuda() and model.architecture in GENERIC_ON_CUDA:
+        model = _with_class(model, GENERIC_ON_CUDA[model.architecture])
+    return load(config, model, prefix)
+
+
+def _fits_llama_class(model: ModelConfig) -> bool:
+    settings = model.hf_config
+    is_shaped = settings.model_type in LLAMA_SHAPED and is_from_transformers(settings)
+    return is_shaped and model.model_impl != "transformers" and not any(ignored_keys(settings))
+
+
+def load_with_right_class(load: Load, config: VllmConfig, model: ModelConfig, prefix: str = "") -> nn.Module:
+    try:
+        return _choose_and_load(load, config, model, prefix)
+    except Refusal:
+        raise
+    except (AssertionError, AttributeError, KeyError, RuntimeError, ValueError) as error:
+        # Many of vLLM's classes insist on its own kernels, often in a bare assertion. Only a refusal reaches the user.
+        raise Refusal(f"vLLM could not load {model.architecture} ({model.model}) for runner-core: {error!r}") from error
+
+
+@contextmanager
+def refusing_a_failed_first_pass(model: ModelConfig) -> Iterator[None]:
+    """Some of vLLM's classes call its own kernels directly, or reach into layers that we have replaced."""
+    try:
+        yield
+    except (AssertionError, AttributeError, RuntimeError, TypeError) as error:
+        raise Refusal(f"{model.architecture} failed in its first pass on runner-core: {error!r}") from error
+
+
+def _choose_and_load(load: Load, config: VllmConfig, model: ModelConfig, prefix: str) -> nn.Module:
+    target, settings = config.model_config, model.hf_config
+    if model is not target:  # an Eagle or MTP head, for which transformers has no model
+        if model.model == target.model and is_from_transformers(target.hf_config):
+            settings.update(keys_for_vllm(target.hf_config))
+        return _load_own_class(load, config, model, prefix)
+    if model.using_transformers_backend() and not _fits_llama_class(model):
+        return _load_transformers(load, config, model, prefix)
+    if not is_from_transformers(settings):
+        return _load_own_class(load, config, model, prefix)
+    if ignored := ", ".join(ignored_keys(settings)):
+        problem = f"vLLM's class for {model.architecture} cannot run a config.json with {ignored}"
+        _refuse_fallback(model, problem)
+        logger.info("%s, so transformers' code runs it.", problem)
+        return _load_transformers(load, config, model, prefix)
+    settings.update(keys_for_vllm(settings))
+    if settings.model_type == "llama4_text":  # its class overwrites this key with the generation settings' or a guess
+        tuning = {"attn_temperature_tuning": settings.attn_temperature_tuning}
+        model.override_generation_config = tuning | model.override_generation_config
+    if model.using_transformers_backend():
+        model = _with_class(model, "llama.LlamaForCausalLM")
+    module = _load_own_class(load, config, model, prefix)
+    set_windows(module, settings)
+    tie_head(module, settings)
+    return module

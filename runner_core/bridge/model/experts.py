@@ -1,0 +1,124 @@
+"""vLLM's mixture-of-experts layer, on the backend."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+
+from runner_core.bridge.model.operands import VllmLoader
+from runner_graph import all_gather, all_reduce, reduce_scatter
+from runner_strategies import Group, Ranks, Refusal, Routing
+
+RUNNERS = ("MoERunner", "TransformersMoERunner")
+TOP_K_ROUTERS = ("FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter")
+
+
+def _refuse_unsupported(layer: MoERunner) -> None:
+    routed, router = layer.routed_experts, type(layer.router).__name__
+    unsupported = {
+        type(layer).__name__: type(layer).__name__ not in RUNNERS,
+        router: router not in (*TOP_K_ROUTERS, "CustomRoutingRouter"),
+        f"{routed.scoring_func} scoring": routed.scoring_func not in ("softmax", "sigmoid"),
+        f"the activation {routed.activation.value}": routed.activation.value != "silu" or routed.swiglu_limit,
+        "biases": layer.moe_config.has_bias,
+        "router weights on the input": routed.apply_router_weight_on_input,
+        "a gate on the shared experts": layer.shared_expert_gate,
+        "a transform around the experts": layer.routed_input_transform or layer.routed_output_transform,
+    }
+    if found := [name for name, asked in unsupported.items() if asked]:
+        raise Refusal(f"the experts of {layer.layer_name} use {', '.join(found)}, which runner-core does not support")
+
+
+def backend_experts(
+    layer: MoERunner, loader: VllmLoader, ranks: Ranks, gate: nn.Module | None, shared: nn.Module | None
+) -> "BackendExperts":
+    if type(layer).__name__ == "TransformersMoERunner":
+        return PreroutedExperts(layer, loader, ranks, gate, shared)
+    kind = BackendExperts if type(layer.router).__name__ in TOP_K_ROUTERS else CustomRoutedExperts
+    return kind(layer, loader, ranks, gate, shared)
+
+
+class BackendExperts(nn.Module):
+    """A rank holds some of the experts, or a slice of each. It applies them to the tokens of all ranks."""
+
+    def __init__(
+        self, layer: MoERunner, loader: VllmLoader, ranks: Ranks, gate: nn.Module | None, shared: nn.Module | None
+    ) -> None:
+        super().__init__()
+        _refuse_unsupported(layer)
+        routed, bias = layer.routed_experts, layer.routed_experts.e_score_correction_bias
+        self.backend = loader.backend
+        self.gate = gate
+        self.shared = shared
+        self.gate_up = loader.prepare(loader.take_weight(routed, "w13_weight"))
+        self.down = loader.prepare(loader.take_weight(routed, "w2_weight"))
+        # Against overflow, DeepSeek's layers carry float16 hidden states divided by the experts' scale.
+        guarded = layer.routed_scale_mode.name == "OUTPUT_FP16_GUARD" and routed.params_dtype == torch.float16
+        self.output_scale = 1 / layer.routed_scaling_factor if guarded else 1.0
+        grouped = routed.use_grouped_topk
+        self.routing = Routing(
+            top_k=routed.top_k,
+            sigmoid=routed.scoring_func == "sigmoid",
+            bias=None if bias is None else bias.data.float(),
+            groups=(grouped and routed.num_expert_group) or 1,
+            top_groups=(grouped and routed.topk_group) or 1,
+            renormalize=routed.renormalize,
+            scale=routed.routed_scaling_factor * layer.routed_scaling_factor * self.output_scale,
+            local_ids=routed.expert_map,
+        )
+        self.moe_config = config = layer.moe_config  # vLLM's transformers backend reads it here
+        # With sequence parallelism, tensor ranks have tokens of their own too, and whole shared experts.
+        with_own_tokens = [ranks.experts] if config.is_sequence_parallel else [ranks.prefill_context, ranks.data]
+        self.token_groups = [group for group in with_own_tokens if group.size > 1]
+        self.sum_group = Group() if config.is_sequence_parallel or config.skip_final_all_reduce else ranks.tensor
+
+    def forward(self, hidden_states: Tensor, router_logits: Tensor) -> Tensor:
+        everyones = self._gathered(hidden_states)
+        logits = self.gate(everyones, dtype=torch.float32) if self.gate else self._gathered(router_logits).float()
+        return self._mix(hidden_states, everyones, *self.backend.route(logits, self.routing))
+
+    def _gathered(self, rows: Tensor) -> Tensor:
+        for group in self.token_groups:
+            rows = all_gather(rows, group).flatten(0, 1)
+        return rows
+
+    def _mix(self, own: Tensor, everyones: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
+        """The result for this rank's tokens. `weights` and `ids` are those of every rank's."""
+        shared = None if self.shared is None else self.shared(own)
+        if shared is not None and self.output_scale != 1:
+            shared *= self.output_scale
+        fused = None if self.token_groups else shared
+        out = self.backend.experts(everyones, weights, ids, self.gate_up, self.down, fused)
+        for group in reversed(self.token_groups):
+            out = reduce_scatter(out.unflatten(0, (group.size, -1)), group)
+        return all_reduce(out.add_(shared) if shared is not None and fused is None else out, self.sum_group)
+
+    def _mix_chosen(self, own: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
+        """For experts that the model's own code has chosen for this rank's tokens."""
+        weights, ids = self._gathered(weights.float().contiguous()), self._gathered(ids.long().contiguous())
+        if (local_ids := self.routing.local_ids) is not None:
+            ids = local_ids[ids].long()
+        return self._mix(own, self._gathered(own), weights, ids)
+
+
+class CustomRoutedExperts(BackendExperts):
+    """The model brings a routing function, which runs as plain torch."""
+
+    def __init__(self, layer: Any, *rest: Any) -> None:
+        super().__init__(layer, *rest)
+        self.route = layer.router.custom_routing_function
+        self.routed_scale = layer.routed_scaling_factor * self.output_scale
+
+    def forward(self, hidden_states: Tensor, router_logits: Tensor) -> Tensor:
+        logits = self.gate(hidden_states, dtype=torch.float32) if self.gate else router_logits
+        how = {"topk": self.routing.top_k, "renormalize": self.routing.renormalize}
+        weights, ids = self.route(hidden_states=hidden_states, gating_output=logits, **how)
+        return self._mix_chosen(hidden_states, weights * self.routed_scale, ids)
+
+
+class PreroutedExperts(BackendExperts):
+    """Called as transformers calls its experts, after its own router has run."""
+
+    def forward(self, hidden_states: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:  # type: ignore[override]
+        return self._mix_chosen(hidden_states, topk_weights, topk_ids)

@@ -1,0 +1,98 @@
+"""Joining vLLM's process groups."""
+
+from datetime import timedelta
+from importlib import import_module
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+from vllm.config import ParallelConfig, VllmConfig, set_current_vllm_config
+from vllm.distributed import parallel_state as groups
+from vllm.platforms import current_platform
+from vllm.platforms.interface import set_assigned_physical_gpu_ids
+from vllm.utils.network_utils import get_file_store_init_method
+
+from runner_core.bridge.config.speculation import config_for_groups
+from runner_core.bridge.ranks.communicator import ReplayableCommunicator
+from runner_strategies import Group, Ranks
+
+
+def _take_device(parallel: ParallelConfig, local_rank: int) -> int:
+    """Returns the rank among all on this machine, other replicas' included."""
+    if parallel.assigned_physical_gpu_ids is not None:
+        set_assigned_physical_gpu_ids(parallel.assigned_physical_gpu_ids)
+    index = current_platform.logical_device_id_to_visible_device_id(
+        local_rank := parallel.get_local_gpu_index(local_rank)
+    )
+    current_platform.set_device(torch.device(current_platform.device_type, index))
+    return local_rank
+
+
+def _transport(parallel: ParallelConfig) -> str:
+    """A lone rank sends nothing, and each of gloo's groups has a thread that wakes 100 times a second."""
+    if current_platform.device_type != "cpu" or parallel.world_size_across_dp > 1:
+        return current_platform.dist_backend
+    import_module("torch.testing._internal.distributed.fake_pg")  # registers it
+    return "fake"
+
+
+def _leave_gloo(group: groups.GroupCoordinator) -> None:
+    """vLLM pairs each group with one on gloo, whatever the transport."""
+    dist.destroy_process_group(group.cpu_group)
+    group.cpu_group = cast(dist.ProcessGroup, dist.new_group(group.ranks, backend=group.torch_distributed_backend))
+
+
+def join_groups(config: VllmConfig, rank: int, local_rank: int, address: str) -> Ranks:
+    parallel, config = config.parallel_config, config_for_groups(config)
+    if current_platform.device_type != "cpu":
+        local_rank = _take_device(parallel, local_rank)
+    timeout = timedelta(seconds=seconds) if (seconds := parallel.distributed_timeout_seconds) else None
+    if lacks_groups(config.model_config.is_moe):
+        groups.destroy_model_parallel()  # another engine's, without one for experts
+    with set_current_vllm_config(config):
+        groups.init_distributed_environment(
+            parallel.world_size, rank, address, local_rank, _transport(parallel), timeout
+        )
+        groups.ensure_model_parallel_initialized(
+            parallel.tensor_parallel_size,
+            parallel.pipeline_parallel_size,
+            parallel.prefill_context_parallel_size,
+            parallel.decode_context_parallel_size,
+        )
+
+    def ours(group: groups.GroupCoordinator) -> Group:
+        if group.torch_distributed_backend == "fake":
+            _leave_gloo(group)
+        if group.world_size == 1:  # a handle would keep the group's threads alive after an in-process engine has ended
+            return Group()
+        if not isinstance(group.device_communicator, ReplayableCommunicator):  # vLLM's own, on CUDA
+            group.device_communicator = ReplayableCommunicator(group.cpu_group, group.device, group.device_group)
+        group.use_custom_op_call = False
+        return Group(group.rank_in_group, group.world_size, group.device_group, group.cpu_group)
+
+    return Ranks(
+        tensor=ours(groups.get_tp_group()),
+        pipeline=ours(groups.get_pp_group()),
+        data=ours(groups.get_dp_group()),
+        prefill_context=ours(groups.get_pcp_group()),
+        decode_context=ours(groups.get_dcp_group()),
+        experts=ours(groups.get_ep_group()) if config.model_config.is_moe else Group(),
+    )
+
+
+def lacks_groups(experts: bool) -> bool:
+    """Process groups are global, and vLLM destroys them when any engine in the process ends."""
+    return not groups.model_parallel_is_initialized() or (experts and groups._EP is None)
+
+
+def rejoin_groups(config: VllmConfig) -> None:
+    """For a lone rank, the only kind that can share its process with another engine."""
+    join_groups(config, 0, 0, get_file_store_init_method())
+
+
+def from_all_ranks(own: Any) -> list[Any]:
+    world = groups.get_world_group()
+    values = [own] * world.world_size
+    if world.world_size > 1:
+        dist.all_gather_object(values, own, world.cpu_group)
+    return values

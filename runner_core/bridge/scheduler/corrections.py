@@ -1,0 +1,50 @@
+"""vLLM's scheduler, which can also fail one request, and has its mistakes corrected."""
+
+from typing import Any
+
+from vllm.config import VllmConfig
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.engine import EngineCoreOutputs
+from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
+
+from runner_core.bridge.refused_calls import refuse_sleep_before_pausing
+from runner_core.bridge.scheduler.choice import users_scheduler
+from runner_core.bridge.scheduler.failing import FailsRequests
+
+
+class CorrectedScheduler(FailsRequests):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        refuse_sleep_before_pausing()  # nothing else of ours is sure to run in the engine's process
+        self._early_drafts: dict[str, list[int]] = {}
+
+    def update_draft_token_ids(self, draft_token_ids: DraftTokenIds) -> None:
+        """In a pipeline, drafts arrive before the token that they follow, and would be scheduled without it."""
+        if self.use_pp:
+            self._early_drafts = dict(zip(draft_token_ids.req_ids, draft_token_ids.draft_token_ids, strict=True))
+        else:
+            super().update_draft_token_ids(draft_token_ids)
+
+    def update_from_output(
+        self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
+    ) -> dict[int, EngineCoreOutputs]:
+        by_client = super().update_from_output(scheduler_output, model_runner_output)
+        if self._early_drafts:
+            sampled = zip(model_runner_output.req_ids, model_runner_output.sampled_token_ids or (), strict=False)
+            due = [request_id for request_id, tokens in sampled if tokens and request_id in self._early_drafts]
+            super().update_draft_token_ids(DraftTokenIds(due, [self._early_drafts.pop(key) for key in due]))
+        return by_client
+
+
+class AsyncCorrectedScheduler(CorrectedScheduler, AsyncScheduler):
+    pass
+
+
+def make_scheduler(vllm_config: VllmConfig, **arguments: Any) -> CorrectedScheduler:
+    """Naming a scheduler bypasses vLLM's choice between its two, so it is made here. A user's own is extended."""
+    if base := users_scheduler(vllm_config):
+        kind: type[CorrectedScheduler] = type(base.__name__, (CorrectedScheduler, base), {})
+    else:
+        kind = AsyncCorrectedScheduler if vllm_config.scheduler_config.async_scheduling else CorrectedScheduler
+    return kind(vllm_config=vllm_config, **arguments)

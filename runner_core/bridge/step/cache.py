@@ -1,0 +1,99 @@
+"""The KV cache, as vLLM's planner describes it."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from torch import Tensor
+from vllm.config import VllmConfig, get_layers_from_vllm_config
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheLayerConfig
+from vllm.v1.kv_cache_layout import KVCacheLayout
+from vllm.v1.worker.utils import allocate_kv_cache
+
+from runner_core.bridge.model.loading import Models
+from runner_core.memory import Needs, kv_bytes
+from runner_core.model_path import CacheGroup
+from runner_strategies import Backend, DeviceMemory, Refusal
+
+# In both, a layer's pages are [blocks, heads, block size, entry]. vLLM needs the second if only some are sharded.
+LAYOUTS = KVCacheLayout.LBHNC, KVCacheLayout.BLHNC
+
+
+def layer_configs(config: VllmConfig, models: Models) -> dict[str, KVCacheLayerConfig]:
+    drafts = {layer.name for layer in models.draft.layers} if models.draft else set()
+    owned = drafts | {layer.name for layer in models.target.layers}
+    layers = get_layers_from_vllm_config(config, AttentionLayerBase)  # type: ignore[type-abstract]
+    if orphans := sorted(set(layers) - owned):
+        raise Refusal(f"no attention plugin takes {orphans[0]}, which is a {type(layers[orphans[0]]).__name__}")
+    found = {name: layer.get_kv_cache_config(config) for name, layer in layers.items()}
+    return {
+        name: replace(
+            layer,
+            is_draft=name in drafts,
+            spec=replace(layer.spec, dcp_sharded=_can_shard(layers[name], config, name in drafts)),
+        )
+        for name, layer in found.items()
+        if layer is not None
+    }
+
+
+def _can_shard(layer: AttentionLayerBase, config: VllmConfig, is_draft: bool) -> bool:
+    """Not a sliding window, whose blocks are given back, nor a drafter whose ranks hold different KV heads."""
+    parallel, spec = config.parallel_config, config.speculative_config
+    if parallel.decode_context_parallel_size == 1:
+        return True  # vLLM's default, which then means nothing
+    if getattr(layer, "sliding_window", None):
+        return False
+    if spec is None or not is_draft:
+        return True
+    tensor_ranks = parallel.decode_context_parallel_size // parallel.prefill_context_parallel_size
+    copies = parallel.tensor_parallel_size // spec.draft_model_config.get_total_num_kv_heads()
+    alike = spec.draft_model_config.use_mla or max(copies, 1) % tensor_ranks == 0
+    return alike and spec.draft_decode_context_parallel_size != 1
+
+
+def _group(block_size: int, sharded: bool, pages: dict[str, Tensor], config: VllmConfig) -> CacheGroup:
+    parallel = config.parallel_config
+    if sharded and (ranks := parallel.decode_context_parallel_size) > 1:
+        return CacheGroup(block_size * ranks, pages, parallel.cp_kv_cache_interleave_size)
+    return CacheGroup(block_size, pages)
+
+
+def one_block(layers: Mapping[str, KVCacheLayerConfig], backend: Backend, config: VllmConfig) -> list[CacheGroup]:
+    """A stand-in with the real layout, to measure passes on before the real cache can be sized."""
+    by_manager: dict[object, CacheGroup] = {}
+    for name, layer in layers.items():
+        spec = layer.spec
+        assert isinstance(spec, AttentionSpec)
+        kind = spec.block_size, spec.dcp_sharded
+        group = by_manager.setdefault((layer.manager_config, kind), _group(*kind, {}, config))
+        page = backend.allocate(spec.unpadded_page_size_bytes).view(spec.dtype)
+        group.pages[name] = page.view(1, spec.num_heads, spec.block_size, -1)
+    return list(by_manager.values())
+
+
+def size(
+    layers: Mapping[str, KVCacheLayerConfig], needs: Needs, memory: DeviceMemory, config: VllmConfig, share: float = 1
+) -> int:
+    """The cache's bytes, on a rank that holds this `share` of the layers' entries."""
+    # vLLM keeps a block for itself, and rounds groups of unequal size up to the largest.
+    reserved = sum(layer.spec.page_size_bytes for layer in layers.values())
+    one_request = int(share * (2 * reserved + sum(layer.max_memory_usage_bytes(config) for layer in layers.values())))
+    return kv_bytes(
+        needs,
+        memory,
+        one_request=one_request + one_request // 8,
+        all_requests=one_request * config.scheduler_config.max_num_seqs,
+        exact=config.cache_config.kv_cache_memory_bytes,
+        share=config.cache_config.gpu_memory_utilization,
+    )
+
+
+def allocate(plan: KVCacheConfig, backend: Backend, config: VllmConfig) -> list[CacheGroup]:
+    layout = config.cache_config.get_resolved_kv_cache_layout()
+    # A host maps a page when it is first written, which would slow every prefill until the cache had been filled once.
+    pages = allocate_kv_cache(plan, backend.device, layout, allocate=lambda size: backend.allocate(size).zero_())
+    return [
+        _group(group.block_size, group.dcp_sharded, {name: pages[name] for name in group.layer_names}, config)
+        for group in plan.kv_cache_groups
+    ]

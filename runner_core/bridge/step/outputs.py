@@ -1,0 +1,65 @@
+"""A step's results, in vLLM's terms."""
+
+from dataclasses import dataclass, field
+
+from vllm import envs
+from vllm.v1.outputs import AsyncModelRunnerOutput, KVConnectorOutput, LogprobsLists, LogprobsTensors, ModelRunnerOutput
+from vllm.v1.worker.utils import raise_if_nan_logits
+
+from runner_core.bridge.scheduler.choice import CORRECTED
+from runner_core.sampling.failures import Failure
+from runner_core.sampling.result import StepResult
+
+
+@dataclass
+class StepOutput(ModelRunnerOutput):
+    """vLLM gives a worker no way to fail one request, so our scheduler reads this."""
+
+    failures: dict[str, Failure] = field(default_factory=dict)
+
+
+class PendingOutput(AsyncModelRunnerOutput):
+    """Waits for the device only when the engine asks, by which time the next step is under way."""
+
+    def __init__(self, result: StepResult, transfers: KVConnectorOutput | None, *, failures_are_read: bool) -> None:
+        self._result = result
+        self._transfers = transfers
+        self._failures_are_read = failures_are_read
+
+    def get_kv_connector_output(self) -> KVConnectorOutput | None:
+        return self._transfers
+
+    def get_output(self) -> ModelRunnerOutput:
+        result = self._result
+        drafts = result.batch.draft_lens.tolist()
+        output = StepOutput(
+            req_ids=result.batch.request_ids,
+            sampled_token_ids=result.tokens(),
+            kv_connector_output=self._transfers,
+            num_drafted_tokens_per_req=drafts,
+            num_verified_tokens_per_req=drafts,
+        )
+        if result.logprobs is not None:
+            scores = result.logprobs.wait()
+            arrays = scores.ids.numpy(), scores.values.numpy(), scores.ranks.numpy()
+            output.logprobs = LogprobsLists(*arrays, result.logprob_starts)
+        for request_id, download in result.prompts.items():
+            top, chosen = download.wait()
+            if top is not None:
+                output.prompt_logprobs_dict[request_id] = LogprobsTensors(top.ids, top.values, top.ranks)
+            if chosen is not None:
+                output.prompt_token_id_logprobs_dict[request_id] = chosen
+        if failures := result.failures():
+            self._report(output, {output.req_ids[index]: failure for index, failure in failures.items()})
+        return output
+
+    def _report(self, output: StepOutput, failures: dict[str, Failure]) -> None:
+        output.failures = failures
+        output.num_nans_in_logits = {request_id: failure.nans for request_id, failure in failures.items()}
+        if envs.VLLM_RAISE_ON_LOGIT_NANS:
+            raise_if_nan_logits(output.num_nans_in_logits)
+        if not self._failures_are_read:  # a wrong answer would be worse
+            request_id, failure = next(iter(failures.items()))
+            raise RuntimeError(
+                f"request {request_id} failed: {failure.cause}. With --scheduler-cls {CORRECTED}, it would fail alone"
+            )

@@ -20,5 +20,9 @@ import pytest
 from hypothesis import settings
 
 pytest.register_assert_rewrite("support")
+
+from support import garbage  # noqa: E402
+
+garbage.take_over()
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")

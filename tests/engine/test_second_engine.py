@@ -3,15 +3,23 @@
 import gc
 import weakref
 
+import pytest
 from vllm import LLM
 from vllm.model_executor.layers.rotary_embedding import _ROPE_DICT
 
+from support import garbage
 from support.checkpoints import tiny
 from support.engines import Engine, arguments_for, engine
 from support.oracle import assert_matches, prompts
 from support.transfers import connector
 
 PROMPTS = prompts(5, 40)
+
+
+@pytest.fixture(autouse=True)
+def vllm_freezes_as_for_a_user(monkeypatch):
+    monkeypatch.setattr(gc, "freeze", garbage.freeze)
+    monkeypatch.setattr(gc, "unfreeze", garbage.unfreeze)
 
 
 def test_one_that_replaces_another_under_the_same_name():

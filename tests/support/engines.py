@@ -1,6 +1,5 @@
 """Real vLLM engines on our worker, in this process."""
 
-import gc
 from contextlib import contextmanager
 
 import pytest
@@ -10,6 +9,7 @@ from vllm import LLM, SamplingParams
 from vllm.model_executor.models import ModelRegistry
 
 import runner_core
+from support import garbage
 from support.checkpoints import SMOLLM
 
 TINY = {"dtype": "float32", "block_size": 16, "max_model_len": 256, "max_num_seqs": 8, "max_num_batched_tokens": 64}
@@ -87,7 +87,7 @@ def arguments_for(model, profile=None, **overrides):
         profile = {**profile, "graph": {"sizes": [1, 2, 4, 8], **profile.get("graph", {})}}
     load_class_here(*DRAFT_CLASSES, *AutoConfig.from_pretrained(model).architectures)
     defaults = {**TINY, "skip_tokenizer_init": model != SMOLLM}
-    gc.freeze()  # vLLM collects garbage several times as it starts, which is most of a tiny engine's time
+    garbage.collect_and_freeze()
     return runner_core.engine_args(profile, model=model, **{**defaults, **overrides})
 
 

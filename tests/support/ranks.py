@@ -4,7 +4,6 @@ import asyncio
 import ctypes
 import fcntl
 import functools
-import gc
 import multiprocessing
 import os
 import signal
@@ -17,6 +16,7 @@ import pytest
 from vllm import AsyncEngineArgs
 from vllm.v1.engine.async_llm import AsyncLLM
 
+from support import garbage
 from support.checkpoints import tiny
 from support.engines import Engine, arguments_for, engine, greedy
 
@@ -51,8 +51,7 @@ def apart(test):
 
     def child(pipe, arguments):
         os.setsid()
-        gc.freeze()
-        gc.unfreeze = lambda: None  # collecting an earlier engine's process group would join threads that are gone
+        garbage.freeze()  # collecting an earlier engine's process group would join threads that are gone
         try:
             _leave_the_network()
             result = test(**arguments)

@@ -4,7 +4,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from runner_core import registry
-from runner_core.bridge.class_paths import CORRECTED, SCHEDULER, WORKER
+from runner_core.bridge.class_paths import SCHEDULER, WORKER
 from runner_core.bridge.config.gguf import refuse_gguf
 from runner_core.bridge.config.given_flags import GRAPHS, graph_flags_among
 from runner_core.profile.reading import ProfileSource, load_profile
@@ -44,7 +44,10 @@ def _speculative_config(profile: Profile, given: dict[str, Any]) -> dict[str, An
 def engine_args(profile: ProfileSource = None, **overrides: Any) -> dict[str, Any]:
     """Keyword arguments for `vllm.LLM`: the caller's own, and what the profile needs.
 
-    The parsed profile is embedded, so a worker on another machine needs no file.
+    `profile` is a path, a built-in name or a table. Without it, the variable `RUNNER_PROFILE` names the profile.
+    The result holds the parsed profile, so a worker on another machine needs no file.
+    It always has the keys `worker_cls` and `additional_config`. A proposer adds `speculative_config`, and a prefill or
+    decode role adds `scheduler_cls` and `kv_transfer_config`. To set one of those yourself, pass it to this function.
     """
     extra = dict(overrides.get("additional_config") or {})
     if profile is not None and "runner_profile" in extra:
@@ -58,7 +61,6 @@ def engine_args(profile: ProfileSource = None, **overrides: Any) -> dict[str, An
     if role := parsed.disaggregation.role:
         overrides.setdefault("scheduler_cls", SCHEDULER)
         overrides["kv_transfer_config"] = overrides.get("kv_transfer_config") or _nixl(role)
-    if _is_cuda():  # our own platforms see to these themselves
-        overrides.setdefault("scheduler_cls", CORRECTED)
+    if _is_cuda():  # Our own platforms note these flags while vLLM builds its configuration.
         extra[GRAPHS] = graph_flags_among(overrides)
     return {**overrides, "worker_cls": WORKER, "additional_config": {**extra, "runner_profile": parsed.as_data()}}

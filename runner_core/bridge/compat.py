@@ -13,7 +13,7 @@ IS_0_35 = installed_vllm() == "0.35"
 
 
 def append_output(outputs: EngineCoreOutputs, output: EngineCoreOutput) -> None:
-    """Adds an output that has no logprobs. From 0.36, the front end looks every output up in one table of them."""
+    """Adds an output without logprobs. vLLM 0.36 packs all logprobs into one table, where it needs an empty entry."""
     outputs.outputs.append(output)
     if not IS_0_35 and (table := outputs.packed_logprobs) is not None:
         assert table.cu_num_generated_tokens is not None
@@ -21,7 +21,7 @@ def append_output(outputs: EngineCoreOutputs, output: EngineCoreOutput) -> None:
 
 
 def prepend_tokens(outputs: EngineCoreOutputs, index: int, tokens: list[int]) -> None:
-    """Puts tokens before those of one output. If it has logprobs, the tokens get zeros for theirs."""
+    """Inserts tokens at the start of one output. If the output has logprobs, each new token gets a logprob of zero."""
     output: Any = outputs.outputs[index]
     output.new_token_ids = tokens + output.new_token_ids
     if IS_0_35:
@@ -46,7 +46,7 @@ class VersionFixes(Scheduler):
     if IS_0_35:
 
         def _handle_invalid_blocks(self, *args: Any, **kwargs: Any) -> set[str]:
-            """Forgets the steps in flight for a request whose cache failed to load. 0.36 preempts it instead."""
+            """Drops the steps in flight of a request whose cache failed to load. vLLM 0.36 preempts the request."""
             affected = super()._handle_invalid_blocks(*args, **kwargs)
             for request in map(self.requests.__getitem__, affected):
                 request.drop_stale_output, request.num_stale_output_tokens = True, request.num_in_flight_tokens

@@ -1,4 +1,4 @@
-"""Calls that vLLM's own worker answers and ours refuses. The engine goes on as before each of them."""
+"""Calls that vLLM's own worker answers and ours refuses. A refused call leaves the engine running."""
 
 from collections.abc import Callable
 from functools import cache, wraps
@@ -29,7 +29,7 @@ REFUSED_CALLS = {
 
 
 class UnsupportedCall(Refusal, NotImplementedError):
-    pass
+    """A call to a feature that our worker lacks."""
 
 
 def _refuse(name: str, feature: str) -> NoReturn:
@@ -38,7 +38,8 @@ def _refuse(name: str, feature: str) -> NoReturn:
 
 def _refusing(name: str, feature: str) -> Callable[..., None]:
     def method(worker: Any, /, *_: Any, **__: Any) -> None:
-        # An executor may stop reading replies at the first error, and take the rest for answers to its next call.
+        # Only the last rank raises. An executor may stop reading replies at the first error, and would then
+        # mistake the unread replies for those of its next call.
         if worker.rank == worker.parallel_config.world_size - 1:
             _refuse(name, feature)
 
@@ -46,6 +47,7 @@ def _refusing(name: str, feature: str) -> Callable[..., None]:
 
 
 def refusing_calls(worker: Class) -> Class:
+    """A class decorator that gives the worker a refusing method for each of `REFUSED_CALLS`."""
     for feature, names in REFUSED_CALLS.items():
         for name in names:
             setattr(worker, name, _refusing(name, feature))
@@ -54,9 +56,10 @@ def refusing_calls(worker: Class) -> Class:
 
 @cache
 def refuse_sleep_before_pausing() -> None:
-    """vLLM aborts every request and pauses before it asks the worker, and stays paused if that refuses.
+    """Wraps `EngineCore.sleep`, so that the refusal comes first.
 
-    It has no hook between the two, so its method is wrapped. An engine with another worker sleeps as before.
+    vLLM aborts every request and pauses before it asks the worker to sleep. If the worker then refuses, the engine
+    stays paused. vLLM has no hook before the pause. An engine with another worker sleeps as usual.
     """
     sleep = EngineCore.sleep
 

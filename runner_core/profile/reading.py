@@ -19,11 +19,12 @@ ProfileSource = str | os.PathLike[str] | Mapping[str, Any] | None
 
 
 def builtin_profiles() -> dict[str, Path]:
+    """The file of each built-in profile, by name."""
     return {path.stem: path for path in sorted(BUILTIN.glob("*.toml"))}
 
 
 def load_profile(source: ProfileSource = None) -> Profile:
-    """Reads a path, a built-in name or parsed data; without any, what RUNNER_PROFILE names."""
+    """Reads a path, a built-in name or parsed data. Without a source, it reads what RUNNER_PROFILE names."""
     if source is None:
         source = os.environ.get("RUNNER_PROFILE") or {}
     if not isinstance(source, str | os.PathLike | Mapping):

@@ -21,16 +21,19 @@ COLLECTIONS: dict[Any, Any] = {tuple: tuple, list: list, set: set, frozenset: fr
 
 
 def canonical(name: str) -> str:
+    """The spelling in which names are compared: lower case, with underscores for hyphens."""
     return name.strip().lower().replace("-", "_")
 
 
 def unknown(what: str, name: str, valid: Collection[str]) -> Refusal:
+    """The error for a name that is not among the valid ones. It suggests the nearest."""
     nearest = get_close_matches(name[:100], valid, n=1, cutoff=0.5)
     hint = f"did you mean '{nearest[0]}'? " if nearest else ""
     return Refusal(f"unknown {what} {short(name)}; {hint}valid: {', '.join(sorted(valid)) or 'none'}")
 
 
 def structure(kind: type[Record], data: object, path: str = "") -> Record:
+    """Builds an attrs class from a table. `path` is the table's place in the profile, for error messages."""
     table = _table(data, path or "a profile")
     types = get_type_hints(kind)
     valid = attrs.fields_dict(kind)  # type: ignore[arg-type]
@@ -91,7 +94,7 @@ def _first_fit(choices: Sequence[Any], value: Any, path: str) -> Any:
 
 def _items(origin: Any, kinds: Sequence[Any], value: Any, path: str) -> list[Any]:
     items = value if isinstance(value, list | tuple) else [value]
-    if origin is tuple and len(set(kinds) - {...}) > 1:  # each place has its own type
+    if origin is tuple and len(set(kinds) - {...}) > 1:  # As in tuple[str, int], each item has its own type.
         if len(items) != len(kinds):
             raise Refusal(f"{path} takes {len(kinds)} values, not {short(value)}")
         return [_convert(kind, item, path) for kind, item in zip(kinds, items, strict=True)]
@@ -116,7 +119,7 @@ def _scalar(kind: Any, value: Any, path: str) -> Any:
         value = value[0]
     if kind is Name and isinstance(value, str):
         return canonical(value)
-    if isinstance(value, PathLike):  # from Python; a profile must stay plain data
+    if isinstance(value, PathLike):  # A caller in Python may pass a Path, but a profile must stay plain data.
         value = fspath(value)
     if kind is Path and isinstance(value, str) and value:
         return Path(expanduser(value))

@@ -33,7 +33,10 @@ def _settings(selection: Selection) -> dict[str, Any]:
 
 
 def select_together(config: VllmConfig) -> Selection:
-    """Ranks that differ would wait for each other in different collectives. So all start, or all refuse."""
+    """Selects the plugins, and refuses on every rank if any rank refuses or has other settings.
+
+    Ranks with different settings would enter different collectives, and wait for each other forever.
+    """
     try:
         selection = select(config)
     except Refusal as refusal:

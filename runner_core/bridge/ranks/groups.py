@@ -18,7 +18,7 @@ from runner_strategies import Group, Ranks
 
 
 def _take_device(parallel: ParallelConfig, local_rank: int) -> int:
-    """Returns the rank among all on this machine, other replicas' included."""
+    """Selects this rank's device. Returns its local rank, counting the ranks of other replicas on this machine."""
     if parallel.assigned_physical_gpu_ids is not None:
         set_assigned_physical_gpu_ids(parallel.assigned_physical_gpu_ids)
     index = current_platform.logical_device_id_to_visible_device_id(
@@ -29,26 +29,30 @@ def _take_device(parallel: ParallelConfig, local_rank: int) -> int:
 
 
 def _transport(parallel: ParallelConfig) -> str:
-    """A lone rank sends nothing, and each of gloo's groups has a thread that wakes 100 times a second."""
+    """The torch.distributed backend. A single CPU rank sends nothing, so it uses `fake`, which has no threads.
+
+    Each gloo group has a thread that wakes 100 times a second.
+    """
     if current_platform.device_type != "cpu" or parallel.world_size_across_dp > 1:
         return current_platform.dist_backend
-    import_module("torch.testing._internal.distributed.fake_pg")  # registers it
+    import_module("torch.testing._internal.distributed.fake_pg")  # Importing it registers the backend.
     return "fake"
 
 
 def _leave_gloo(group: groups.GroupCoordinator) -> None:
-    """vLLM pairs each group with one on gloo, whatever the transport."""
+    """vLLM gives each group a second one on gloo, for the host. This replaces it with one on the group's backend."""
     dist.destroy_process_group(group.cpu_group)
     group.cpu_group = cast(dist.ProcessGroup, dist.new_group(group.ranks, backend=group.torch_distributed_backend))
 
 
 def join_groups(config: VllmConfig, rank: int, local_rank: int, address: str) -> Ranks:
+    """Starts vLLM's process groups, and returns them in the form that plugins use."""
     parallel, config = config.parallel_config, config_for_groups(config)
     if current_platform.device_type != "cpu":
         local_rank = _take_device(parallel, local_rank)
     timeout = timedelta(seconds=seconds) if (seconds := parallel.distributed_timeout_seconds) else None
     if lacks_groups(config.model_config.is_moe):
-        groups.destroy_model_parallel()  # another engine's, without one for experts
+        groups.destroy_model_parallel()  # An earlier engine may have left groups without the expert group.
     with set_current_vllm_config(config):
         groups.init_distributed_environment(
             parallel.world_size, rank, address, local_rank, _transport(parallel), timeout
@@ -63,7 +67,7 @@ def join_groups(config: VllmConfig, rank: int, local_rank: int, address: str) ->
     def ours(group: groups.GroupCoordinator) -> Group:
         if group.torch_distributed_backend == "fake":
             _leave_gloo(group)
-        if group.world_size == 1:  # a handle would keep the group's threads alive after an in-process engine has ended
+        if group.world_size == 1:  # A handle would keep the group's threads alive after the engine has ended.
             return Group()
         if not isinstance(group.device_communicator, ReplayableCommunicator):  # vLLM's own, on CUDA
             group.device_communicator = ReplayableCommunicator(group.cpu_group, group.device, group.device_group)
@@ -80,17 +84,25 @@ def join_groups(config: VllmConfig, rank: int, local_rank: int, address: str) ->
     )
 
 
+def _has_expert_group() -> bool:
+    try:
+        return groups.get_ep_group() is not None
+    except AssertionError:
+        return False
+
+
 def lacks_groups(experts: bool) -> bool:
-    """Process groups are global, and vLLM destroys them when any engine in the process ends."""
-    return not groups.model_parallel_is_initialized() or (experts and groups._EP is None)
+    """Whether a group is missing. The groups are global, and vLLM destroys them when any engine in the process ends."""
+    return not groups.model_parallel_is_initialized() or (experts and not _has_expert_group())
 
 
 def rejoin_groups(config: VllmConfig) -> None:
-    """For a lone rank, the only kind that can share its process with another engine."""
+    """Starts the groups again. Only an engine with one rank can share its process, so this is always rank 0."""
     join_groups(config, 0, 0, get_file_store_init_method())
 
 
 def from_all_ranks(own: Any) -> list[Any]:
+    """Gathers one Python object from each rank, in rank order."""
     world = groups.get_world_group()
     values = [own] * world.world_size
     if world.world_size > 1:

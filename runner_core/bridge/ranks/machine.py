@@ -19,7 +19,7 @@ def share_machine(config: VllmConfig, selection: Selection) -> None:
     hosts, parallel = from_all_ranks(socket.gethostname()), config.parallel_config
     ranks = hosts.count(socket.gethostname())
     if parallel.data_parallel_size == 1:
-        ranks *= noted(config, LOCAL_REPLICAS, 1)  # replicas of a dense model share no group
+        ranks *= noted(config, LOCAL_REPLICAS, 1)  # A dense model's replicas are not in our process group.
     chosen = "OMP_NUM_THREADS" in os.environ and not (os.environ.get(OMP_NUM_THREADS_SET_BY_VLLM) or parallel.use_ray)
     if (ranks > 1 or len(hosts) > 1) and not chosen:
         cores = min(available_cpu_count(), psutil.cpu_count(logical=False) or available_cpu_count())

@@ -1,4 +1,4 @@
-"""Seeing to it that an engine with our worker has our scheduler, without which no request can fail alone."""
+"""Gives our scheduler to an engine that has our worker. Without it, one failed request stops the whole engine."""
 
 import logging
 from typing import TYPE_CHECKING, Any
@@ -10,9 +10,10 @@ if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
 OURS = SCHEDULER, CORRECTED
-USERS_OWN = "_runner_core_base"  # an attribute of the scheduler's config, so that it reaches the engine's process
+# The user's own scheduler class is kept in this attribute of vLLM's config, which travels to the engine's process.
+USERS_OWN = "_runner_core_base"
 
-# vLLM warns of every scheduler that is not its own. The user did not choose these, and can do nothing about it.
+# vLLM warns about every custom scheduler. The user did not choose ours, so that warning is hidden.
 logging.getLogger("vllm.config.scheduler").addFilter(lambda record: record.args not in [(name,) for name in OURS])
 
 
@@ -28,6 +29,7 @@ def _extends(named: Any, base: type) -> bool:
 
 
 def has_our_scheduler(config: "VllmConfig") -> bool:
+    """Whether the engine's scheduler will read the failures that our worker reports."""
     if config.scheduler_config.scheduler_cls in OURS:
         return True
     from runner_core.bridge.scheduler.failing import FailsRequests
@@ -36,7 +38,10 @@ def has_our_scheduler(config: "VllmConfig") -> bool:
 
 
 def use_our_scheduler(config: "VllmConfig") -> None:
-    """A user's subclass of vLLM's scheduler becomes the base of ours. Any other kind stays as it is."""
+    """Names our scheduler in the configuration.
+
+    If the user named a subclass of vLLM's scheduler, ours will inherit from it. Any other scheduler stays as it is.
+    """
     settings = config.scheduler_config
     if settings.scheduler_cls is None:
         settings.scheduler_cls = CORRECTED
@@ -49,6 +54,7 @@ def use_our_scheduler(config: "VllmConfig") -> None:
 
 
 def users_scheduler(config: "VllmConfig") -> type | None:
+    """The class that `use_our_scheduler` replaced, if any."""
     return getattr(config.scheduler_config, USERS_OWN, None)
 
 
@@ -59,7 +65,11 @@ def _needs_corrections(config: "VllmConfig") -> bool:
 
 
 def settle_scheduler_from_worker(config: "VllmConfig") -> None:
-    """Where no platform of ours has chosen. Only a worker in the engine's own process still can."""
+    """Chooses the scheduler on vLLM's CUDA platform, where we have no hook on the configuration.
+
+    A worker in the engine's process shares its configuration, and starts before the scheduler. Other workers have
+    a copy, so all they can do is refuse the flags that would go wrong with vLLM's scheduler.
+    """
     if config.parallel_config.distributed_executor_backend == "uni":
         use_our_scheduler(config)
     elif config.scheduler_config.scheduler_cls is None and _needs_corrections(config):

@@ -1,4 +1,4 @@
-"""vLLM's scheduler, which can also fail one request, and has its mistakes corrected."""
+"""Our default scheduler."""
 
 from typing import Any
 
@@ -14,13 +14,15 @@ from runner_core.bridge.scheduler.failing import FailsRequests
 
 
 class CorrectedScheduler(FailsRequests):
+    """vLLM's scheduler, extended to fail single requests and to schedule drafts correctly in a pipeline."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        refuse_sleep_before_pausing()  # nothing else of ours is sure to run in the engine's process
+        refuse_sleep_before_pausing()  # The scheduler is our only class that always runs in the engine's process.
         self._early_drafts: dict[str, list[int]] = {}
 
     def update_draft_token_ids(self, draft_token_ids: DraftTokenIds) -> None:
-        """In a pipeline, drafts arrive before the token that they follow, and would be scheduled without it."""
+        """With pipeline parallelism, drafts arrive before the sampled token that they follow, so they wait for it."""
         if self.use_pp:
             self._early_drafts = dict(zip(draft_token_ids.req_ids, draft_token_ids.draft_token_ids, strict=True))
         else:
@@ -38,11 +40,11 @@ class CorrectedScheduler(FailsRequests):
 
 
 class AsyncCorrectedScheduler(CorrectedScheduler, AsyncScheduler):
-    pass
+    """The same for async scheduling."""
 
 
 def make_scheduler(vllm_config: VllmConfig, **arguments: Any) -> CorrectedScheduler:
-    """Naming a scheduler bypasses vLLM's choice between its two, so it is made here. A user's own is extended."""
+    """Extends the user's scheduler, or else vLLM's sync or async one. vLLM picks between those only by default."""
     if base := users_scheduler(vllm_config):
         kind: type[CorrectedScheduler] = type(base.__name__, (CorrectedScheduler, base), {})
     else:

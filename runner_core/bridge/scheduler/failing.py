@@ -14,40 +14,39 @@ from runner_core.handback import REQUEST_FAULT
 from runner_core.sampling.failures import Failure
 
 logger = init_logger("vllm.runner_core")
+REFUSED_BY_GRAMMAR = Failure(
+    "its grammar refused a token, which another option such as thinking_token_budget may have forced", by_options=True
+)
 
 
 def request_error(failure: Failure) -> RequestError:
-    """A server answers the first code with status 400, and any other with 500."""
+    """The error for the client. vLLM's server answers `validation_error` with status 400, and other codes with 500."""
     return RequestError("validation_error" if failure.by_options else "no_answer", f"{REQUEST_FAULT}: {failure.cause}")
 
 
-def _explain_broken_grammars(outputs: EngineCoreOutputs) -> None:
-    """vLLM ends such a request without a message. Its other errors have no tokens."""
-    for output in outputs.outputs:
-        if output.finish_reason == FinishReason.ERROR and output.new_token_ids and output.stop_reason is None:
-            cause = "its grammar refused a token, which another option such as thinking_token_budget may have forced"
-            output.error = request_error(Failure(cause, by_options=True))
-            output.stop_reason = output.error.message
+def _is_refused_by_grammar(output: EngineCoreOutput) -> bool:
+    """vLLM ends such a request without a message. It is the only one of vLLM's errors that comes with tokens."""
+    return output.finish_reason == FinishReason.ERROR and bool(output.new_token_ids) and output.stop_reason is None
 
 
 class FailsRequests(VersionFixes):
+    """Ends each request that the worker reports as failed, and lets the rest of its batch go on."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._failures: dict[str, Failure] = {}  # of the step that is being taken in
-        self._errors: dict[str, RequestError] = {}  # for the requests that they have ended
-        self._suspect_blocks: set[int] = set()
+        self._failures: dict[str, Failure] = {}  # what the worker reported for the current step
+        self._errors: dict[str, RequestError] = {}  # for the requests that those failures have ended
+        self._suspect_blocks: set[int] = set()  # blocks that may hold NaN
 
     def update_from_output(
         self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
     ) -> dict[int, EngineCoreOutputs]:
         self._failures = getattr(model_runner_output, "failures", {})
         by_client = super().update_from_output(scheduler_output, model_runner_output)
-        if scheduler_output.has_structured_output_requests:
-            for outputs in by_client.values():
-                _explain_broken_grammars(outputs)
-        if self._errors:
+        if self._errors or scheduler_output.has_structured_output_requests:
             for outputs in by_client.values():
                 self._attach_errors(outputs)
+        if self._errors:
             self.kv_cache_manager.evict_blocks(self._suspect_blocks)
             self._errors, self._suspect_blocks = {}, set()
         return by_client
@@ -55,7 +54,7 @@ class FailsRequests(VersionFixes):
     def _update_request_with_output(
         self, request: Request, new_token_ids: list[int], is_stale: bool = False
     ) -> tuple[list[int], bool]:
-        """vLLM calls this only for a step that counts, and not, say, for one whose cache failed to load."""
+        """Failures are applied here because vLLM skips this for a step that it discards, as after a failed KV load."""
         if (failure := self._failures.get(request.request_id)) is None:
             return super()._update_request_with_output(request, new_token_ids, is_stale)
         tokens, stopped = super()._update_request_with_output(request, new_token_ids[: failure.tokens_before], is_stale)
@@ -73,12 +72,13 @@ class FailsRequests(VersionFixes):
                 self._suspect_blocks.update(group)
 
     def _attach_errors(self, outputs: EngineCoreOutputs) -> None:
-        for output in [output for output in outputs.outputs if output.request_id in self._errors]:
-            if output.new_token_ids:  # a server drops the tokens of an output that has an error
-                ending = EngineCoreOutput(output.request_id, [], num_nans_in_logits=output.num_nans_in_logits)
+        for output in list(outputs.outputs):
+            error = self._errors.get(output.request_id)
+            if error and output.new_token_ids:
+                # The server drops the tokens of an output that has an error, so the error follows in a second output.
                 output.finish_reason = output.stop_reason = None
-                append_output(outputs, ending)
-            else:
-                ending = output
-            ending.error = error = self._errors[output.request_id]
-            ending.finish_reason, ending.stop_reason = FinishReason.ERROR, error.message
+                output = EngineCoreOutput(output.request_id, [], num_nans_in_logits=output.num_nans_in_logits)
+                append_output(outputs, output)
+            if error or _is_refused_by_grammar(output):
+                output.error = error or request_error(REFUSED_BY_GRAMMAR)
+                output.finish_reason, output.stop_reason = FinishReason.ERROR, output.error.message

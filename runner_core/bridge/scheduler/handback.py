@@ -1,8 +1,8 @@
-"""The scheduler companion of prefill and decode servers.
+"""The scheduler of prefill and decode servers.
 
-A decode server hands a preempted request back rather than prefill it again. Both kinds take up a request
-that has generated tokens elsewhere: inside the engine those join the prompt, and the front end gets them
-again as output, so that stop strings, parsers and usage see the whole answer.
+A decode server does not prefill a preempted request again. It ends the request, which hands it back to the proxy.
+The proxy then sends it anew, with the tokens that it has generated so far. Inside the engine, those tokens become part
+of the prompt. The front end still gets them as output, so that stop strings, parsers and usage see the whole answer.
 """
 
 from typing import Any
@@ -23,13 +23,15 @@ from runner_core.sampling.failures import Failure
 
 
 class HandbackScheduler(CorrectedScheduler):
+    """Hands preempted requests back to the proxy, and resumes requests that began on another server."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         transfer = self.vllm_config.kv_transfer_config
         self._hands_back = transfer is not None and transfer.kv_role == "kv_consumer"
-        self._endings: list[tuple[int, EngineCoreOutput]] = []  # with the client that waits for each
-        self._unreported: dict[str, list[int]] = {}  # resumed tokens that the front end has not had
-        self._unparsed: dict[str, list[int]] = {}  # and those that the grammar has not had
+        self._endings: list[tuple[int, EngineCoreOutput]] = []  # (client, last output) for requests that we ended
+        self._unreported: dict[str, list[int]] = {}  # resumed tokens not yet sent to the front end
+        self._unparsed: dict[str, list[int]] = {}  # resumed tokens not yet fed to the grammar
 
     def add_request(self, request: Request) -> None:
         extra = (request.sampling_params and request.sampling_params.extra_args) or {}
@@ -55,13 +57,14 @@ class HandbackScheduler(CorrectedScheduler):
         request.max_tokens -= len(tokens)
         self._unreported[request.request_id] = tokens
         if request.use_structured_output:
-            # Settles whether reasoning has ended by the prompt alone, before the answer becomes part of it.
-            self.structured_output_manager._get_constraint_bounds(request, ())
+            # On its first call for a request, vLLM decides from the prompt whether reasoning has ended.
+            # That must happen before the resumed tokens join the prompt.
+            self.structured_output_manager.trim_spec_tokens(request, [])
             self._unparsed[request.request_id] = tokens
 
     @staticmethod
     def _extend_prompt(request: Request, tokens: list[int]) -> None:
-        """Connectors transfer the prompt, and nothing after it."""
+        """The tokens must be part of the prompt, because connectors transfer only the prompt's cache."""
         assert request.prompt_token_ids is not None
         request.prompt_token_ids.extend(tokens)
         request.num_prompt_tokens += len(tokens)
@@ -94,7 +97,7 @@ class HandbackScheduler(CorrectedScheduler):
         for outputs in by_client.values() if self._unreported else ():
             for index, output in enumerate(outputs.outputs):
                 if output.new_token_ids and (tokens := self._unreported.pop(output.request_id, None)):
-                    prepend_tokens(outputs, index, tokens)  # the client has had their logprobs already
+                    prepend_tokens(outputs, index, tokens)  # The client already has their logprobs.
         for client, ending in self._endings:
             append_output(by_client.setdefault(client, EngineCoreOutputs()), ending)
         self._endings.clear()
@@ -102,10 +105,10 @@ class HandbackScheduler(CorrectedScheduler):
 
 
 class AsyncHandbackScheduler(HandbackScheduler, AsyncScheduler):
-    pass
+    """The same for async scheduling."""
 
 
 def make_scheduler(vllm_config: VllmConfig, **arguments: Any) -> HandbackScheduler:
-    """Naming a scheduler bypasses vLLM's choice between its two, so it is made here."""
+    """Makes the sync or the async scheduler. vLLM picks between those only when no scheduler is named."""
     overlapped = vllm_config.scheduler_config.async_scheduling
     return (AsyncHandbackScheduler if overlapped else HandbackScheduler)(vllm_config, **arguments)

@@ -1,4 +1,4 @@
-"""Two things that vLLM's server leaves undone when an engine or a request fails."""
+"""Makes vLLM's server report failures: a dead engine in its exit status, and NaN logits in its metrics."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from vllm.v1.engine.exceptions import EngineDeadError
 
 
 def _fail_with_engine(state: Any) -> None:
-    """vLLM's server would exit with status 0, and a supervisor would not restart it."""
+    """After its engine dies, vLLM's server exits with status 0, so a supervisor would not restart it."""
     shut_down = state.server.shutdown
 
     async def shutdown(*args: Any, **kwargs: Any) -> None:
@@ -33,7 +33,7 @@ def _count_failed_as_corrupted(processor: Any) -> None:
 
 
 class ServerGuard:
-    """ASGI middleware, which is how vLLM lets us reach its server. It acts once, as that starts."""
+    """Wraps two of the server's methods when it starts. It is ASGI middleware because vLLM can load that by name."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app

@@ -3,16 +3,17 @@
 import os
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import nullcontext
+from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 import psutil
 import torch
 from torch import Tensor
 from vllm.config import VllmConfig
-from vllm.distributed.kv_transfer import ensure_kv_transfer_initialized, get_kv_transfer_group, kv_transfer_state
+from vllm.distributed import get_pp_group, get_tp_group
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.utils import copy_kv_blocks
+from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorBase_V1, KVConnectorRole
 from vllm.forward_context import create_forward_context, override_forward_context
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
@@ -25,8 +26,36 @@ def _native_threads() -> set[int]:
     return {thread.id for thread in psutil.Process().threads()} - {t.native_id for t in threading.enumerate()}
 
 
+@contextmanager
+def _device_index_zero() -> Iterator[None]:
+    """Mooncake's constructor asks torch for the current accelerator. On a machine without one, torch would raise."""
+    original = torch.accelerator.current_device_index
+    if not torch.accelerator.is_available():
+        torch.accelerator.current_device_index = lambda: 0
+    try:
+        yield
+    finally:
+        torch.accelerator.current_device_index = original
+
+
+def _create(config: VllmConfig, plan: KVCacheConfig) -> KVConnectorBase_V1:
+    """vLLM's own worker keeps its connector in a global. Ours does not, so each engine in a process has its own."""
+    transfer = config.kv_transfer_config
+    assert transfer is not None
+    for group in (get_tp_group(), get_pp_group()):  # Ranks on other machines have drawn other ids.
+        transfer.engine_id = group.broadcast_object(transfer.engine_id)
+    before = _native_threads()
+    with _device_index_zero():
+        connector = KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, plan)
+    if "Nixl" in str(transfer):
+        # NIXL's progress thread polls without pause, and would take a whole core from the model.
+        for thread in _native_threads() - before:
+            os.setpriority(os.PRIO_PROCESS, thread, NIXL_NICENESS)
+    return connector
+
+
 def _receiving(metadata: Any) -> Iterator[str]:
-    for part in getattr(metadata, "metadata", None) or ():  # a MultiConnector's, to any depth
+    for part in getattr(metadata, "metadata", None) or ():  # A MultiConnector nests its children's metadata.
         yield from _receiving(part)
     for key, value in (getattr(metadata, "reqs_to_recv", None) or {}).items():
         yield from value if isinstance(value, Mapping) else [key]  # Mooncake groups them by sender
@@ -35,55 +64,50 @@ def _receiving(metadata: Any) -> Iterator[str]:
 def receiving_requests(output: SchedulerOutput) -> set[str]:
     """Requests whose cache starts to arrive in this step."""
     requests = set(_receiving(output.kv_connector_metadata))
-    if output.has_sync_kv_loads:  # connectors that load within the step do not say for whom
+    if output.has_sync_kv_loads:  # A connector that loads within the step does not name the requests.
         requests.update(new.req_id for new in output.scheduled_new_reqs if new.num_computed_tokens)
     return requests
 
 
 class NoConnector:
+    """Stands in for the connector of an engine that transfers no KV cache."""
+
     def before_step(self, output: SchedulerOutput) -> None:
-        pass
+        """Starts the step's loads, and waits for those that the forward pass needs."""
 
     def after_step(self) -> KVConnectorOutput | None:
+        """Saves what the step wrote, and reports finished transfers to the scheduler."""
         return None
 
     def handshake(self) -> Any:
+        """What another server needs in order to reach this rank's cache."""
         return None
 
     def shutdown(self) -> None:
-        pass
+        """Ends the connector's threads and connections."""
 
 
 class Connector(NoConnector):
-    """Layer-by-layer connectors load before the pass and save after drafting, so a graph needs no node for them."""
+    """Loads all layers before the forward pass and saves them after drafting, so graphs hold no connector calls."""
 
     def __init__(self, config: VllmConfig, plan: KVCacheConfig, pages: dict[str, Tensor]) -> None:
         for name, layer in config.compilation_config.static_forward_context.items():
             if name in pages:
                 layer.bind_kv_cache(pages[name])
-        # Mooncake's constructor asks torch for the current accelerator, and fails where there is none.
-        without_one = mock.patch.object(torch.accelerator, "current_device_index", return_value=0)
-        before = _native_threads()
-        kv_transfer_state._KV_CONNECTOR_AGENT = None  # or we would get that of another engine in this process
-        with nullcontext() if torch.accelerator.is_available() else without_one:
-            ensure_kv_transfer_initialized(config, plan)
-        if "Nixl" in str(config.kv_transfer_config):
-            # NIXL's progress thread polls without pause, and would take a whole core from the model.
-            for thread in _native_threads() - before:
-                os.setpriority(os.PRIO_PROCESS, thread, NIXL_NICENESS)
         self._config = config
         self._pages = {name: pages[name] for name in config.compilation_config.static_forward_context if name in pages}
-        self._metadata: dict[str, Any] = dict.fromkeys(pages, ())  # connectors skip a step that has none
-        self._connector = get_kv_transfer_group()
+        self._metadata: dict[str, Any] = dict.fromkeys(pages, ())  # Connectors skip a step without metadata.
+        self._connector = _create(config, plan)
         self._connector.register_kv_caches(self._pages)
         self._connector.set_host_xfer_buffer_ops(copy_kv_blocks)
+        if torch.accelerator.is_available():
+            torch.accelerator.synchronize()
+        self._connector.on_kv_cache_ready()  # vLLM would call this only on its global connector.
 
     def handshake(self) -> Any:
         return self._connector.get_handshake_metadata()
 
     def shutdown(self) -> None:
-        if kv_transfer_state._KV_CONNECTOR_AGENT is self._connector:
-            kv_transfer_state._KV_CONNECTOR_AGENT = None
         self._connector.shutdown()
 
     def before_step(self, output: SchedulerOutput) -> None:

@@ -1,4 +1,4 @@
-"""Putting a plugin's name to its errors and its time."""
+"""Wraps calls into plugins, so that errors name the plugin and time is counted for each one."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -13,6 +13,8 @@ Result = TypeVar("Result")
 
 
 class PluginError(Refusal):
+    """A plugin raised an error or broke its contract. `place` is the hook or method in which it did."""
+
     def __init__(self, plugin: str, place: str, problem: object) -> None:
         super().__init__(plugin, place, problem if isinstance(problem, str) else _described(problem))
 
@@ -25,7 +27,10 @@ def _described(error: object) -> str:
 
 
 def blamed(plugin: str, place: str, function: Callable[..., Result], /, *arguments: Any, **keywords: Any) -> Result:
-    """A call at start-up, where a plugin's own refusal is already meant for the user."""
+    """Calls a plugin's function at start-up, and turns an unexpected error into a `PluginError`.
+
+    A `Refusal` passes through unchanged, because its message is already written for the user.
+    """
     try:
         return function(*arguments, **keywords)
     except Refusal:
@@ -37,7 +42,10 @@ def blamed(plugin: str, place: str, function: Callable[..., Result], /, *argumen
 def observed(
     plugin: str, hook: str, function: Callable[..., Result], seconds: Counter[tuple[str, str]]
 ) -> Callable[..., Result]:
-    """A hook implementation that is timed, and has a span while torch's profiler runs."""
+    """Wraps a hook implementation, so that its errors become `PluginError` and its time is added to `seconds`.
+
+    While torch's profiler runs, each call also gets a span.
+    """
     key, span = (plugin, hook), f"{hook}: {plugin}"
 
     def call(*arguments: Any, **keywords: Any) -> Result:
@@ -47,7 +55,7 @@ def observed(
                 return function(*arguments, **keywords)
             with profiler.record_function(span):
                 return function(*arguments, **keywords)
-        except PluginError:  # a proposer's draft model calls other plugins
+        except PluginError:  # it already names a plugin that this one called, as through a draft model
             raise
         except Exception as error:
             raise PluginError(plugin, hook, error) from error

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 
 class BlockTable:
-    """As wide as the longest request so far needs, with -1 where nothing is allocated."""
+    """One cache group's blocks for each row, with -1 where none is allocated. It widens as requests grow."""
 
     def __init__(self, block_size: int, rows: int) -> None:
         self.block_size = block_size
@@ -15,13 +15,13 @@ class BlockTable:
         self._counts = [0] * rows
 
     def columns(self, count: int) -> NDArray[np.int32]:
-        """The first `count` blocks of every row."""
+        """Returns a view of the first `count` columns, and widens the table first if it has fewer."""
         if (missing := count - self._blocks.shape[1]) > 0:
             self._blocks = np.pad(self._blocks, ((0, 0), (0, missing + count // 4)), constant_values=-1)
         return self._blocks[:, :count]
 
     def positions(self, row: int) -> int:
-        """How many the row's blocks hold."""
+        """Returns how many tokens the row's blocks can hold."""
         return self._counts[row] * self.block_size
 
     def clear(self, row: int) -> None:

@@ -1,4 +1,4 @@
-"""From a batch, which the host describes, to the tensors that a model reads."""
+"""Turns a `Batch` into the tensors that a model reads: token ids, positions, slots and block tables."""
 
 import numpy as np
 import torch
@@ -18,29 +18,38 @@ def _padded(values: Ints, size: int, fill: int) -> Ints:
     return padded
 
 
-def origins_of(batch: Batch) -> Ints:
-    """Each query's first position if the host knows it, and otherwise its distance from the anchor."""
+def first_positions_on_host(batch: Batch) -> Ints:
+    """Returns what the host knows of each query's first position.
+
+    That is the position itself if the batch is exact, and otherwise its offset from the anchor. Callers add distances
+    to it on the host, and then call `resolve_positions`.
+    """
     return batch.positions_bound if batch.exact else batch.offsets
 
 
-def positions_of(batch: Batch, rows: Ints, values: Ints, backend: Backend) -> Lengths:
-    """From `origins_of` plus any distances, one for each of `rows`, to positions."""
+def resolve_positions(batch: Batch, rows: Ints, values: Ints, backend: Backend) -> Lengths:
+    """Turns `values`, which count from `first_positions_on_host`, into positions. `rows` has the row of each value."""
     if batch.exact:
         return Lengths(backend.upload(values), values)
     return Lengths(batch.anchors[backend.upload(rows)] + backend.upload(values))
 
 
 class Gathered:
-    """Padding reads the state's padding row, so it has valid ids and positions, no length and no slot."""
+    """The input tensors of one pass, padded to `shape`.
+
+    `longest` bounds the length of every sequence in the pass, and `max_len` is the model's limit. Padding reads the
+    state's padding row, so it has valid ids and positions, a length of 0 and a negative slot.
+    """
 
     def __init__(self, state: RequestState, batch: Batch, shape: Shape, longest: int, max_len: int) -> None:
-        backend, lens, origins = state.backend, batch.query_lens, origins_of(batch)
+        backend, lens, firsts = state.backend, batch.query_lens, first_positions_on_host(batch)
         self._upload, self._batch, self._shape, self._longest = backend.upload, batch, shape, longest
         self._rows = _padded(batch.rows, shape.requests, state.padding_row)
         self._token_rows = _padded(batch.rows.repeat(lens), shape.tokens, state.padding_row)
         starts, tokens = starts_of(lens), batch.num_tokens
-        by_token = _padded(np.arange(tokens) + (origins - starts[:-1]).repeat(lens), shape.tokens, 0)
-        self._positions = positions_of(batch, self._token_rows, by_token, backend)
+        # A token's position is its query's first position, plus its distance from the query's start.
+        by_token = np.arange(tokens) + (firsts - starts[:-1]).repeat(lens)
+        self._positions = resolve_positions(batch, self._token_rows, _padded(by_token, shape.tokens, 0), backend)
 
         self.token_ids = state.ids_at(self._token_rows, self._positions, batch.token_shift)
         self.positions = self._positions.device
@@ -49,17 +58,22 @@ class Gathered:
 
         starts = _padded(starts, shape.requests + 1, tokens)
         self._query_starts = Lengths(backend.upload(starts), starts)
-        self._kv_lens = positions_of(batch, self._rows, _padded(origins + lens, shape.requests, 0), backend)
+        self._kv_lens = resolve_positions(batch, self._rows, _padded(firsts + lens, shape.requests, 0), backend)
 
     @property
     def hidden(self) -> Tensor | None:
+        """The batch's `hidden`, padded with zeros."""
         hidden = self._batch.hidden
         if hidden is None or len(hidden) == self._shape.tokens:
             return hidden
         return torch.nn.functional.pad(hidden, (0, 0, 0, self._shape.tokens - len(hidden)))
 
     def sequences(self, table: BlockTable, access: CacheAccess, room: int = 0) -> Sequences:
-        """With `room`, the block table is a blank one for that many positions, which a graph takes as its size."""
+        """Returns the slots and the block table for one KV cache group.
+
+        A capture passes `room`, a number of positions. The block table is then all zeros and wide enough for that many,
+        which sets the size of the graph's buffer.
+        """
         size, upload, positions = table.block_size, self._upload, self._positions
         in_use = table.columns(-(-self._longest // size))
         # A slot is negative where its block is -1.

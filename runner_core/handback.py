@@ -1,4 +1,8 @@
-"""The words that the proxy, the scheduler companion and the worker share about a request that changes servers."""
+"""Strings that the proxy, the scheduler and the worker share.
+
+A decode server *hands back* a request when it would otherwise have to prefill it again, as after a preemption. The
+proxy then sends the request through a prefill server once more.
+"""
 
 HANDED_BACK = "recomputed"  # the stop reason of a request that a decode server gave up
 RESUME = "runner_resume"  # in extra_args: the tokens that the request has generated elsewhere

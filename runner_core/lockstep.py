@@ -1,4 +1,4 @@
-"""Ranks that compute different tokens but meet in collectives must run the same passes, at the same size."""
+"""Keeps ranks in step. Ranks that compute different tokens but share collectives must pad to the same size."""
 
 import torch
 import torch.distributed as dist
@@ -10,16 +10,17 @@ from runner_strategies import Batch, Ranks
 
 @frozen
 class PassSize:
-    """What a pass must hold. The default asks for no pass."""
+    """The size that a forward pass needs. All zeros means that this rank needs no pass."""
 
     tokens: int = 0
     requests: int = 0
-    prefill: int = 0  # requests
-    longest: int = 0  # request, in tokens
+    prefill: int = 0  # the number of requests that are not decoding
+    longest: int = 0  # an upper bound on the longest sequence, in tokens
 
     @classmethod
     def of(cls, batch: Batch) -> "PassSize":
-        requests, longest = len(batch.rows), max((batch.positions_bound + batch.query_lens).tolist(), default=1)
+        requests = len(batch.rows)
+        longest = max((batch.positions_bound + batch.query_lens).tolist(), default=1)
         return cls(max(batch.num_tokens, 1), max(requests, 1), requests - batch.num_decodes, longest)
 
     @property
@@ -27,11 +28,11 @@ class PassSize:
         return Shape(self.tokens, self.requests, self.prefill > 0)
 
 
-def agree(own: PassSize, ranks: Ranks) -> PassSize:
-    """The most that any of those ranks asks for."""
+def agree(local: PassSize, ranks: Ranks) -> PassSize:
+    """Returns the maximum of each field over the ranks that must run this pass together. It is a collective."""
     group = ranks.experts if ranks.data.size > 1 else ranks.prefill_context
     if group.size == 1:
-        return own
-    numbers = torch.tensor(astuple(own))
+        return local
+    numbers = torch.tensor(astuple(local))
     dist.all_reduce(numbers, dist.ReduceOp.MAX, group.host)
     return PassSize(*numbers.tolist())

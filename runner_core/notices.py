@@ -1,8 +1,8 @@
-"""Telling the user that a setting was not followed to the letter."""
+"""Warnings to the user, such as that a setting was adjusted or ignored."""
 
 import logging
 
-# Not one of vLLM's loggers, which our commands silence. Unless the program sets one up, this goes to standard error.
+# Our commands silence vLLM's loggers, so use our own. It writes to standard error unless logging is configured.
 _logger = logging.getLogger("runner_core")
 
 

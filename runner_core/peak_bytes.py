@@ -1,4 +1,4 @@
-"""Measuring the memory of work that cannot be recorded, by doing it."""
+"""Measures the memory of a pass by running it, for models that cannot be recorded."""
 
 import weakref
 from typing import Any
@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 
 class PeakBytes(TorchDispatchMode):
-    """The most that the tensors made inside it hold at one time."""
+    """A context whose `peak` is the most bytes that the tensors created inside it held at one time."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -17,8 +17,9 @@ class PeakBytes(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        given = {leaf.untyped_storage() for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)}
-        for storage in {leaf.untyped_storage() for leaf in tree_leaves(result) if isinstance(leaf, Tensor)} - given:
+        inputs = {leaf.untyped_storage() for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)}
+        outputs = {leaf.untyped_storage() for leaf in tree_leaves(result) if isinstance(leaf, Tensor)}
+        for storage in outputs - inputs:  # a view or an in-place result takes no new memory
             self._add(storage.nbytes())
             weakref.finalize(storage, self._add, -storage.nbytes()).atexit = False
         return result

@@ -1,4 +1,4 @@
-"""What a scheduler asks of one step."""
+"""What a scheduler asks of one step. These records mirror vLLM's `SchedulerOutput`, without importing vLLM."""
 
 from collections.abc import Collection, Mapping, Sequence
 
@@ -13,6 +13,8 @@ BlockIds = Sequence[Sequence[int]]  # for each cache group
 
 @frozen
 class NewRequest:
+    """A request that needs a row: a new one, or one that resumes after a preemption."""
+
     request_id: str
     tokens: Sequence[int]  # the prompt, and earlier output after a preemption
     prompt_len: int
@@ -23,18 +25,20 @@ class NewRequest:
 
 @frozen
 class Progress:
-    """Of the requests that were running already."""
+    """The scheduler's update for requests that have a row already, like vLLM's `CachedRequestData`."""
 
     request_ids: Sequence[str] = ()
-    computed: Sequence[int] = ()  # as if every draft still in flight were accepted
+    computed: Sequence[int] = ()  # tokens in the cache, if every draft still in flight is accepted
     new_blocks: Sequence[BlockIds | None] = ()
 
 
 @frozen(kw_only=True)
 class Schedule:
-    tokens: Mapping[str, int]  # to compute for each request, room for drafts included
-    draft_room: Mapping[str, int] = field(factory=dict)
-    receiving: Collection[str] = ()
+    """One step's work, and the changes to the set of requests that come before it."""
+
+    tokens: Mapping[str, int]  # how many to compute for each request, `draft_room` included
+    draft_room: Mapping[str, int] = field(factory=dict)  # how many of those tokens are reserved for drafts
+    receiving: Collection[str] = ()  # requests whose KV cache a connector has begun to fetch
     finished: Collection[str] = ()
     preempted: Collection[str] = ()
     added: Sequence[NewRequest] = ()
@@ -43,5 +47,7 @@ class Schedule:
 
 @frozen(eq=False)
 class Grammar:
+    """The tokens that structured output allows, as one bit for each token of the vocabulary."""
+
     request_ids: Sequence[str]
     bitmask: NDArray[np.int32]  # the same number of rows for each request, one for each position

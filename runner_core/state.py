@@ -1,4 +1,4 @@
-"""What lasts between steps. A request keeps its row until it finishes or is preempted."""
+"""The state of requests that lasts between steps. A request keeps its row until it finishes or is preempted."""
 
 from collections.abc import Iterable, Sequence
 
@@ -13,36 +13,45 @@ from runner_strategies import Backend, Batch, Drafts, EngineTraits, Ints, Length
 
 
 class RequestState:
-    """Tokens, drafts and positions stay on the device, so a step never waits for the one before it."""
+    """Each running request's tokens, drafts, position and cache blocks, by row.
+
+    Tokens, drafts and positions stay on the device, so a step never waits for the one before it. `computed[row]` is
+    vLLM's `num_computed_tokens`, which is also the position of the request's newest token. Its drafts follow that
+    token. `overlapped` means async scheduling.
+    """
 
     def __init__(self, engine: EngineTraits, backend: Backend, *, overlapped: bool) -> None:
         self.backend = backend
-        self.padding_row = engine.max_requests  # has one token, at position 0, and no block
+        self.padding_row = engine.max_requests  # an extra row for padding, which reads position 0 and has no block
         self.rows: dict[str, int] = {}
         self.tables: list[BlockTable] = []
         self._free = list(reversed(range(engine.max_requests)))
         self._max_drafts = engine.max_drafts
         self._exact = not (overlapped and engine.max_drafts)
         self._margin = 2 * engine.max_drafts + 2  # a step writes tokens and drafts this far beyond what it computes
-        self.longest = engine.max_model_len + self._margin  # that a pass can ask for
+        self.longest = engine.max_model_len + self._margin  # the longest sequence that any pass can have
 
         size = engine.max_requests + 1
         self.tokens = TokenTable(backend, size)
         self.tokens.reserve(self.padding_row, self._margin)
         self.computed = torch.zeros(size, dtype=torch.int64, device=backend.device)
-        self._at_most = np.zeros(size, dtype=np.int64)  # the host's bounds on `computed`
-        self._at_least = np.zeros(size, dtype=np.int64)
+        # The host's bounds on `computed`. The upper one is the scheduler's count, which assumes that drafts in flight
+        # are accepted. The lower one counts no draft.
+        self._computed_upper = np.zeros(size, dtype=np.int64)
+        self._computed_lower = np.zeros(size, dtype=np.int64)
         self._prefill_lens = np.zeros(size, dtype=np.int64)
         self._draft_lens = np.zeros(size, dtype=np.int64)
 
     def make_tables(self, block_sizes: Sequence[int]) -> None:
+        """Makes an empty block table for each KV cache group."""
         self.tables = [BlockTable(size, len(self.tokens)) for size in block_sizes]
 
     def add(self, request: NewRequest) -> int:
+        """Stores a new or resumed request in a free row, and returns the row."""
         row = self.rows[request.request_id] = self._free.pop()
         self.tokens.reserve(row, len(request.tokens) + self._margin)
         self.tokens[row, : len(request.tokens)] = self.backend.upload(np.array(request.tokens, dtype=np.int32))
-        self.computed[row] = self._at_most[row] = self._at_least[row] = request.computed
+        self.computed[row] = self._computed_upper[row] = self._computed_lower[row] = request.computed
         self._prefill_lens[row] = len(request.tokens)
         self._draft_lens[row] = 0
         for table in self.tables:
@@ -51,21 +60,26 @@ class RequestState:
         return row
 
     def remove(self, request_id: str) -> int | None:
+        """Frees the request's row and returns it. Returns None if the request had no row."""
         if (row := self.rows.pop(request_id, None)) is not None:
             self._free.append(row)
             self.tokens.release(row)
         return row
 
     def update(self, progress: Progress) -> list[int]:
-        """Returns the indices of the requests in which the scheduler went back behind what was surely computed."""
+        """Applies the scheduler's positions and new blocks to the running requests.
+
+        Returns the indices, in `progress`, of the requests that were rewound. A request is rewound when the scheduler's
+        position is below the lower bound, so that rejected drafts cannot explain it.
+        """
         rows, computed = self._rows_of(progress.request_ids), np.array(progress.computed, dtype=np.int64)
-        self._at_most[rows] = computed
+        self._computed_upper[rows] = computed
         for index, blocks in enumerate(progress.new_blocks):
             if blocks is not None:
                 self._append_blocks(rows[index], blocks)
-        rewound: list[int] = (computed < self._at_least[rows]).nonzero()[0].tolist()
+        rewound: list[int] = (computed < self._computed_lower[rows]).nonzero()[0].tolist()
         for index in rewound:
-            self.computed[rows[index]] = self._at_least[rows[index]] = progress.computed[index]
+            self.computed[rows[index]] = self._computed_lower[rows[index]] = progress.computed[index]
             self._draft_lens[rows[index]] = 0
         return rewound
 
@@ -78,15 +92,18 @@ class RequestState:
             self.tokens.reserve(row, table.positions(row) + self._margin)  # no step computes beyond its blocks
 
     def batch(self, schedule: Schedule) -> Batch:
-        """Room for drafts that the proposer did not fill is left unused."""
+        """Describes the scheduled tokens as a batch, which is not classified yet.
+
+        The scheduler may reserve more draft tokens than the proposer gave. The query is then shortened.
+        """
         ids = list(schedule.tokens)
         rows = self._rows_of(ids)
         query_lens = np.array(list(schedule.tokens.values()), dtype=np.int64)
         draft_lens = np.zeros(len(ids), dtype=np.int64)
         if schedule.draft_room:
-            room = np.array([schedule.draft_room.get(request_id, 0) for request_id in ids], dtype=np.int64)
-            draft_lens = np.minimum(room, self._draft_lens[rows])
-            query_lens += draft_lens - room
+            scheduled_drafts = np.array([schedule.draft_room.get(request_id, 0) for request_id in ids], dtype=np.int64)
+            draft_lens = np.minimum(scheduled_drafts, self._draft_lens[rows])
+            query_lens += draft_lens - scheduled_drafts
         return Batch(
             request_ids=ids,
             rows=rows,
@@ -95,17 +112,18 @@ class RequestState:
             prefill_lens=self._prefill_lens[rows],
             anchors=self.computed,
             offsets=np.zeros(len(ids), dtype=np.int64),
-            positions_bound=self._at_most[rows],
+            positions_bound=self._computed_upper[rows],
             exact=self._exact,
         )
 
     def cells(self, rows: Ints, positions: Lengths, shift: int = 0) -> Tensor:
-        """Indices for `read` and `write`."""
+        """Returns the token table's flat indices of `positions + shift` in `rows`, for `read` and `write`."""
         if positions.known is None:
             return self.backend.upload(self.tokens.cells_of(rows, shift)) + positions.device
         return self.backend.upload(self.tokens.cells_of(rows, positions.known + shift))
 
     def ids_at(self, rows: Ints, positions: Lengths, shift: int) -> Tensor:
+        """Returns the token ids at `positions + shift` in `rows`, as int64 on the device."""
         if (on_host := self.tokens.on_host) is None or positions.known is None:
             return self.read(self.cells(rows, positions, shift)).long()
         return self.backend.upload(on_host[self.tokens.cells_of(rows, positions.known + shift)].astype(np.int64))
@@ -117,52 +135,65 @@ class RequestState:
         self.tokens.cells.scatter_(0, cells, tokens.int())
 
     def write_on_host(self, cells: Ints, tokens: list[int]) -> None:
+        """Like `write`, without a torch call. The backend must share the host's memory."""
         assert self.tokens.on_host is not None
         self.tokens.on_host[cells] = tokens
 
     def advance(self, batch: Batch, rejected: Tensor | None) -> None:
-        """Makes a new `computed`, since the batch's anchors must keep their meaning."""
+        """Moves each request past its query, less its `rejected` drafts.
+
+        `computed` is replaced and not changed in place, because the batch still uses the old tensor as its anchors.
+        """
         upload = self.backend.upload
-        self._at_least[batch.rows] += batch.query_lens - batch.draft_lens
-        if not self._max_drafts:  # then the bound is the position
-            self.computed = upload(self._at_least.copy())
+        self._computed_lower[batch.rows] += batch.query_lens - batch.draft_lens
+        if not self._max_drafts:  # without drafts the lower bound is exact
+            self.computed = upload(self._computed_lower.copy())
             return
         steps = upload(batch.query_lens)
         self.computed = self.computed.index_add(0, upload(batch.rows), steps if rejected is None else steps - rejected)
         self._draft_lens[batch.rows] = 0
 
     def store_drafts(self, rows: Ints, drafts: Drafts) -> None:
+        """Writes each row's drafts after its newest token."""
         width = drafts.tokens.shape[1]
-        self.tokens[self._draft_places(rows, width)] = drafts.tokens.to(torch.int32)
+        self.tokens[self._draft_index(rows, width)] = drafts.tokens.to(torch.int32)
         self._draft_lens[rows] = width if drafts.lengths is None else drafts.lengths
 
     def pending_drafts(self) -> dict[str, list[int]]:
-        """The drafts that each request would verify next. Waits for the device."""
+        """Returns the drafts that each request would verify next. Waits for the device."""
         rows = self._rows_of(self.rows)
-        drafts = self.tokens[self._draft_places(rows, self._max_drafts)].tolist()
+        drafts = self.tokens[self._draft_index(rows, self._max_drafts)].tolist()
         return {
             key: tokens[: self._draft_lens[row]] for (key, row), tokens in zip(self.rows.items(), drafts, strict=True)
         }
 
-    def room_for_newest(self, count: int) -> Tensor:
+    def empty_newest(self, count: int) -> Tensor:
+        """Returns a buffer that can receive the result of `export_newest` for `count` rows."""
         return torch.empty(count, 2 * self._max_drafts + 3, dtype=torch.int64)
 
     def export_newest(self, rows: Ints) -> Tensor:
-        """For each row, on the host: its position, its number of drafts, and the tokens that a step may change."""
+        """Packs what a step has changed into one host tensor, for the earlier pipeline stages.
+
+        Each row holds the request's position, its number of drafts, and the tokens around that position.
+        """
         index = self.backend.upload(rows[:, None])
         drafts = self.backend.upload(self._draft_lens[rows, None])
-        return torch.cat([self.computed[index], drafts, self.tokens[index, self._around_newest(index)]], dim=1).cpu()
+        tokens = self.tokens[index, self._positions_around_newest(index)]
+        return torch.cat([self.computed[index], drafts, tokens], dim=1).cpu()
 
     def import_newest(self, rows: Ints, newest: Tensor) -> None:
+        """Applies what the last pipeline stage packed with `export_newest`."""
         index, data = self.backend.upload(rows[:, None]), self.backend.upload(newest.numpy())
         self.computed[index] = data[:, :1]
         self._draft_lens[rows] = newest[:, 1].numpy()
-        self.tokens[index, self._around_newest(index)] = data[:, 2:].int()
+        self.tokens[index, self._positions_around_newest(index)] = data[:, 2:].int()
 
-    def _around_newest(self, index: Tensor) -> Tensor:
-        reach = self.backend.upload(np.arange(-self._max_drafts, self._max_drafts + 1))
-        return (self.computed[index] + reach).clamp(min=0)
+    def _positions_around_newest(self, index: Tensor) -> Tensor:
+        """Returns the positions that a step may write: accepted drafts, the newest token, and the next drafts."""
+        distances = self.backend.upload(np.arange(-self._max_drafts, self._max_drafts + 1))
+        return (self.computed[index] + distances).clamp(min=0)
 
-    def _draft_places(self, rows: Ints, width: int) -> tuple[Tensor, Tensor]:
+    def _draft_index(self, rows: Ints, width: int) -> tuple[Tensor, Tensor]:
+        """Returns the token table's index of the `width` positions after each row's newest token."""
         index = self.backend.upload(rows[:, None])
         return index, self.computed[index] + self.backend.upload(np.arange(1, width + 1))

@@ -7,15 +7,16 @@ from torch import Tensor
 from runner_strategies import Backend, Ints
 
 FEWEST_CELLS = 1 << 18
-SPARE_CELLS = 256  # of a row, beyond half as many again as it needs
+SPARE_CELLS = 256  # a row that grows gets 1.5 times what it needs, plus this many
 
 Index = tuple[int, slice] | tuple[Tensor, Tensor]
 
 
 class TokenTable:
-    """Indexed as [rows, positions], but each row is only as long as its request needs.
+    """A table of token ids, indexed as [rows, positions], in which each row is only as long as its request needs.
 
-    A row is a run of `cells`, and moves to the end when it outgrows that. Every cell holds a valid id.
+    All rows lie in one flat tensor, `cells`. A row that outgrows its space moves to the end of the used part. Every
+    cell holds a valid token id, so reading beyond a request's tokens is harmless.
     """
 
     def __init__(self, backend: Backend, rows: int) -> None:
@@ -23,34 +24,35 @@ class TokenTable:
         self._starts = np.zeros(rows, dtype=np.int64)
         self._starts_on_device: Tensor | None = None
         self._lengths = [0] * rows
-        self._end = 0  # of the last run
+        self._end = 0  # where the used part of `cells` ends
         self._allocate(FEWEST_CELLS)
 
     def __len__(self) -> int:
         return len(self._lengths)
 
     def __getitem__(self, index: Index) -> Tensor:
-        return self.cells[self._where(index)]
+        return self.cells[self._flat_index(index)]
 
     def __setitem__(self, index: Index, tokens: Tensor) -> None:
-        self.cells[self._where(index)] = tokens
+        self.cells[self._flat_index(index)] = tokens
 
     def cells_of(self, rows: Ints, positions: Ints | int) -> Ints:
-        """Indices into `cells`, which last until the next `reserve`."""
+        """Returns indices into `cells`. They are valid until the next `reserve`, which may move any row."""
         return self._starts[rows] + positions
 
     def reserve(self, row: int, length: int) -> None:
+        """Grows a row to hold at least `length` tokens, and keeps its contents."""
         if length <= self._lengths[row]:
             return
         length += length // 2 + SPARE_CELLS
         if self._end + length > len(self.cells):
-            self._repack(room=length)
-        self._place(row, self[row, :], length)
+            self._compact(extra=length)
+        self._move_to_end(row, self[row, :], length)
 
     def release(self, row: int) -> None:
         self._lengths[row] = 0
 
-    def _where(self, index: Index) -> slice | Tensor:
+    def _flat_index(self, index: Index) -> slice | Tensor:
         rows, positions = index
         if isinstance(positions, slice):
             first, last, _ = positions.indices(self._lengths[rows])
@@ -63,16 +65,19 @@ class TokenTable:
         self.cells = self._backend.allocate(4 * cells).view(torch.int32)
         self.on_host = self.cells.numpy() if self._backend.shares_host_memory else None
 
-    def _place(self, row: int, tokens: Tensor, length: int) -> None:
+    def _move_to_end(self, row: int, tokens: Tensor, length: int) -> None:
         if len(tokens):
             self.cells[self._end : self._end + len(tokens)] = tokens
         self._starts[row], self._lengths[row], self._starts_on_device = self._end, length, None
         self._end += length
 
-    def _repack(self, room: int) -> None:
-        """Leaves out the runs that no row uses. As much again stays free, so this is rare."""
+    def _compact(self, extra: int) -> None:
+        """Copies the rows in use to a new tensor, with space for `extra` more cells.
+
+        The new tensor is twice as large as needed, so this happens rarely.
+        """
         runs = {row: self[row, :] for row, length in enumerate(self._lengths) if length}
-        self._allocate(max(FEWEST_CELLS, 2 * (sum(self._lengths) + room)))
+        self._allocate(max(FEWEST_CELLS, 2 * (sum(self._lengths) + extra)))
         self._end = 0
         for row, tokens in runs.items():
-            self._place(row, tokens, len(tokens))
+            self._move_to_end(row, tokens, len(tokens))

@@ -1,4 +1,4 @@
-"""The versions of vLLM that this release was tested with. Imports no vLLM, as another may not import as we expect."""
+"""Checks the installed vLLM's version. This module does not import vLLM, as an untested version may fail to."""
 
 import warnings
 from functools import cache
@@ -10,12 +10,12 @@ TESTED_VLLM = "0.35", "0.36"
 
 
 def installed_vllm() -> str:
-    """Its major and minor number."""
+    """Returns the installed vLLM's major and minor version, such as "0.36"."""
     return ".".join(version("vllm").split(".")[:2])
 
 
 def untested_vllm() -> str | None:
-    """What to tell the user, if anything."""
+    """Returns a message for the user if vLLM is missing or untested, and otherwise None."""
     advice = f"runner-core is tested with vLLM {' and '.join(TESTED_VLLM)} only; install 'vllm=={TESTED_VLLM[-1]}.*'"
     try:
         return None if installed_vllm() in TESTED_VLLM else f"vLLM {version('vllm')} is installed. {advice}"
@@ -25,7 +25,7 @@ def untested_vllm() -> str | None:
 
 @cache
 def import_bridge(module: str) -> ModuleType:
-    """Another vLLM gets a warning, and a plain error if the bridge does not fit it."""
+    """Imports a module of the bridge. With an untested vLLM it warns, and explains an import that fails."""
     advice = untested_vllm()
     try:
         imported = import_module(f"runner_core.bridge.{module}")

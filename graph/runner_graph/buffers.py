@@ -1,4 +1,4 @@
-"""A graph's own copy of its inputs: any tree of tensors in attrs records and tuples."""
+"""A graph's static input buffers. Inputs are trees: tensors nested in attrs records and tuples."""
 
 from collections.abc import Callable, Hashable, Iterator
 from functools import cache
@@ -11,17 +11,18 @@ from torch import Tensor
 from runner_graph.pages import map_pages
 from runner_strategies import Lengths, Refusal
 
-WIDE_TABLE = 2048  # columns
+WIDE_TABLE_COLUMNS = 2048
 Tree = TypeVar("Tree")
 
 
 @cache
 def _field_names(kind: Any) -> tuple[str, ...]:
-    """Empty, unless it is an attrs class."""
+    """Returns the field names of an attrs class, and () for any other class."""
     return tuple(attrs.fields_dict(kind)) if attrs.has(kind) else ()
 
 
 def map_tensors(tree: Tree, change: Callable[[Tensor], Tensor | None]) -> Tree:
+    """Returns a copy of the tree with `change` applied to each tensor."""
     if isinstance(tree, Tensor):
         return cast(Tree, change(tree))
     if isinstance(tree, tuple):
@@ -34,15 +35,19 @@ def map_tensors(tree: Tree, change: Callable[[Tensor], Tensor | None]) -> Tree:
 
 
 def buffer_for(example: Tensor) -> Tensor:
-    """A block table has room for the longest request. On the host, only the columns that get used take memory."""
-    is_wide_table = example.dtype == torch.int32 and example.dim() == 2 and example.shape[1] >= WIDE_TABLE
+    """Returns a static buffer that starts as a copy of `example`.
+
+    A block table is sized for the longest possible request, and is mostly unused. On the host it is mapped lazily, so
+    that only the columns in use take memory.
+    """
+    is_wide_table = example.dtype == torch.int32 and example.dim() == 2 and example.shape[1] >= WIDE_TABLE_COLUMNS
     if example.is_cpu and is_wide_table and not example.count_nonzero():
         return torch.frombuffer(map_pages(example.nbytes, sparse=True), dtype=torch.int32).view(example.shape)
     return example.clone()
 
 
 def leaves(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """Each tensor, `Lengths` or plain value, with the way to it."""
+    """Yields each tensor, `Lengths` and plain value with its path, such as "metadata[0].slots"."""
     if isinstance(tree, tuple):
         for index, item in enumerate(tree):
             yield from leaves(item, f"{path}[{index}]")
@@ -53,28 +58,32 @@ def leaves(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
         yield path, tree
 
 
-def copy_into(fixed: Any, fresh: Any, name: str = "inputs") -> None:
-    """A table may be narrower than its buffer, whose other columns then stay as they are."""
-    if type(fixed) is not type(fresh):
-        raise _stale(name, fixed, fresh)
-    if isinstance(fixed, Tensor):
-        if (room := fixed.shape) != (shape := fresh.shape):
-            if room[0] != shape[0] or room[-1] < shape[-1]:
-                raise _stale(name, room, shape)
-            fixed = fixed.narrow(-1, 0, shape[-1])
-        fixed.copy_(fresh)
-    elif isinstance(fixed, Lengths):
-        copy_into(fixed.device, fresh.device, name)
-        fixed.known = fresh.known
-    elif isinstance(fixed, tuple) and len(fixed) == len(fresh):
-        for pair in zip(fixed, fresh, strict=True):
+def copy_into(buffer: Any, value: Any, name: str = "inputs") -> None:
+    """Copies the tree `value` into the tree `buffer`, or raises `Refusal` if they do not match.
+
+    A table may be narrower than its buffer. The buffer's other columns then keep their old contents. Plain values must
+    be equal, because the capture has frozen them.
+    """
+    if type(buffer) is not type(value):
+        raise _cannot_replay(name, buffer, value)
+    if isinstance(buffer, Tensor):
+        if (capacity := buffer.shape) != (shape := value.shape):
+            if capacity[0] != shape[0] or capacity[-1] < shape[-1]:
+                raise _cannot_replay(name, capacity, shape)
+            buffer = buffer.narrow(-1, 0, shape[-1])
+        buffer.copy_(value)
+    elif isinstance(buffer, Lengths):
+        copy_into(buffer.device, value.device, name)
+        buffer.known = value.known
+    elif isinstance(buffer, tuple) and len(buffer) == len(value):
+        for pair in zip(buffer, value, strict=True):
             copy_into(*pair, name)
-    elif names := _field_names(cast(Hashable, type(fixed))):
+    elif names := _field_names(cast(Hashable, type(buffer))):
         for field in names:
-            copy_into(getattr(fixed, field), getattr(fresh, field), field)
-    elif fixed != fresh:
-        raise _stale(name, fixed, fresh)
+            copy_into(getattr(buffer, field), getattr(value, field), field)
+    elif buffer != value:
+        raise _cannot_replay(name, buffer, value)
 
 
-def _stale(name: str, fixed: object, fresh: object) -> Refusal:
-    return Refusal(f"a graph was captured with {name} = {fixed!r} and cannot replay it as {fresh!r}")
+def _cannot_replay(name: str, buffer: object, value: object) -> Refusal:
+    return Refusal(f"a graph was captured with {name} = {buffer!r} and cannot replay it as {value!r}")

@@ -1,4 +1,4 @@
-"""Capturing a model's pass, and the two ways in which a layer can take part."""
+"""Capture and replay of a forward pass, and the two functions with which a layer takes part in a capture."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -18,7 +18,15 @@ _capturing: ContextVar["Graph | None"] = ContextVar("capturing", default=None)
 
 
 class Graph:
-    """One captured pass. It owns its inputs and its update tasks, and borrows all else from its pool."""
+    """One captured forward pass. It owns its input buffers and update tasks; all other memory is its pool's.
+
+    Constructing it captures `forward(example)`. To run it, call `copy_inputs`, then `run_tasks`, then `replay`.
+
+    - `example` is copied, and fixes the shapes of all later inputs.
+    - `pool` records the work and provides the memory.
+    - With `piecewise`, calls made through `between_pieces` stay outside the capture, and run eagerly in each replay.
+    - With `host_params`, launches can register update tasks through `update_tasks`.
+    """
 
     def __init__(
         self,
@@ -30,13 +38,19 @@ class Graph:
         host_params: bool = False,
     ) -> None:
         self.inputs = map_tensors(example, buffer_for)
+        """The static buffers that a replay reads."""
         for _, leaf in leaves(self.inputs):
             if isinstance(leaf, Lengths):
-                leaf.on_host()  # a launch may ask, and nothing can be fetched during a capture
+                # A launch may need the host's copy, which cannot be fetched during a capture.
+                leaf.on_host()
         self.piecewise = piecewise
+        """Whether `between_pieces` cuts this graph."""
         self.host_params = host_params
+        """Whether launches take their lengths from the host, and so need update tasks."""
         self.tasks: list[Task] = []
-        self.tasks_are_due = False  # inputs were copied in since the tasks last ran
+        """The update tasks that launches registered during the capture."""
+        self.tasks_are_due = False
+        """Whether inputs have been copied in since the tasks last ran."""
         self._pool = pool
         self._pieces: list[DeviceGraph] = []
         self._steps: list[Task] = []
@@ -47,23 +61,28 @@ class Graph:
                 output = forward(self.inputs)
         finally:
             _capturing.reset(token)
+        # Weak views let the pool's later captures reuse the output's memory.
         weak = map_tensors(output, pool.weak)
         self._output = evolve(weak, features=weak.hidden) if output.features is output.hidden else weak
 
     @property
     def callbacks(self) -> int:
+        """The number of nodes that call back into Python during a replay."""
         return sum(piece.callbacks for piece in self._pieces)
 
     def copy_inputs(self, inputs: ModelInputs) -> None:
+        """Copies a step's inputs into the static buffers. Raises `Refusal` if they do not fit the capture."""
         copy_into(self.inputs, inputs)
         self.tasks_are_due = bool(self.tasks)
 
     def run_tasks(self) -> None:
+        """Gives each launch that takes host-side lengths the values that were last copied in."""
         for task in self.tasks:
             task()
         self.tasks_are_due = False
 
     def replay(self) -> ModelOutput:
+        """Runs the pass on the static buffers. The result is valid until any graph of the same pool runs."""
         for step in self._steps:
             step()
         return self._output
@@ -74,13 +93,21 @@ class Graph:
         self._steps.append(piece.replay)
 
     def cut(self, function: Callable[..., None], arguments: tuple[Any, ...]) -> None:
+        """Ends the current piece and begins the next. Each replay calls `function(*arguments)` between the two.
+
+        It is for use during the capture, through `between_pieces`.
+        """
         self._recording.close()
         self._steps.append(partial(function, *map_tensors(arguments, self._pool.weak)))
         self._begin_piece()
 
 
 def between_pieces(function: Callable[..., None], *arguments: Tensor | None) -> None:
-    """Calls a function that writes its result into an argument. A piecewise graph leaves the call outside."""
+    """Calls `function(*arguments)`, and keeps that call out of a piecewise graph. Attention layers use it.
+
+    The function must write its result into one of its arguments. While a piecewise graph is captured, the call is not
+    made but noted, and each replay makes it eagerly. At any other time this is an ordinary call.
+    """
     graph = _capturing.get()
     if graph is not None and graph.piecewise:
         graph.cut(function, arguments)
@@ -89,6 +116,10 @@ def between_pieces(function: Callable[..., None], *arguments: Tensor | None) -> 
 
 
 def update_tasks() -> list[Task] | None:
-    """While a graph that takes host-side values is captured, the list to which a launch adds its update."""
+    """Returns the task list of the graph that is being captured with `host_params`, and otherwise None.
+
+    A backend whose launch takes lengths from the host appends a function to the list. That function runs before each
+    replay, and must give the launch the current lengths.
+    """
     graph = _capturing.get()
     return graph.tasks if graph is not None and graph.host_params else None

@@ -13,7 +13,7 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_sc
 
 
 def all_gather(x: Tensor, group: Group) -> Tensor:
-    """[...] -> [ranks, ...]"""
+    """Returns every rank's `x`, stacked in the order of the ranks: [...] -> [ranks, ...]."""
     if group.size == 1:
         return x[None]
     out = torch.empty((group.size, *x.shape), dtype=x.dtype, device=x.device)
@@ -22,7 +22,7 @@ def all_gather(x: Tensor, group: Group) -> Tensor:
 
 
 def all_reduce(x: Tensor, group: Group) -> Tensor:
-    """The sum over the ranks, which may overwrite `x`."""
+    """Returns the sum of every rank's `x`. It may overwrite `x`."""
     if group.size > 1:
         x = x.contiguous()
         call_on_host(dist.all_reduce, x, dist.ReduceOp.SUM, group.device)
@@ -30,7 +30,7 @@ def all_reduce(x: Tensor, group: Group) -> Tensor:
 
 
 def reduce_scatter(x: Tensor, group: Group) -> Tensor:
-    """[ranks, ...] -> [...]: the sum of what each rank has for this one."""
+    """Returns, on rank `r`, the sum of every rank's `x[r]`: [ranks, ...] -> [...]."""
     if group.size == 1:
         return x[0]
     out = torch.empty(x.shape[1:], dtype=x.dtype, device=x.device)
@@ -39,7 +39,7 @@ def reduce_scatter(x: Tensor, group: Group) -> Tensor:
 
 
 def all_to_all(x: Tensor, group: Group) -> Tensor:
-    """[ranks, ...] -> [ranks, ...]: what each rank has for this one."""
+    """Sends `x[r]` to rank `r`. Row `r` of the result is what rank `r` sent here: [ranks, ...] -> [ranks, ...]."""
     if group.size == 1:
         return x
     out = torch.empty(x.shape, dtype=x.dtype, device=x.device)

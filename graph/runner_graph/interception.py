@@ -1,4 +1,4 @@
-"""Turning plain torch calls into nodes of a host graph, without running them."""
+"""Records torch calls as nodes of a host graph, without running them."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +14,7 @@ from runner_strategies import Refusal
 
 aten = torch.ops.aten
 ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
+# These return views, although their schemas do not say so.
 UNDECLARED_VIEWS = {aten._unsafe_view, aten.lift_fresh}
 HOST_READS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.item, Tensor.__bool__}
 
@@ -23,7 +24,7 @@ def _cannot_replay(what: str, why: str) -> Refusal:
 
 
 class NoHostReads(TorchFunctionMode):
-    """Stops at reads of a tensor's values that never reach torch's dispatcher."""
+    """Refuses calls such as `tolist` that read a tensor's values. Some never reach torch's dispatcher."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in HOST_READS:
@@ -32,6 +33,11 @@ class NoHostReads(TorchFunctionMode):
 
 
 class RecordOperations(TorchDispatchMode):
+    """Turns each torch operation into a callback node, and allocates its result in the arena.
+
+    Views are made at once, because they compute nothing.
+    """
+
     def __init__(self, arena: Arena, add_callback: Callable[..., None]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._arena = arena
@@ -40,7 +46,7 @@ class RecordOperations(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         with torch._C.DisableTorchFunction():
-            # A composite such as reshape or `to` may or may not copy; its parts say which.
+            # A composite such as `reshape` or `to` may or may not copy, so decompose it and handle its parts.
             if func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
                 with self:
                     return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
@@ -49,24 +55,29 @@ class RecordOperations(TorchDispatchMode):
             return self._record(func, args, kwargs)
 
     def _record(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Infers the result's shapes on meta tensors, allocates it, and adds the node that will fill it."""
         if func.overloadpacket is aten.empty:  # the commonest call by far, and its shape needs no inference
             return self._arena.empty_like(func(*args, **{**kwargs, "device": "meta"}))
-        shadows = {id(tensor): _shadow(tensor) for tensor in tree_leaves((args, kwargs)) if isinstance(tensor, Tensor)}
-        shapes = _result_shapes(func, *tree_map_only(Tensor, lambda tensor: shadows[id(tensor)], (args, kwargs)))
-        inputs = {id(shadows[id(tensor)]): tensor for tensor in tree_leaves((args, kwargs)) if id(tensor) in shadows}
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        metas = {id(tensor): _meta_like(tensor) for tensor in tensors}
+        meta_args, meta_kwargs = tree_map_only(Tensor, lambda tensor: metas[id(tensor)], (args, kwargs))
+        meta_result = _result_shapes(func, meta_args, meta_kwargs)
+        # An in-place operation returns one of its inputs, which needs no new memory.
+        inputs = {id(metas[id(tensor)]): tensor for tensor in tensors}
         result = tree_map_only(
-            Tensor, lambda shape: inputs[id(shape)] if id(shape) in inputs else self._arena.empty_like(shape), shapes
+            Tensor, lambda meta: inputs[id(meta)] if id(meta) in inputs else self._arena.empty_like(meta), meta_result
         )
         if func.overloadpacket not in ALLOCATIONS:
             self._add_callback(_call_into, result, func, args, kwargs)
         return result
 
 
-def _shadow(tensor: Tensor) -> Tensor:
+def _meta_like(tensor: Tensor) -> Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
 def _result_shapes(func: Any, args: Any, kwargs: Any) -> Any:
+    """Runs an operation on meta tensors, which gives the shapes of its result and computes nothing."""
     if any(argument.name == "device" and argument.kwarg_only for argument in func._schema.arguments):
         kwargs = {**kwargs, "device": "meta"}
     try:
@@ -76,6 +87,7 @@ def _result_shapes(func: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _call_into(result: Any, func: Any, args: Any, kwargs: Any) -> None:
-    for fixed, fresh in zip(tree_leaves(result), tree_leaves(func(*args, **kwargs)), strict=True):
-        if isinstance(fixed, Tensor) and fixed.data_ptr() != fresh.data_ptr():
-            fixed.copy_(fresh)
+    """Runs an operation during a replay, and copies its output into the `result` allocated at capture."""
+    for buffer, value in zip(tree_leaves(result), tree_leaves(func(*args, **kwargs)), strict=True):
+        if isinstance(buffer, Tensor) and buffer.data_ptr() != value.data_ptr():
+            buffer.copy_(value)

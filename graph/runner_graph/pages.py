@@ -1,4 +1,4 @@
-"""Asking the operating system for pages, and giving them back."""
+"""Maps pages from the operating system, and controls when freed memory goes back to it."""
 
 import ctypes
 import mmap
@@ -13,19 +13,22 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def _advise(tensor: Tensor, advice: int) -> None:
-    """A system without huge pages ignores advice about them."""
+    """Calls `madvise`. Errors are ignored, because a system without huge pages works without the advice."""
     start = tensor.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
     _LIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(tensor.nbytes), advice)
 
 
 def prefer_huge_pages(tensor: Tensor) -> None:
-    """For a dense tensor that has not been touched yet."""
+    """Asks for huge pages for a contiguous tensor. Call it before the tensor is first written."""
     if hasattr(mmap, "MADV_HUGEPAGE"):
         _advise(tensor, mmap.MADV_HUGEPAGE)
 
 
 def map_pages(size: int, *, sparse: bool = False) -> mmap.mmap:
-    """Zeroed bytes, which take no memory until they are touched. If `sparse`, a touch takes only a small page."""
+    """Maps zeroed bytes, which take no memory until they are touched.
+
+    Huge pages are preferred. With `sparse` they are avoided, so that a scattered write takes only a small page.
+    """
     pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     if not sparse:
         prefer_huge_pages(torch.frombuffer(pages, dtype=torch.int8))
@@ -35,13 +38,16 @@ def map_pages(size: int, *, sparse: bool = False) -> mmap.mmap:
 
 
 def reuse_freed_memory() -> None:
-    """Otherwise glibc gives a layer's activations back, and the next layer faults the pages in again."""
+    """Makes glibc keep freed blocks.
+
+    By default it unmaps a layer's activations, and the next layer faults the pages in again.
+    """
     if _IS_GLIBC:
         _LIBC.mallopt(_M_MMAP_THRESHOLD, LARGEST_REUSED)
         _LIBC.mallopt(_M_TRIM_THRESHOLD, 2 * LARGEST_REUSED)
 
 
 def release_freed_memory() -> None:
-    """glibc keeps what is freed between blocks that are in use."""
+    """Makes glibc return the free pages that lie between blocks in use, which it would otherwise keep."""
     if _IS_GLIBC:
         _LIBC.malloc_trim(0)

@@ -6,32 +6,42 @@ from attrs import evolve, frozen
 
 from runner_strategies import GraphMode
 
+# Requests in decode graphs.
 DEFAULT_SIZES = (*range(1, 9), *range(12, 33, 4), *range(40, 65, 8), *range(80, 129, 16), 160, 192, 224, 256)
+# Tokens in graphs that take prefill. The wide steps are for devices on which padding is cheap.
 DEFAULT_TOKEN_SIZES = (8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 384, 448, 512)
-WIDE_TOKEN_SIZES = (16, 32, 64, 128, 256, 384, 512, 768, 1024, 1536, 2048)  # where padding is cheap
+WIDE_TOKEN_SIZES = (16, 32, 64, 128, 256, 384, 512, 768, 1024, 1536, 2048)
 
 
 @frozen(order=True)
 class Shape:
-    """What a batch is padded to. Queries are packed, so their lengths may differ."""
+    """The size that a batch is padded to, which is also the key of a graph. Shapes sort by tokens first."""
 
     tokens: int
+    """The total number of tokens. Queries are packed, so their lengths may differ."""
     requests: int
-    mixed: bool = False  # takes prefill too
+    """The number of requests."""
+    mixed: bool = False
+    """For a graph, whether it takes prefill as well as decode. For a batch, whether it has any prefill."""
 
     def __str__(self) -> str:
         return f"for {self.tokens} tokens of {self.requests} requests" + ", with prefill" * self.mixed
 
 
-def _up_to(sizes: Iterable[int], limit: int) -> set[int]:
+def _capped(sizes: Iterable[int], limit: int) -> set[int]:
     return {min(size, limit) for size in sizes}
 
 
 @frozen(kw_only=True)
 class GraphPlan:
+    """The shapes for which one model's graphs are captured, and the choice among them for each batch."""
+
     mode: GraphMode
-    shapes: tuple[Shape, ...] = ()  # smallest first
-    min_tokens: int = 1  # of any pass, in a graph or not
+    """The graph mode, named as in vLLM's `cudagraph_mode`."""
+    shapes: tuple[Shape, ...] = ()
+    """The shape of each graph, smallest first."""
+    min_tokens: int = 1
+    """The fewest tokens that the model accepts. A smaller pass is padded, even if it runs eagerly."""
 
     @classmethod
     def make(
@@ -45,26 +55,37 @@ class GraphPlan:
         max_tokens: int,
         min_tokens: int = 1,
     ) -> "GraphPlan":
-        """A decode graph for each size and query width; with prefill in graphs, one for each token size too."""
+        """Plans a decode graph for each size and width, and a mixed graph for each token size.
+
+        - `sizes` are numbers of requests.
+        - `widths` are query lengths of a decoding request: 1, and more with drafts.
+        - `token_sizes` are numbers of tokens. The mode "full_decode_only" ignores them.
+        - `max_requests` and `max_tokens` are the scheduler's limits, at which all sizes are capped.
+
+        Decode graphs with the same number of tokens become one, with the larger number of requests.
+        """
         if mode == "none":
             return cls(mode=mode, min_tokens=min_tokens)
         requests_for: dict[int, int] = {}
         for width in widths:
-            for size in _up_to(sizes, max_requests):
+            for size in _capped(sizes, max_requests):
                 tokens = max(min(size * width, max_tokens), min_tokens)
                 requests_for[tokens] = max(min(size, tokens), requests_for.get(tokens, 0))
         shapes = [Shape(tokens, requests) for tokens, requests in requests_for.items()]
         if mode != "full_decode_only":
-            mixed = {max(tokens, min_tokens) for tokens in _up_to(token_sizes, max_tokens)}
+            mixed = {max(tokens, min_tokens) for tokens in _capped(token_sizes, max_tokens)}
             shapes += [Shape(tokens, min(tokens, max_requests), True) for tokens in mixed]
         return cls(mode=mode, shapes=tuple(sorted(shapes)), min_tokens=min_tokens)
 
     def eager(self, needed: Shape) -> Shape:
-        """What a batch is padded to without a graph."""
+        """Returns the shape that a batch is padded to when it runs without a graph."""
         return evolve(needed, tokens=max(needed.tokens, self.min_tokens))
 
     def choose(self, needed: Shape) -> Shape | str:
-        """The smallest graph that holds a batch of this shape, or the reason why none does."""
+        """Returns the smallest graph that holds a batch of this shape.
+
+        If there is none, it returns the reason: "graphs_off", "prefill" or "too_large".
+        """
         if self.mode == "none":
             return "graphs_off"
         if needed.mixed and self.mode == "full_decode_only":

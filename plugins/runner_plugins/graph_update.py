@@ -1,8 +1,10 @@
+"""The two ways to give a captured graph a step's inputs."""
+
 from runner_strategies import CapturedGraph, ModelInputs, Plugin, hookimpl
 
 
 class StaticBuffers(Plugin):
-    """Every kernel reads its lengths from device memory, so an update is a few copies."""
+    """Copies the inputs into the graph's buffers. That is enough where kernels read lengths from device memory."""
 
     role = "graph_update"
 
@@ -12,7 +14,7 @@ class StaticBuffers(Plugin):
 
 
 class HostParams(Plugin):
-    """Attention takes its lengths by value from the host, so each such launch is reissued every step."""
+    """Copies the inputs, and then updates each attention launch that takes lengths from the host, as on Ascend."""
 
     role = "graph_update"
     host_params = True

@@ -8,31 +8,33 @@ from torch import Tensor
 
 from runner_core.schedule import NewRequest
 
-# A prompt's logits would be the largest tensor by far. They are computed in pieces, and those are scored in slices.
-MOST_ROWS, PIECE_BYTES, SLICE_BYTES = 128, 30 << 20, 2 << 20
+# A whole prompt's logits would be by far the largest tensor. So they are computed in chunks, and each chunk is scored
+# in smaller slices, because scoring makes temporaries.
+MOST_ROWS, CHUNK_BYTES, SLICE_BYTES = 128, 30 << 20, 2 << 20
 
 
 def _rows_within(size: int, vocab_size: int) -> int:
+    """Returns how many rows of float32 logits fit in `size` bytes, from 1 to `MOST_ROWS`."""
     return max(1, min(MOST_ROWS, size // (4 * vocab_size)))
 
 
 def scoring_bytes(vocab_size: int, max_tokens: int) -> int:
-    """A piece of a prompt's logits, and three temporaries of a slice."""
-    piece, part = (min(_rows_within(size, vocab_size), max_tokens) for size in (PIECE_BYTES, SLICE_BYTES))
-    return 4 * vocab_size * (piece + 3 * part)
+    """Returns the peak memory of prompt logprobs: one chunk of logits, and three temporaries the size of a slice."""
+    chunk_rows, slice_rows = (min(_rows_within(size, vocab_size), max_tokens) for size in (CHUNK_BYTES, SLICE_BYTES))
+    return 4 * vocab_size * (chunk_rows + 3 * slice_rows)
 
 
 @frozen(eq=False)
 class Scores:
-    """The chosen token comes first in each row."""
+    """Logprobs at N positions, like vLLM's `LogprobsTensors`. Column 0 is the sampled token, or the prompt's own."""
 
     ids: Tensor  # [N, 1 + reported] int32
     values: Tensor  # [N, 1 + reported] float32
-    ranks: Tensor  # [N] int32, of the chosen token, from 1
+    ranks: Tensor  # [N] int32, the rank of column 0's token; the likeliest has rank 1
 
     @staticmethod
     def join(parts: Sequence["Scores"]) -> "Scores":
-        """Narrow parts are padded with minus infinity."""
+        """Concatenates the parts' rows. Narrower parts are padded with id 0 and minus infinity."""
         width = max(part.ids.shape[1] for part in parts)
 
         def padded(tensor: Tensor, fill: float) -> Tensor:
@@ -45,12 +47,15 @@ class Scores:
         )
 
 
-def score(logits: Tensor, chosen: Tensor, others: int | Sequence[int], *, normalize: bool) -> Scores:
-    """Reports `others` too: that many of the likeliest tokens (-1 for all), or those ids."""
-    if isinstance(others, int):
-        ids = logits.topk(min(others, logits.shape[1]) if others >= 0 else logits.shape[1]).indices
+def score(logits: Tensor, chosen: Tensor, reported: int | Sequence[int], *, normalize: bool) -> Scores:
+    """Returns the logprobs of the `chosen` tokens and of the `reported` ones, or their logits without `normalize`.
+
+    `reported` is a list of ids, or a number of top tokens, where -1 means all.
+    """
+    if isinstance(reported, int):
+        ids = logits.topk(min(reported, logits.shape[1]) if reported >= 0 else logits.shape[1]).indices
     else:
-        ids = torch.tensor(others, device=logits.device).expand(len(logits), -1)
+        ids = torch.tensor(reported, device=logits.device).expand(len(logits), -1)
     ids = torch.cat([chosen[:, None], ids], dim=1)
     values = logits.gather(1, ids)
     ranks = (logits >= values[:, :1]).sum(1, dtype=torch.int32)
@@ -58,7 +63,7 @@ def score(logits: Tensor, chosen: Tensor, others: int | Sequence[int], *, normal
 
 
 class PromptScorer:
-    """Collects one prompt's scores over its chunks. Position p scores the token at p + 1."""
+    """Collects one request's prompt logprobs across its prefill steps. Position p scores the token at p + 1."""
 
     def __init__(
         self, request: NewRequest, logits: Callable[[Tensor], Tensor], vocab_size: int, *, normalize: bool
@@ -66,9 +71,9 @@ class PromptScorer:
         self._options = request.sampling
         self._prompt = request.tokens
         self._logits = logits
-        self._piece, self._slice = (_rows_within(size, vocab_size) for size in (PIECE_BYTES, SLICE_BYTES))
+        self._chunk_rows, self._slice_rows = (_rows_within(size, vocab_size) for size in (CHUNK_BYTES, SLICE_BYTES))
         self._normalize = normalize
-        self._top: list[tuple[int, Scores]] = []  # by first position
+        self._top: list[tuple[int, Scores]] = []  # (first position, scores) of each chunk
         self._chosen: list[tuple[int, Tensor]] = []
 
     @staticmethod
@@ -77,20 +82,23 @@ class PromptScorer:
         return asked and len(request.tokens) == request.prompt_len  # a resumed request has had them
 
     def add(self, hidden: Tensor, position: int) -> None:
+        """Scores the hidden states of one prefill step, whose first token is at `position`."""
         end = min(position + len(hidden), len(self._prompt) - 1)
-        for first in range(max(position, self._options.prompt_logprob_start), end, self._piece):
-            self._add_piece(first, self._logits(hidden[first - position : min(first + self._piece, end) - position]))
+        for first in range(max(position, self._options.prompt_logprob_start), end, self._chunk_rows):
+            last = min(first + self._chunk_rows, end)
+            self._add_chunk(first, self._logits(hidden[first - position : last - position]))
 
-    def _add_piece(self, first: int, logits: Tensor) -> None:
-        slices = [(first + start, logits[start : start + self._slice]) for start in range(0, len(logits), self._slice)]
+    def _add_chunk(self, first: int, logits: Tensor) -> None:
+        size = self._slice_rows
+        slices = [(first + start, logits[start : start + size]) for start in range(0, len(logits), size)]
         if self._options.prompt_logprobs is not None:
             self._top.append((first, Scores.join([self._score_top(*part) for part in slices])))
         if self._options.prompt_logprob_ids is not None:
             self._chosen.append((first, torch.cat([self._score_chosen(*part) for part in slices])))
 
     def _score_top(self, first: int, logits: Tensor) -> Scores:
-        following = torch.tensor(self._prompt[first + 1 : first + 1 + len(logits)], device=logits.device)
-        return score(logits, following, self._options.prompt_logprobs or 0, normalize=self._normalize)
+        next_tokens = torch.tensor(self._prompt[first + 1 : first + 1 + len(logits)], device=logits.device)
+        return score(logits, next_tokens, self._options.prompt_logprobs or 0, normalize=self._normalize)
 
     def _score_chosen(self, first: int, logits: Tensor) -> Tensor:
         asked = self._options.prompt_logprob_ids
@@ -101,6 +109,7 @@ class PromptScorer:
         return values.masked_fill(ids < 0, -torch.inf)
 
     def rewind(self, position: int) -> None:
+        """Drops the scores from `position` on, which will be computed again."""
         self._top = [
             (first, Scores(*(tensor[: position - first] for tensor in (part.ids, part.values, part.ranks))))
             for first, part in self._top
@@ -109,9 +118,10 @@ class PromptScorer:
         self._chosen = [(first, part[: position - first]) for first, part in self._chosen if first < position]
 
     def top(self) -> Scores | None:
+        """Returns the result for `prompt_logprobs`, if any position was scored."""
         return Scores.join([part for _, part in self._top]) if self._top else None
 
     def chosen(self) -> Tensor | None:
-        """None if a prefix-cache hit skipped some of the positions that were asked for."""
-        whole = self._chosen and self._chosen[0][0] == self._options.prompt_logprob_start
-        return torch.cat([part for _, part in self._chosen]) if whole else None
+        """Returns the result for `prompt_logprob_ids`, or None if a prefix-cache hit skipped some of its positions."""
+        is_complete = self._chosen and self._chosen[0][0] == self._options.prompt_logprob_start
+        return torch.cat([part for _, part in self._chosen]) if is_complete else None

@@ -14,6 +14,8 @@ FLOAT32 = np.finfo(np.float32)
 
 @frozen(eq=False, kw_only=True)
 class SamplingOptions:
+    """The parts of vLLM's `SamplingParams` that the worker acts on."""
+
     temperature: float = 0.0
     top_k: int = 0  # 0 or less for all
     top_p: float = 1.0
@@ -28,9 +30,9 @@ class SamplingOptions:
     min_tokens: int = 0
     stop_ids: Collection[int] = ()
     thinking_budget: int | None = None
-    forced_ids: Sequence[int] = ()  # the output, whatever the model prefers
+    forced_ids: Sequence[int] = ()  # tokens to output, whatever the logits say
     logprobs: int | None = None  # -1 for all
-    logprob_ids: Sequence[int] = ()  # report these instead of the likeliest
+    logprob_ids: Sequence[int] = ()  # report these tokens' logprobs instead of the top ones
     prompt_logprobs: int | None = None
     prompt_logprob_ids: NDArray[np.int32] | None = None  # [scored positions, ids]; -1 pads a row
     prompt_logprob_start: int = 0
@@ -64,6 +66,8 @@ class SamplingOptions:
 
 @frozen
 class ThinkingMarkers:
+    """The token sequences that open and close a reasoning section. `forced_end` is written when the budget is spent."""
+
     start: Sequence[int]
     natural_end: Sequence[int]
     forced_end: Sequence[int]
@@ -71,9 +75,11 @@ class ThinkingMarkers:
 
 @frozen(kw_only=True)
 class SamplerSettings:
-    seed: int = 0  # for requests that bring none
+    """Engine-wide settings of the sampler."""
+
+    seed: int = 0  # generates the seeds of requests that have none
     report_processed: bool = False  # logprobs after penalties, temperature and truncation
-    report_logits: bool = False  # not normalised
-    count_nans: bool = False  # a request with one fails in any case
-    masked_ids: Sequence[int] = ()
+    report_logits: bool = False  # logits in place of logprobs
+    count_nans: bool = False  # only for the report: NaN fails a request whether or not it is counted
+    masked_ids: Sequence[int] = ()  # tokens that no request may sample
     thinking: ThinkingMarkers | None = None

@@ -16,7 +16,7 @@ Tree = TypeVar("Tree")
 
 
 class Download(Generic[Tree]):
-    """Tensors in attrs records and tuples, whose copy to the host has begun."""
+    """An asynchronous copy to the host of all tensors in a tree of attrs records and tuples."""
 
     def __init__(self, tree: Tree, backend: Backend) -> None:
         self._tree = tree
@@ -24,36 +24,40 @@ class Download(Generic[Tree]):
         map_tensors(tree, lambda tensor: self._copies.update({id(tensor): backend.download(tensor)}))
 
     def wait(self) -> Tree:
+        """Waits for the copies, and returns the tree with host tensors."""
         return map_tensors(self._tree, lambda tensor: self._copies[id(tensor)]())
 
 
 @frozen(eq=False, kw_only=True)
 class StepResult:
+    """What a step sampled. The callable fields wait for the device, so call them as late as possible."""
+
     batch: Batch
     starts: Ints  # [R + 1] each request's first token in `sampled`
-    rejected: Tensor | None = None  # [R] on the device; None when no request had drafts
-    rejected_copy: Callable[[], Tensor] | None = None  # waits for it on the host
-    sampled: Callable[[], list[int]]  # waits for a token for every sampled position
-    # Waits for the peak of each position's logits as the model gave them. If options then changed any, a second
-    # row has the peaks after that.
+    rejected: Tensor | None = None  # [R] rejected drafts, on the device; None when no request had drafts
+    rejected_copy: Callable[[], Tensor] | None = None  # `rejected`, on the host
+    sampled: Callable[[], list[int]]  # the token at every sampled position, even after a rejected draft
+    # The largest raw logit at each position. If options changed any logits, a second list has the largest after that.
     peaks: Callable[[], list[list[float]]]
-    nans: Callable[[], Tensor] | None = None  # waits for their number at each position
-    failed: Mapping[int, Failure] = field(factory=dict)  # by index in the batch: what the host knows already
+    nans: Callable[[], Tensor] | None = None  # the number of NaN logits at each position
+    failed: Mapping[int, Failure] = field(factory=dict)  # failures known without waiting, by index in the batch
     logprobs: Download[Scores] | None = None
     logprob_starts: list[int] = field(factory=list)  # [R] each request's first row in `logprobs`
+    # By request id, for prompts that this step finished: `PromptScorer.top` and `PromptScorer.chosen`.
     prompts: dict[str, Download[tuple[Scores | None, Tensor | None]]] = field(factory=dict)
 
     def rejected_on_host(self) -> Ints:
+        """[R] The number of rejected drafts of each request. Waits for the device."""
         return np.zeros_like(self.batch.rows) if self.rejected_copy is None else self.rejected_copy().numpy()
 
     def tokens(self) -> list[list[int]]:
-        """Each request's new tokens; none while its prompt is incomplete."""
+        """Returns each request's new tokens. A request with an unfinished prefill has none."""
         flat, starts = self.sampled(), self.starts.tolist()
         ends = starts[1:] if self.rejected is None else (self.starts[1:] - self.rejected_on_host()).tolist()
         return [flat[start:end] for start, end in zip(starts, ends, strict=False)]
 
     def failures(self) -> dict[int, Failure]:
-        """By index in the batch, the requests that must end with an error."""
+        """Returns the requests that must end with an error, by index in the batch."""
         found, peaks = {}, self.peaks()
         if not all(all(map(can_draw, row)) for row in peaks):
             for index, tokens in enumerate(self.tokens()):  # what follows a rejected draft does not count
@@ -66,10 +70,11 @@ class StepResult:
         return {**found, **self.failed}
 
     def _first_defect(self, peaks: list[list[float]], start: int, count: int) -> Failure | None:
-        for before, place in enumerate(range(start, start + count)):
-            if not can_draw(peak := peaks[0][place]):
-                nans = int(self.nans()[place]) if self.nans else 0
-                return Failure(model_defect(peak), tokens_before=before, nans=nans)
-            if not can_draw(peak := peaks[-1][place]):
-                return Failure(options_defect(peak), by_options=True, tokens_before=before)
+        """Returns the failure at the first of `count` positions whose logits could not be sampled, if any."""
+        for tokens_before, row in enumerate(range(start, start + count)):
+            if not can_draw(peak := peaks[0][row]):
+                nans = int(self.nans()[row]) if self.nans else 0
+                return Failure(model_defect(peak), tokens_before=tokens_before, nans=nans)
+            if not can_draw(peak := peaks[-1][row]):
+                return Failure(options_defect(peak), by_options=True, tokens_before=tokens_before)
         return None

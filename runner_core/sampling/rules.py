@@ -1,4 +1,4 @@
-"""Options that change one request's logits. Each sees all of the request's positions, drafts included."""
+"""Logits processors, called rules here. A rule changes one request's logits at all its sampled positions."""
 
 from collections.abc import Callable, Sequence
 
@@ -11,22 +11,24 @@ from runner_core.sampling.options import SamplingOptions, ThinkingMarkers
 from runner_core.schedule import NewRequest
 
 FORBIDDEN = -torch.inf
-LARGEST_BIAS = 1e30  # wins over any logit, and leaves room for a temperature
+LARGEST_BIAS = 1e30  # exceeds any logit, yet does not overflow when divided by a temperature
 NEVER = 1 << 62  # a count of tokens that int64 holds, and no request reaches
-UNSETTLED = 256  # the last tokens of a site, of which far fewer can be drafts, or not be there yet
+# A request's last tokens may still change, because they are drafts or are not written yet. Far fewer than this many
+# can, so earlier tokens count as settled.
+UNSETTLED = 256
 
 
 @frozen(eq=False)
 class Site:
-    """The N consecutive positions of a request that are being sampled."""
+    """One request's rows of the logits: N consecutive positions, of which all but the first follow a draft."""
 
     logits: Tensor  # [N, vocabulary], changed in place
     positions: Tensor  # [N] of the token that each row will give
     tokens: Tensor  # the request's tokens and drafts, at least up to the last position
     has_grammar: bool = False
 
-    def before(self, count: int, floor: int) -> Tensor:
-        """[N, count] the tokens that lead up to each position; -1 below `floor`."""
+    def preceding(self, count: int, floor: int) -> Tensor:
+        """[N, count] The tokens just before each position, with -1 for those at positions below `floor`."""
         index = self.positions[:, None] + torch.arange(-count, 0, device=self.positions.device)
         return self.tokens[index.clamp(min=0)].masked_fill(index < floor, -1)
 
@@ -39,6 +41,8 @@ def _ids(values: Sequence[int] | Sequence[Sequence[int]], device: torch.device) 
 
 
 def allow_only(ids: Tensor) -> Rule:
+    """The rule for `allowed_token_ids`."""
+
     def rule(site: Site) -> None:
         kept = site.logits[:, ids]
         site.logits.fill_(FORBIDDEN)[:, ids] = kept
@@ -47,6 +51,8 @@ def allow_only(ids: Tensor) -> Rule:
 
 
 def add_bias(ids: Tensor, bias: Tensor) -> Rule:
+    """The rule for `logit_bias`."""
+
     def rule(site: Site) -> None:
         site.logits[:, ids] += bias
 
@@ -54,11 +60,13 @@ def add_bias(ids: Tensor, bias: Tensor) -> Rule:
 
 
 def no_stop_before(position: int, stop_ids: Tensor) -> Rule:
+    """The rule for `min_tokens`: it forbids the stop tokens before `position`."""
+
     def rule(site: Site) -> None:
         stops = site.logits[:, stop_ids]
         site.logits[:, stop_ids] = FORBIDDEN
         may_stop = site.positions >= position
-        if site.has_grammar:  # a finished one allows nothing but a stop, and then that must be let through
+        if site.has_grammar:  # a finished grammar allows only stop tokens, so they must stay allowed
             may_stop |= site.logits.amax(1) == FORBIDDEN
         site.logits[:, stop_ids] = stops.masked_fill(~may_stop[:, None], FORBIDDEN)
 
@@ -66,24 +74,32 @@ def no_stop_before(position: int, stop_ids: Tensor) -> Rule:
 
 
 def ban_words(words: Sequence[Sequence[int]], prompt_len: int, device: torch.device) -> Rule:
+    """The rule for `bad_words`: it forbids a word's last token when the output ends with the rest of the word."""
     longest = max(map(len, words))
+    # Words are padded on the left with -1, which matches any token.
     table = _ids([[-1] * (longest - len(word)) + list(word) for word in words], device)
-    openings, endings = table[:, :-1], table[:, -1]
+    prefixes, endings = table[:, :-1], table[:, -1]
 
     def rule(site: Site) -> None:
-        begun = ((site.before(longest - 1, prompt_len)[:, None] == openings) | (openings < 0)).all(-1)
-        site.logits.index_add_(1, endings, torch.where(begun, FORBIDDEN, 0.0))
+        recent = site.preceding(longest - 1, prompt_len)[:, None]
+        prefix_matches = ((recent == prefixes) | (prefixes < 0)).all(-1)
+        site.logits.index_add_(1, endings, torch.where(prefix_matches, FORBIDDEN, 0.0))
 
     return rule
 
 
 def force(site: Site, where: Tensor, tokens: Tensor) -> None:
+    """In each row for which `where` is true, forbids every token but that row's entry in `tokens`."""
     only = torch.full_like(site.logits, FORBIDDEN).scatter_(1, tokens[:, None], 0.0)
     site.logits.copy_(torch.where(where[:, None], only, site.logits))
 
 
 class LastEnd:
-    """[N] the position after a marker's last appearance before each row, or 0. Settled tokens are searched once."""
+    """Finds, for each sampled position, where a marker last ended before it.
+
+    A call returns [N] positions, each just after the marker, or 0 if it has not appeared. The result for settled tokens
+    is kept, so each step searches only the request's last tokens.
+    """
 
     def __init__(self, marker: Sequence[int], device: torch.device) -> None:
         self._marker = _ids(marker, device)
@@ -97,33 +113,36 @@ class LastEnd:
         first = self._settled
         padded = torch.nn.functional.pad(site.tokens[max(first - size, 0) :], (max(size - first, 0), 0), value=-1)
         ends_here = (padded.unfold(0, size, 1) == self._marker).all(1)
-        ends = (
-            torch.where(ends_here, torch.arange(first, length + 1, device=padded.device), self._found).cummax(0).values
-        )
+        candidates = torch.arange(first, length + 1, device=padded.device)
+        ends = torch.where(ends_here, candidates, self._found).cummax(0).values
         self._settled = max(length - UNSETTLED, first)
         self._found = ends[self._settled - first]
         return ends[site.positions - first]
 
 
 def limit_thinking(budget: int, markers: ThinkingMarkers, device: torch.device) -> Rule:
+    """The rule for a thinking budget: it forces the end marker once an open reasoning section has `budget` tokens."""
     forced_end = _ids(markers.forced_end, device)
     searches = [LastEnd(marker, device) for marker in (markers.start, markers.natural_end, markers.forced_end)]
 
     def rule(site: Site) -> None:
         opened, *endings = (search(site) for search in searches)
-        written = torch.zeros_like(opened)  # tokens of the forced ending that are out already
+        written = torch.zeros_like(opened)  # how many tokens of the forced end marker are in the output already
         for count in range(1, len(forced_end)):
-            written[(site.before(count, 0) == forced_end[:count]).all(1)] = count
-        overdue = (opened > torch.maximum(*endings)) & (site.positions - opened >= min(budget, NEVER))
-        force(site, overdue, forced_end[written])
+            written[(site.preceding(count, 0) == forced_end[:count]).all(1)] = count
+        over_budget = (opened > torch.maximum(*endings)) & (site.positions - opened >= min(budget, NEVER))
+        force(site, over_budget, forced_end[written])
 
     return rule
 
 
 class Penalties:
-    """Keeps running counts, so that a step costs the same however long the output is."""
+    """The rule for repetition, frequency and presence penalties.
 
-    BYTES_PER_TOKEN = 5  # of the vocabulary: a count, and whether the prompt has it
+    It keeps a running count of each token in the output, so a step costs the same however long the output is.
+    """
+
+    BYTES_PER_TOKEN = 5  # for each token of the vocabulary: a float32 count, and whether the prompt has it
 
     def __init__(self, request: NewRequest, vocab_size: int, device: torch.device) -> None:
         self._options = request.sampling
@@ -137,9 +156,9 @@ class Penalties:
 
     def __call__(self, site: Site) -> None:
         counts, options = self._counts[None], self._options
-        if len(site.positions) > 1:
+        if len(site.positions) > 1:  # each row also counts the drafts before it
             drafts = torch.zeros_like(site.logits)
-            drafts[1:].scatter_(1, site.before(1, 0)[1:].long(), 1.0)
+            drafts[1:].scatter_(1, site.preceding(1, 0)[1:].long(), 1.0)
             counts = counts + drafts.cumsum(0)
         if options.repetition_penalty != 1:
             factor = torch.where(self._in_prompt | (counts > 0), options.repetition_penalty, 1.0)
@@ -147,6 +166,7 @@ class Penalties:
         site.logits.sub_(counts * options.frequency_penalty + (counts > 0) * options.presence_penalty)
 
     def count(self, tokens: Tensor, kept: Tensor) -> None:
+        """Adds a step's sampled tokens to the counts. `kept` is false for those after a rejected draft."""
         self._counts.index_add_(0, tokens, kept.float())
 
 
@@ -161,14 +181,14 @@ def rules_for(
     vocab_size: int,
     device: torch.device,
 ) -> list[Rule]:
-    """In the order in which vLLM applies them."""
+    """Returns the rules that a request's options ask for, in the order in which vLLM applies them."""
     options, rules = request.sampling, []
     if options.allowed_ids:
         rules.append(allow_only(_ids(options.allowed_ids, device)))
     if options.logit_bias:
         bias = torch.tensor(list(options.logit_bias.values()), dtype=torch.float32, device=device)
         rules.append(add_bias(_ids(list(options.logit_bias), device), bias.clamp(max=LARGEST_BIAS)))
-    # The tokenizer's own end may be a token that the model lacks, and so never gives.
+    # The tokenizer's EOS token may lie outside the model's vocabulary. It then has no logit to forbid.
     if options.min_tokens and (stops := [token for token in options.stop_ids if 0 <= token < vocab_size]):
         rules.append(no_stop_before(request.prompt_len + min(options.min_tokens, NEVER), _ids(stops, device)))
     if penalties is not None:
@@ -181,5 +201,5 @@ def rules_for(
 
 
 def forbidden_by(bitmask: np.ndarray, vocab_size: int) -> np.ndarray:
-    """A grammar's packed bits as [rows, vocabulary] booleans."""
+    """Unpacks a grammar's bitmask into [rows, vocabulary] booleans, which are true for forbidden tokens."""
     return np.unpackbits(~bitmask.view(np.uint8), axis=1, count=vocab_size, bitorder="little").view(np.bool_)

@@ -1,4 +1,4 @@
-"""The records of one step. R counts requests and T tokens."""
+"""The records that describe one step. In shapes, R is the number of requests and T the number of tokens."""
 
 from collections.abc import Callable
 from enum import IntEnum
@@ -9,16 +9,25 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 Ints = NDArray[np.int64]
+"""An array of int64 on the host."""
 
 
 class Phase(IntEnum):
+    """What a `classify` hook says about one request."""
+
     UNDECIDED = 0
+    """Leave the request to the next classifier. A request that no classifier decides is prefill."""
     DECODE = 1
+    """The request goes to the front of the batch. A batch of only such requests can replay a decode graph."""
     PREFILL = 2
+    """The request goes after the decoding ones, and later classifiers cannot change that."""
 
 
 def starts_of(lengths: Ints) -> Ints:
-    """Where each of several packed runs begins, followed by their total."""
+    """Returns the start of each packed run, and then the total: lengths [2, 3] give [0, 2, 5].
+
+    Other projects call this `cu_seqlens` or `indptr`.
+    """
     starts = np.zeros(len(lengths) + 1, dtype=np.int64)
     np.add.accumulate(lengths, out=starts[1:])
     return starts
@@ -28,38 +37,82 @@ def starts_of(lengths: Ints) -> Ints:
 class Batch:
     """Which tokens one forward pass computes. Arrays are on the host; tensors are on the device.
 
-    Only the device knows how many drafts the last step accepted, so positions are given as
-    offsets from `anchors`, and the host's `positions_bound` may overshoot.
+    A batch holds no token ids. The runner keeps them in a table with one row for each request, and a batch says which
+    part of each row to read. A request's *query* is the consecutive tokens that the pass computes for it. Queries are
+    packed one after another, without padding between them.
+
+    The first token of request `i` is at position `anchors[rows[i]] + offsets[i]`. That sum is left to the device,
+    because with async scheduling the host does not know yet how many drafts the last step accepted. The host has
+    `positions_bound`, which assumes that all were accepted.
+
+    For example, request "a" had 10 tokens cached. Its last step computed one token and three drafts, and one draft was
+    accepted. Now it has two new drafts. Request "b" has a prompt of 100 tokens, and computes the first 64:
+
+        request_ids     = ["a", "b"]
+        rows            = [5, 2]
+        query_lens      = [3, 64]
+        draft_lens      = [2, 0]
+        prefill_lens    = [8, 100]
+        anchors[rows]   = [12, 0]    # on the device: 10 + 1 token + 1 accepted draft
+        offsets         = [0, 0]
+        positions_bound = [14, 0]    # on the host: 10 + 1 token + 3 drafts
+        exact           = False
+        num_decodes     = 1
+
+    The pass computes positions 12 to 14 of "a" and 0 to 63 of "b". `samples` is `[True, False]`.
     """
 
-    request_ids: list[str]  # [R]
-    rows: Ints  # [R] each request's row in the runner's state, kept for as long as it runs
-    query_lens: Ints  # [R] tokens to compute, drafts included
-    draft_lens: Ints  # [R] drafts at the end of each query
-    prefill_lens: Ints  # [R] tokens known on admission: the prompt, and earlier output after a preemption
-    anchors: Tensor  # [state rows] a position for each row
-    offsets: Ints  # [R] from the anchor to the first token
-    positions_bound: Ints  # [R] the first token's position, or more
-    exact: bool  # whether `positions_bound` is the position itself
-    num_decodes: int = 0  # classification puts this many decoding requests first
-    token_shift: int = 0  # each position is fed the token this far ahead of it
-    hidden: Tensor | None = None  # [T, width] a second input, for a draft head or a later pipeline stage
+    request_ids: list[str]
+    """[R] The scheduler's id of each request. An id may repeat in a batch that a `split` hook has cut up."""
+    rows: Ints
+    """[R] Each request's row in the runner's state. A request keeps its row until it finishes or is preempted."""
+    query_lens: Ints
+    """[R] The number of tokens to compute for each request, drafts included."""
+    draft_lens: Ints
+    """[R] How many tokens at the end of each query are drafts."""
+    prefill_lens: Ints
+    """[R] The number of tokens that each request was added with: its prompt, plus its output if it was preempted."""
+    anchors: Tensor
+    """[rows of the state] The position from which `offsets` counts. Index it with `rows`.
+
+    In the scheduler's batch it is the number of tokens that each request has cached, vLLM's `num_computed_tokens`.
+    Reading it on the host waits for the device.
+    """
+    offsets: Ints
+    """[R] The distance from each request's anchor to its first token.
+
+    It is 0 in the scheduler's batch, and grows in a proposer's later passes and in the later pieces of a split query.
+    """
+    positions_bound: Ints
+    """[R] An upper bound on the position of each request's first token, which the host knows without waiting."""
+    exact: bool
+    """Whether `positions_bound` holds the true positions. It always does in an engine without drafts."""
+    num_decodes: int = 0
+    """The number of decoding requests, which come first in the batch. It is 0 until the batch is classified."""
+    token_shift: int = 0
+    """Position `p` is fed the token at `p + token_shift`. It is 1 for Eagle and MTP heads, and otherwise 0."""
+    hidden: Tensor | None = None
+    """[T, width] Hidden states that a draft head or a later pipeline stage takes as input."""
 
     @property
     def num_tokens(self) -> int:
+        """T, the sum of `query_lens`."""
         return sum(self.query_lens.tolist())
 
     @property
     def samples(self) -> NDArray[np.bool_]:
-        """[R] whether the query reaches the end of what is known, so that a token follows."""
+        """[R] Whether each request samples a token in this step. Only an unfinished chunked prefill does not."""
         return self.positions_bound + self.query_lens >= self.prefill_lens
 
     def advanced(self, tokens: int) -> "Batch":
-        """The same queries, this much further on."""
+        """Returns the same batch with every query moved `tokens` positions further on."""
         return evolve(self, offsets=self.offsets + tokens, positions_bound=self.positions_bound + tokens)
 
     def take(self, indices: Ints) -> "Batch":
-        """These requests in this order, not yet classified and without `hidden`."""
+        """Returns a batch of the requests at `indices`, in that order.
+
+        Its `num_decodes` is 0 and it has no `hidden`.
+        """
         return evolve(
             self,
             request_ids=[self.request_ids[index] for index in indices],
@@ -76,10 +129,15 @@ class Batch:
 
 @frozen(eq=False)
 class Share:
-    """One rank's part of a batch."""
+    """One rank's part of a batch, as the `split` hook returns it."""
 
     batch: Batch
-    restore: Callable[[Tensor], Tensor]  # per-token results of the part -> those of the whole batch
+    """The queries that this rank computes."""
+    restore: Callable[[Tensor], Tensor]
+    """Turns this rank's results, [its tokens, width], into those of the whole batch, [T, width], in the batch's order.
+
+    Every rank calls it after the pass, so it may use collectives.
+    """
 
 
 @define(eq=False)
@@ -87,35 +145,66 @@ class Lengths:
     """Integers on the device, with a copy on the host that is fetched only when asked for."""
 
     device: Tensor
+    """The values, as a tensor on the device."""
     known: Ints | None = None
+    """The same values on the host, or None if the host does not have them yet."""
 
     def on_host(self) -> list[int]:
-        """Waits for the device, unless the host knew the values already."""
+        """Returns the values as a list. If `known` is None, this waits for the device and fills it in."""
         if self.known is None:
             self.known = self.device.cpu().numpy().copy()
         values: list[int] = self.known.tolist()
         return values
 
     def first(self, count: int) -> "Lengths":
+        """Returns a view of the first `count` values."""
         return Lengths(self.device[:count], None if self.known is None else self.known[:count])
 
 
 @frozen(eq=False)
 class Sequences:
-    """Where a batch's tokens and their past lie in one KV cache group.
+    """Where a batch's new tokens and cached tokens lie in one KV cache group.
 
-    In a graph the records are padded: padding requests have no tokens, and padding tokens
-    come last, belong to no request and have a negative slot.
+    It corresponds to vLLM's `CommonAttentionMetadata`. For example, blocks hold 4 tokens. The first request decodes
+    position 5, and has blocks 7 and 2. The second computes a new prompt of 3 tokens, in block 9:
+
+        query_starts = [0, 1, 4]
+        kv_lens      = [6, 3]
+        block_table  = [[7, 2], [9, -1]]
+        slots        = [9, 36, 37, 38]    # 2 * 4 + 1, then 9 * 4 + 0, 1 and 2
+
+    For a graph, R and T are padded to the graph's shape. Padding requests have no tokens. Padding tokens come last,
+    belong to no request, and have a negative slot.
     """
 
-    query_starts: Lengths  # [R + 1]
-    kv_lens: Lengths  # [R] cached tokens, this step's included
-    block_table: Tensor  # [R, blocks] int32; -1 where nothing is allocated
-    slots: Tensor  # [T] where each token's keys go; a negative slot is not written
-    visible: Lengths | None = None  # [T] keys that each token sees, where the queries are not simply the last keys
-    pooled: bool = False  # the requests are those of several ranks: attend to all at once, and read no keys
+    query_starts: Lengths
+    """[R + 1] The index of each request's first token, and then the total. vLLM calls it `query_start_loc`."""
+    kv_lens: Lengths
+    """[R] The number of cached tokens of each request, this step's included. vLLM calls it `seq_lens`."""
+    block_table: Tensor
+    """[R, blocks] Each request's cache blocks in order, as int32, with -1 where none is allocated.
+
+    In a graph, the columns beyond a request's length may hold old values.
+    """
+    slots: Tensor
+    """[T] Where each token's keys and values go: `block * block_size + offset`. vLLM calls it `slot_mapping`.
+
+    A negative slot is not written.
+    """
+    visible: Lengths | None = None
+    """[T] How many of its request's cached tokens each token may attend to, counted from the first.
+
+    None means the usual causal mask, in which a request's queries are its last keys. Decode context parallelism sets
+    it, because a rank then stores only some of the keys.
+    """
+    pooled: bool = False
+    """Whether the requests are those of several ranks, as when prefill and decode context parallelism are both on.
+
+    They then do not match the batch's requests. Attend to all of them in one call, and do not call `read_keys`.
+    """
 
     def first(self, requests: int, tokens: int) -> "Sequences":
+        """Returns a view of the first `requests` requests and the first `tokens` tokens, such as the decoding ones."""
         return Sequences(
             self.query_starts.first(requests + 1),
             self.kv_lens.first(requests),
@@ -127,23 +216,38 @@ class Sequences:
 
 @frozen(eq=False)
 class ModelInputs:
-    token_ids: Tensor  # [T]
-    positions: Tensor  # [T]
-    hidden: Tensor | None  # [T, width]
-    metadata: tuple[object, ...]  # one entry for each kind of attention layer
+    """Everything that one forward pass reads, apart from the weights and the KV cache. T includes padding."""
+
+    token_ids: Tensor
+    """[T] The id of each token."""
+    positions: Tensor
+    """[T] The position of each token in its request."""
+    hidden: Tensor | None
+    """[T, width] The batch's `hidden`, for a draft head or a later pipeline stage."""
+    metadata: tuple[object, ...]
+    """What `build_metadata` returned for each KV cache group. It is empty for a piecewise graph."""
 
 
 @frozen(eq=False)
 class ModelOutput:
-    """The result of a replay lies in the graphs' memory, and lasts until that model runs again."""
+    """The result of one forward pass.
 
-    hidden: Tensor  # [T, width] what logits are computed from
-    features: Tensor  # [T, any] what a draft head continues from
-    logits: Tensor | None = None  # [T, vocabulary] if the pass has computed them already
-    tokens: Tensor | None = None  # [T] if it has drawn from them too
+    After a replay these tensors lie in the graphs' memory. The same model's next pass overwrites them, so clone what
+    you need for longer.
+    """
+
+    hidden: Tensor
+    """[T, width] The final hidden states, from which logits are computed."""
+    features: Tensor
+    """[T, any width] The hidden states that a draft head takes as input. Often it is the same tensor as `hidden`."""
+    logits: Tensor | None = None
+    """[T, vocabulary] The logits, if the pass has computed them already."""
+    tokens: Tensor | None = None
+    """[T] The token sampled after each token, if the pass has sampled too."""
 
     def first(self, tokens: int) -> "ModelOutput":
+        """Returns a view of the first `tokens` rows, which drops the padding."""
         hidden = self.hidden[:tokens]
         features = hidden if self.features is self.hidden else self.features[:tokens]
-        logits, drawn = (None if whole is None else whole[:tokens] for whole in (self.logits, self.tokens))
-        return ModelOutput(hidden, features, logits, drawn)
+        logits, sampled = (None if padded is None else padded[:tokens] for padded in (self.logits, self.tokens))
+        return ModelOutput(hidden, features, logits, sampled)

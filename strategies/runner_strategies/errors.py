@@ -2,4 +2,7 @@
 
 
 class Refusal(ValueError):
-    """Something was asked that cannot be done right. The message names the cause and what to change."""
+    """The error for a setting, model or request that cannot be served correctly.
+
+    Raise it rather than give a wrong result. The user sees the message, so name the cause and what to change.
+    """

@@ -6,40 +6,60 @@ from attrs import frozen
 from torch.distributed import ProcessGroup
 
 ContextAxis = Literal["prefill_context", "decode_context"]
+"""The two kinds of context parallelism. Each names a field of `Layout` and of `Ranks`."""
 
 
 @frozen(kw_only=True)
 class Layout:
-    """The number of ranks along each of vLLM's axes. Decode context reuses tensor and prefill-context ranks."""
+    """The number of ranks along each of vLLM's axes of parallelism."""
 
     tensor: int = 1
+    """`--tensor-parallel-size`: ranks that each hold a slice of every layer."""
     pipeline: int = 1
-    data: int = 1  # replicas that share experts, and so step together
+    """`--pipeline-parallel-size`: stages that each hold some of the layers."""
+    data: int = 1
+    """The number of data-parallel replicas that share experts. They must run every pass together."""
     prefill_context: int = 1
+    """`--prefill-context-parallel-size`: ranks that each compute a part of a batch's tokens."""
     decode_context: int = 1
+    """`--decode-context-parallel-size`: ranks that each store a part of the KV cache.
+
+    This axis adds no processes. It reuses the tensor and prefill-context ranks.
+    """
 
 
 @frozen(eq=False)
 class Group:
-    """The ranks along one axis. `runner_graph` has the collectives."""
+    """The ranks along one axis, including this process. Pass it to the collectives in `runner_graph`."""
 
     rank: int = 0
+    """This process's index in the group, from 0."""
     size: int = 1
+    """The number of ranks in the group."""
     device: ProcessGroup | None = None
+    """torch's process group for tensors on the device. It may be None if `size` is 1."""
     host: ProcessGroup | None = None
+    """torch's process group for tensors on the host. It may be None if `size` is 1."""
 
     @property
     def is_last(self) -> bool:
+        """Whether this process is the group's last rank."""
         return self.rank == self.size - 1
 
 
 @frozen(eq=False, kw_only=True)
 class Ranks:
-    """This process's groups."""
+    """This process's group along each axis. An axis that is not in use has a group of size 1."""
 
     tensor: Group = Group()
+    """The ranks that hold the slices of the same layers."""
     pipeline: Group = Group()
+    """The pipeline stages, from the first layers to the last."""
     data: Group = Group()
+    """The data-parallel replicas that share experts."""
     prefill_context: Group = Group()
-    decode_context: Group = Group()  # ordered by prefill-context rank, then by tensor rank
-    experts: Group = Group()  # data x prefill context x tensor
+    """The ranks that divide a batch's tokens between them."""
+    decode_context: Group = Group()
+    """The ranks that divide the KV cache between them, ordered by prefill-context rank and then by tensor rank."""
+    experts: Group = Group()
+    """All data, prefill-context and tensor ranks of this pipeline stage. Experts are spread over them."""

@@ -1,10 +1,12 @@
+"""The default classifier."""
+
 import numpy as np
 
 from runner_strategies import Batch, Ints, Phase, Plugin, hookimpl
 
 
 class Decode(Plugin):
-    """A request decodes once everything it arrived with is cached, whatever the length of its query."""
+    """Classifies a request as decode once its whole prompt is cached, even if drafts make its query longer than 1."""
 
     role = "classify"
 

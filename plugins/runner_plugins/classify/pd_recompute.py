@@ -1,3 +1,5 @@
+"""The classifier for the decode server of a disaggregated prefill/decode (PD) deployment."""
+
 from typing import Any
 
 import numpy as np
@@ -6,13 +8,17 @@ from runner_strategies import Backend, Batch, EngineTraits, Ints, Phase, Plugin,
 
 
 class PDRecompute(Plugin):
-    """After a KV transfer, the last prompt token is computed again. Counts it as decode, which keeps the graph."""
+    """Classifies a request's first step after a KV transfer as decode.
+
+    vLLM computes the last prompt token again after a transfer. As prefill, that one token would keep the whole batch
+    out of its decode graph.
+    """
 
     role = "classify"
 
     def __init__(self, options: Any, engine: EngineTraits, backend: Backend) -> None:
         super().__init__(options, engine, backend)
-        self._received: set[str] = set()  # from the transfer's start until the request's first step
+        self._received: set[str] = set()  # requests whose transfer has begun, until their first step
         self._recomputed = 0
 
     @hookimpl
@@ -23,9 +29,9 @@ class PDRecompute(Plugin):
     def classify(self, batch: Batch) -> Ints | None:
         if self._received.isdisjoint(batch.request_ids):
             return None
-        joining = np.array([request_id in self._received for request_id in batch.request_ids])
+        first_step = np.array([request_id in self._received for request_id in batch.request_ids])
         self._received.difference_update(batch.request_ids)
-        recomputes = joining & (batch.positions_bound == batch.prefill_lens - 1)
+        recomputes = first_step & (batch.positions_bound == batch.prefill_lens - 1)
         self._recomputed += int(recomputes.sum())
         return np.where(recomputes, Phase.DECODE.value, Phase.UNDECIDED.value)
 

@@ -1,3 +1,5 @@
+"""The `dcp` plugin. `shard` says which rank stores a position, and `reader` attends across the ranks."""
+
 from runner_plugins.parallel.dcp.reader import ShardedReader
 from runner_plugins.parallel.dcp.shard import Shard
 from runner_strategies import CacheAccess, Plugin, hookimpl

@@ -1,4 +1,4 @@
-"""Reading a cache of which each rank holds a share."""
+"""Attention and token selection over a KV cache that is sharded across ranks."""
 
 from functools import reduce
 
@@ -14,7 +14,11 @@ from runner_strategies import Backend, CacheReader, Group, KVCache, Lengths, Par
 
 @frozen(eq=False)
 class ShardedReader:
-    """The ranks of `group` differ in their heads, in their tokens (those of `token_group`), or in both."""
+    """A `CacheReader` that runs each read on every rank's shard, and combines the results.
+
+    `group` is the ranks that share the cache. They have different query heads (tensor parallelism), different query
+    tokens (prefill context parallelism), or both. `token_group` is the ranks with different tokens.
+    """
 
     inner: CacheReader
     backend: Backend
@@ -23,27 +27,28 @@ class ShardedReader:
     token_group: Group
 
     def place(self, sequences: Sequences, positions: Tensor) -> Sequences:
+        """Rewrites a step's lengths and slots so that they refer to this rank's shard."""
         if self.token_group.size > 1:
-            sequences, positions = self._pooled(sequences, len(positions)), self._all_tokens(positions)
-        held, lengths = self.shard.held_below, sequences.kv_lens
+            sequences, positions = self._pooled(sequences, len(positions)), self._gather_tokens(positions)
+        count_local, lengths = self.shard.held_below, sequences.kv_lens
         return evolve(
             sequences,
-            kv_lens=Lengths(held(lengths.device), None if lengths.known is None else held(lengths.known)),
+            kv_lens=Lengths(count_local(lengths.device), None if lengths.known is None else count_local(lengths.known)),
             slots=self.shard.to_local(sequences.slots),
-            visible=Lengths(held(positions + 1)),
+            visible=Lengths(count_local(positions + 1)),
         )
 
-    def _all_tokens(self, x: Tensor) -> Tensor:
+    def _gather_tokens(self, x: Tensor) -> Tensor:
         return all_gather(x, self.token_group).flatten(0, 1)
 
-    def _pooled(self, own: Sequences, tokens: int) -> Sequences:
-        """All ranks' requests. Each rank's padding becomes one more request, which has no keys."""
-        starts = self._all_tokens(own.query_starts.device + self.token_group.rank * tokens)
+    def _pooled(self, local: Sequences, tokens: int) -> Sequences:
+        """Joins the requests of all ranks in `token_group`. Each rank's padding becomes a request without keys."""
+        starts = self._gather_tokens(local.query_starts.device + self.token_group.rank * tokens)
         return evolve(
-            own,
+            local,
             query_starts=Lengths(pad(starts, (0, 1), value=self.token_group.size * tokens)),
-            kv_lens=Lengths(self._all_tokens(pad(own.kv_lens.device, (0, 1)))),
-            block_table=self._all_tokens(pad(own.block_table, (0, 0, 0, 1), value=-1)),
+            kv_lens=Lengths(self._gather_tokens(pad(local.kv_lens.device, (0, 1)))),
+            block_table=self._gather_tokens(pad(local.block_table, (0, 0, 0, 1), value=-1)),
             pooled=True,
         )
 
@@ -57,21 +62,26 @@ class ShardedReader:
         selected: Tensor | None = None,
         out: Tensor | None = None,
     ) -> Partial:
-        """Every rank attends to its share for all queries, and sends each result to the rank that asked."""
-        token_ranks, (tokens, heads, _) = self.token_group.size, query.shape
+        """Gathers all ranks' queries, attends to the local shard, and sends each result back to its query's rank.
+
+        That rank merges the partial results by their log-sum-exp.
+        """
+        token_ranks = self.token_group.size
+        tokens, heads, _ = query.shape
+        # [token ranks, tokens, head ranks, heads, head size]
         queries = all_gather(query, self.group).unflatten(0, (token_ranks, -1)).transpose(1, 2)
         if selected is not None:
-            selected = self.shard.own_selection(self._all_tokens(selected))
-        own = self.inner.paged_attention(
+            selected = self.shard.own_selection(self._gather_tokens(selected))
+        local = self.inner.paged_attention(
             queries.flatten(2, 3).flatten(0, 1), cache, sequences, scoring, selected=selected
         )
 
-        def returned(x: Tensor) -> Tensor:
+        def send_back(x: Tensor) -> Tensor:
             by_rank = x.view(token_ranks, tokens, -1, heads, *x.shape[2:]).transpose(1, 2).flatten(0, 1)
             return all_to_all(by_rank, self.group)
 
-        whole = reduce(self.backend.merge, map(Partial, returned(own.out), returned(own.lse)))
-        return Partial(whole.out.to(query.dtype) if out is None else out.copy_(whole.out), whole.lse)
+        merged = reduce(self.backend.merge, map(Partial, send_back(local.out), send_back(local.lse)))
+        return Partial(merged.out.to(query.dtype) if out is None else out.copy_(merged.out), merged.lse)
 
     def select_tokens(
         self,
@@ -82,25 +92,32 @@ class ShardedReader:
         out: Tensor,
         scores: Tensor | None = None,
     ) -> None:
-        """The best k of all are among the best k of each share. Tensor ranks have the same index queries."""
-        query, weights = self._all_tokens(query), self._all_tokens(weights)
+        """Selects the top k in each shard, and then the top k of those.
+
+        Tensor-parallel ranks have the same indexer queries, so queries are gathered over `token_group` only.
+        """
+        query, weights = self._gather_tokens(query), self._gather_tokens(weights)
         local = out.new_empty(len(query), out.shape[1])
         local_scores = torch.empty_like(local, dtype=torch.float32)
         self.inner.select_tokens(query, weights, cache, sequences, local, local_scores)
 
-        def returned(x: Tensor) -> Tensor:
+        def send_back(x: Tensor) -> Tensor:
             by_rank = x.view(self.token_group.size, 1, *out.shape)
             return all_to_all(by_rank.expand(-1, self.group.size // len(by_rank), -1, -1).flatten(0, 1), self.group)
 
-        best, best_scores = best_of(returned(self.shard.to_global(local)), returned(local_scores))
+        best, best_scores = best_of(send_back(self.shard.to_global(local)), send_back(local_scores))
         out.copy_(best)
         if scores is not None:
             scores.copy_(best_scores)
 
     def read_keys(self, cache: KVCache, blocks: Tensor, start: int, end: int) -> Tensor:
-        """All ranks must ask for the same run, as they do unless the sequences are pooled."""
-        interleave, turn = self.shard.interleave, self.shard.ranks * self.shard.interleave
-        first, last = start // turn, -(-end // turn)
-        own = self.inner.read_keys(cache, blocks, first * interleave, last * interleave)
-        turns: Tensor = all_gather(own, self.group).unflatten(1, (-1, interleave)).transpose(0, 1)
-        return turns.flatten(0, 2)[start - first * turn : end - first * turn]
+        """Gathers the keys of positions `start` to `end` from all shards.
+
+        All ranks must ask for the same range. They cannot if the sequences are pooled, as their requests then differ.
+        """
+        interleave = self.shard.interleave
+        period = self.shard.ranks * interleave
+        first, last = start // period, -(-end // period)
+        local = self.inner.read_keys(cache, blocks, first * interleave, last * interleave)
+        by_period: Tensor = all_gather(local, self.group).unflatten(1, (-1, interleave)).transpose(0, 1)
+        return by_period.flatten(0, 2)[start - first * period : end - first * period]

@@ -1,4 +1,7 @@
-"""Which positions a rank stores. Slots follow the same pattern, since a block holds whole rounds of it."""
+"""Maps between a request's positions and the local positions of one rank's KV cache shard.
+
+The same mapping works for slots, because the scheduler's block size is a multiple of `ranks * interleave`.
+"""
 
 from typing import TypeVar
 
@@ -9,43 +12,48 @@ from torch import Tensor
 from runner_strategies import Ints
 
 Numbers = TypeVar("Numbers", Tensor, Ints)
-NOWHERE = 2**31 - 1
+SORTS_LAST = 2**31 - 1
 
 
 @frozen
 class Shard:
-    """Ranks take turns, `interleave` positions at a time."""
+    """The positions that one rank stores. Ranks take turns, `interleave` positions at a time.
+
+    With 2 ranks and an interleave of 2, rank 1 stores positions 2, 3, 6 and 7 at local positions 0, 1, 2 and 3.
+    """
 
     rank: int
     ranks: int
     interleave: int
 
     def held_below(self, end: Numbers) -> Numbers:
-        """How many of the positions before `end` are stored here."""
-        turn = self.ranks * self.interleave
-        of_last_turn: Numbers = (end % turn - self.rank * self.interleave).clip(0, self.interleave)
-        return end // turn * self.interleave + of_last_turn
+        """Returns how many of the positions before `end` this rank stores."""
+        period = self.ranks * self.interleave
+        in_last_period: Numbers = (end % period - self.rank * self.interleave).clip(0, self.interleave)
+        return end // period * self.interleave + in_last_period
 
     def owner(self, position: Tensor) -> Tensor:
+        """Returns the rank that stores each position."""
         return position // self.interleave % self.ranks
 
     def to_local(self, position: Tensor) -> Tensor:
-        """-1 for a negative position, and for one that is stored elsewhere."""
+        """Returns the local position, or -1 if the position is negative or another rank stores it."""
         return torch.where((position >= 0) & (self.owner(position) == self.rank), self.held_below(position), -1)
 
     def to_global(self, local: Tensor) -> Tensor:
+        """The inverse of `to_local`. A negative position gives -1."""
         position = (local // self.interleave * self.ranks + self.rank) * self.interleave + local % self.interleave
         return torch.where(local >= 0, position, -1)
 
     def own_selection(self, selected: Tensor) -> Tensor:
-        """Of [T, k] positions, those stored here as local ones, then -1."""
+        """Maps [T, k] selected positions to the local ones that this rank stores, sorted and padded with -1."""
         local = self.to_local(selected)
-        local = local.masked_fill(local < 0, NOWHERE).sort(dim=1).values
-        return local.masked_fill(local == NOWHERE, -1)
+        local = local.masked_fill(local < 0, SORTS_LAST).sort(dim=1).values
+        return local.masked_fill(local == SORTS_LAST, -1)
 
 
 def best_of(positions: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
-    """Each rank's best [ranks, T, k] -> the best [T, k] of all. Among equal scores the earlier position wins."""
+    """Merges each rank's top k, [ranks, T, k], into the overall top k, [T, k]. The earlier position wins a tie."""
     count = positions.shape[2]
     positions, by_position = positions.transpose(0, 1).flatten(1).sort(dim=1)
     scores = scores.transpose(0, 1).flatten(1).gather(1, by_position)

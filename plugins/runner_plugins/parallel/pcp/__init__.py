@@ -1,3 +1,5 @@
+"""The `pcp` plugin. `shares` divides a batch's tokens, and `writer` gives every rank all the new keys."""
+
 from typing import Any
 
 import numpy as np
@@ -28,22 +30,26 @@ class PCP(Plugin):
             return None
         group, upload = self.ranks.prefill_context, self.backend.upload
         pieces = deal(batch.query_lens, batch.num_decodes, group.size)
-        part, owners = share_of(batch, pieces, group.rank), pieces.tokens_by_rank()
+        part = share_of(batch, pieces, group.rank)
+        owners = pieces.tokens_by_rank()
         if batch.hidden is not None:
             part = evolve(part, hidden=batch.hidden[upload(np.flatnonzero(owners == group.rank))])
         order, longest = gathered_order(owners)
 
-        def restore(own: Tensor) -> Tensor:
-            return all_gather(pad(own, (0, 0, 0, longest - len(own))), group).flatten(0, 1)[upload(order)]
+        def restore(local: Tensor) -> Tensor:
+            padded = pad(local, (0, 0, 0, longest - len(local)))
+            return all_gather(padded, group).flatten(0, 1)[upload(order)]
 
         self._tokens += part.num_tokens
+        # Count the (query, key) pairs under the causal mask, which show how evenly the ranks are loaded.
         self._attention_pairs += int(part.query_lens @ (2 * part.positions_bound + part.query_lens + 1)) // 2
         return Share(part, restore)
 
     @hookimpl
     def split_cache(self, access: CacheAccess) -> CacheAccess:
         writer = SharingWriter(access.writer, self.backend, self.ranks.prefill_context)
-        return CacheAccess(writer, access.reader, (writer.place, *access.placements))  # before slots are made local
+        # The slots must be gathered before `dcp` maps them to its shard, so this placement goes first.
+        return CacheAccess(writer, access.reader, (writer.place, *access.placements))
 
     def stats(self) -> dict[str, int]:
         return {"tokens": self._tokens, "attention_pairs": self._attention_pairs}

@@ -10,27 +10,33 @@ from runner_strategies import Backend, CacheWriter, Group, KVCache, LatentProlog
 
 @frozen(eq=False)
 class SharingWriter:
+    """A `CacheWriter` that all-gathers new keys and values before it writes them."""
+
     inner: CacheWriter
     backend: Backend
     group: Group
 
-    def _joined(self, x: Tensor) -> Tensor:
+    def _gather_tokens(self, x: Tensor) -> Tensor:
         return all_gather(x, self.group).flatten(0, 1)
 
     def place(self, sequences: Sequences, positions: Tensor) -> Sequences:
-        return evolve(sequences, slots=self._joined(sequences.slots))
+        """Replaces this rank's slots by those of all ranks, in the order in which keys are gathered."""
+        return evolve(sequences, slots=self._gather_tokens(sequences.slots))
 
     def write_kv(self, cache: KVCache, keys: Tensor, values: Tensor | None, slots: Tensor) -> None:
         if values is None:
-            self.inner.write_kv(cache, self._joined(keys), None, slots)
+            self.inner.write_kv(cache, self._gather_tokens(keys), None, slots)
         else:
-            both, size = self._joined(torch.cat([keys, values], dim=2)), keys.shape[2]
+            both, size = self._gather_tokens(torch.cat([keys, values], dim=2)), keys.shape[2]
             self.inner.write_kv(cache, both[..., :size], both[..., size:], slots)
 
     def latent_prolog(
         self, hidden: Tensor, positions: Tensor, prolog: LatentProlog, cache: KVCache, slots: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """The fused operation can only write to a cache, so it gets a small one of its own."""
+        """Runs the fused prolog into a scratch cache, and then gathers and writes the keys from there.
+
+        The fused operation does not return its keys; it can only write them to a cache.
+        """
         tokens = len(hidden)
         staging, in_order = self.backend.scratch_cache(cache, tokens), torch.arange(tokens, device=hidden.device)
         result = self.inner.latent_prolog(hidden, positions, prolog, staging, in_order)

@@ -3,7 +3,7 @@
 import ast
 from pathlib import Path
 
-from pages import hook_reference
+from pages import api_reference, hook_reference
 
 ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "plugins/example/runner_example"
@@ -11,6 +11,16 @@ EXAMPLE = ROOT / "plugins/example/runner_example"
 
 def test_the_hook_reference_is_current():
     assert hook_reference.PAGE.read_text() == hook_reference.page(), "run `make pages`"
+
+
+def test_the_api_reference_is_current():
+    is_current = api_reference.PAGE.read_text() == api_reference.page()  # pytest is slow to compare long texts
+    assert is_current, "run `make pages`"
+
+
+def test_every_public_name_has_a_docstring():
+    lacking = list(api_reference.undocumented())
+    assert not lacking, f"a field's docstring is a string on the line after it. These have none: {', '.join(lacking)}"
 
 
 def test_the_tutorial_shows_the_examples_proposer():

@@ -1,27 +1,37 @@
-"""How many drafts pay. It counts and never times, so every rank reaches the same answer."""
+"""Choosing how many tokens to draft. It uses counts and never a clock, so every rank reaches the same answer."""
+
+from collections.abc import Sequence
 
 import numpy as np
 
 from runner_strategies import Ints
 
-MEMORY = 0.95  # of the counts, from one step to the next
-PRIOR_ACCEPTANCE = 0.9  # the chance of acceptance assumed without evidence, which makes an idle drafter try again
-MARGIN = 1.05  # drafting must promise this gain
+DECAY = 0.95  # recent counts are multiplied by this in each step
+PRIOR_ACCEPTANCE = 0.9  # assumed without evidence; it is high, so that an idle drafter is tried again
+MIN_GAIN = 1.05  # drafting must promise this much more speed than not drafting
 
 
 class DraftBudget:
-    def __init__(self, most: int, free_tokens: int, draft_cost: float, *, adaptive: bool, rests: bool) -> None:
+    """Estimates tokens per unit of time for each number of drafts, and picks the best.
+
+    `passes[n]` is how many drafter passes n drafts take. `draft_cost` is one such pass's time over the target's.
+    """
+
+    def __init__(self, passes: Sequence[int], free_tokens: int, draft_cost: float, *, adaptive: bool) -> None:
+        most = len(passes) - 1
         self.drafted = np.zeros(most, dtype=np.int64)  # by position
         self.accepted = np.zeros(most, dtype=np.int64)
         self._adaptive = adaptive
-        self._rests = rests
+        self._first_passes = np.minimum(passes, 1)
+        self._later_passes = np.array(passes) - self._first_passes
         self._free_tokens = free_tokens
         self._draft_cost = draft_cost
         self._counts = np.arange(most + 1)
-        self._recently_reached = np.zeros(most)  # a draft whose predecessors were all accepted
+        self._recently_reached = np.zeros(most)  # a draft is reached when all before it were accepted
         self._recently_accepted = np.zeros(most)
 
     def observe(self, drafted: Ints, accepted: Ints) -> None:
+        """Takes one step's counts, with an entry for each request."""
         positions = self._counts[:-1]
         offered, taken = drafted[:, None] > positions, accepted[:, None] > positions
         self.drafted += offered.sum(0)
@@ -32,16 +42,15 @@ class DraftBudget:
     def choose(self, requests: int) -> int:
         if not self._adaptive:
             return len(self.drafted)
-        self._recently_reached *= MEMORY
-        self._recently_accepted *= MEMORY
+        self._recently_reached *= DECAY
+        self._recently_accepted *= DECAY
         overall = (self._recently_accepted.sum() + PRIOR_ACCEPTANCE) / (self._recently_reached.sum() + 1)
-        chances = (self._recently_accepted + 2 * overall) / (self._recently_reached + 2)
-        tokens = np.concatenate(([1], chances.cumprod())).cumsum()
-        # A step takes as long as reading the weights, until arithmetic on its tokens takes longer.
-        verifying = np.hypot(1, requests * (self._counts + 1) / self._free_tokens)
-        drafting = self._draft_cost * (verifying + np.maximum(self._counts - 1, 0) * verifying[0])
-        if self._rests:  # otherwise its first pass runs in any case, to keep its cache whole
-            drafting[0] = 0
-        speeds = tokens / (verifying + drafting)
-        speeds[0] *= MARGIN
+        acceptance = (self._recently_accepted + 2 * overall) / (self._recently_reached + 2)
+        expected_tokens = np.concatenate(([1], acceptance.cumprod())).cumsum()
+        # A pass over few tokens takes as long as reading the weights. Beyond `free_tokens`, arithmetic takes over.
+        verify_time = np.hypot(1, requests * (self._counts + 1) / self._free_tokens)
+        # The drafter's first pass has the same tokens as the target's. Later ones have one for each request.
+        draft_time = self._draft_cost * (self._first_passes * verify_time + self._later_passes * verify_time[0])
+        speeds = expected_tokens / (verify_time + draft_time)
+        speeds[0] *= MIN_GAIN
         return int(speeds.argmax())

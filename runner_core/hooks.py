@@ -1,7 +1,7 @@
 """The only module that calls pluggy."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import attrs
@@ -37,26 +37,27 @@ def _relay(plugins: Mapping[str, Plugin], seconds: Counter[tuple[str, str]]) -> 
     except pluggy.PluginValidationError as error:
         raise Refusal(f"plugin '{manager.get_name(error.plugin)}' does not fit the hooks: {error}") from error
     for hook, caller in vars(manager.hook).items():
-        for own in caller.get_hookimpls():
-            if not (own.wrapper or own.hookwrapper):
-                own.function = observed(own.plugin_name, hook, own.function, seconds)
+        for impl in caller.get_hookimpls():
+            if not (impl.wrapper or impl.hookwrapper):
+                impl.function = observed(impl.plugin_name, hook, impl.function, seconds)
     return manager.hook
 
 
-def _direct(own: pluggy.HookImpl) -> Callable[..., Any]:
-    function, names, optional = own.function, own.argnames, own.kwargnames
+def _direct(impl: pluggy.HookImpl) -> Callable[..., Any]:
+    """Calls one implementation with the arguments that it names, without going through pluggy."""
+    function, names, optional = impl.function, impl.argnames, impl.kwargnames
     if optional:
         return lambda **given: function(*map(given.get, names), **{key: given[key] for key in optional if key in given})
     return lambda **given: function(*map(given.get, names))
 
 
 def _by_plugin(hook: pluggy.HookCaller, plugins: Mapping[str, Plugin]) -> dict[str, Callable[..., Any]]:
-    """For hooks that go to one plugin at a time, in the profile's order. pluggy's loop would double their dispatch."""
+    """Each plugin's implementation, in the profile's order. Calling these directly takes half of pluggy's time."""
     found = {}
-    for own in hook.get_hookimpls():
-        if own.wrapper or own.hookwrapper or own.plugin_name in found:
-            raise Refusal(f"plugin '{own.plugin_name}' must implement {hook.name} once, and not as a wrapper")
-        found[own.plugin_name] = _direct(own)
+    for impl in hook.get_hookimpls():
+        if impl.wrapper or impl.hookwrapper or impl.plugin_name in found:
+            raise Refusal(f"plugin '{impl.plugin_name}' must implement {hook.name} once, and not as a wrapper")
+        found[impl.plugin_name] = _direct(impl)
     return {name: found[name] for name in plugins if name in found}
 
 
@@ -67,7 +68,10 @@ def _expect(answer: Any, kind: Any, plugin: str, hook: str) -> Any:
 
 
 class Hooks:
+    """A typed method for each hook. It checks the plugins' answers, and names the plugin in any error."""
+
     def __init__(self, plugins: Mapping[str, Plugin]) -> None:
+        self._plugins = plugins
         self._seconds: Counter[tuple[str, str]] = Counter()
         self._hook = _relay(plugins, self._seconds)
         self._builders = _by_plugin(self._hook.build_metadata, plugins)
@@ -77,7 +81,7 @@ class Hooks:
         self._updaters = list(_by_plugin(self._hook.update_graph, plugins).values())
 
     def seconds(self) -> dict[str, dict[str, float]]:
-        """By plugin and hook."""
+        """The time spent so far, by plugin and hook."""
         spent: dict[str, dict[str, float]] = {}
         for (plugin, hook), seconds in self._seconds.items():
             spent.setdefault(plugin, {})[hook] = seconds
@@ -87,7 +91,18 @@ class Hooks:
         reason: str | None = self._hook.serves_attention(model=model)
         return reason
 
+    def claim_layers(self, model: ModelTraits) -> set[int]:
+        claimed: set[int] = set()
+        layers = model.config.get("num_hidden_layers", 0)
+        for name, claim in _by_plugin(self._hook.claim_layers, self._plugins).items():
+            answer = claim(model=model) or ()
+            if not (isinstance(answer, Collection) and all(index in range(layers) for index in answer)):
+                raise PluginError(name, "claim_layers", f"it must return layer indices below {layers}, not {answer!r}")
+            claimed.update(answer)
+        return claimed
+
     def decoding(self, batch: Batch) -> np.ndarray[tuple[int], np.dtype[np.bool_]]:
+        """For each request, whether the first classifier with an opinion calls it decode."""
         phases = None
         for name, classifier in self._classifiers.items():
             if (answer := classifier(batch=batch)) is None:

@@ -21,15 +21,16 @@ from runner_graph.buffers import map_tensors
 from runner_graph.verification import require_equal
 from runner_strategies import Batch, CacheAccess, CacheLayer, GraphPool, MetadataSlot, ModelInputs, ModelOutput, Refusal
 
-MOST_LOGITS_IN_A_GRAPH = 256  # rows; a graph keeps their memory, where a launch from Python may map it each step
+MOST_LOGITS_IN_A_GRAPH = 256  # rows; a graph keeps their memory, whereas an eager call may allocate it in each step
 
 Draw = Callable[[Tensor], Tensor | None]  # logits -> tokens
 
 
 class Model(Protocol):
-    attention: str  # the plugin that owns `layers`
-    layers: Sequence[CacheLayer]
-    hidden_input: Tensor | None  # a draft head's or later stage's second input, for no tokens: [0, width]
+    """What the core needs of a model: vLLM's through the bridge, or the conformance kit's toy."""
+
+    layers_by_plugin: dict[str, Sequence[CacheLayer]]
+    hidden_input: Tensor | None  # [0, width] if it also takes hidden states, as a draft head or a later stage does
     weight_bytes: int  # read in one step
     max_len: int
 
@@ -45,6 +46,8 @@ class Model(Protocol):
 
 @frozen
 class CacheGroup:
+    """Layers that share a block table."""
+
     block_size: int  # in tokens of a request, whichever ranks store them
     pages: dict[str, Tensor]  # by layer name
     interleave: int | None = None  # positions that a decode-context rank stores in a turn; None if it stores all
@@ -60,6 +63,8 @@ class Counts:
 
 
 class ModelPath:
+    """Splits a batch between ranks, gathers its inputs, and runs one model eagerly or from a graph."""
+
     def __init__(
         self,
         name: str,
@@ -69,7 +74,7 @@ class ModelPath:
         selection: Selection,
         draw: Draw | None = None,
     ) -> None:
-        """With `draw`, small decode graphs end in the logits of all their tokens, and in what it makes of them."""
+        """If `draw` is given, small decode graphs also compute logits, and call it to sample from them."""
         self.name = name
         self.model = model
         self.max_len = model.max_len
@@ -79,7 +84,7 @@ class ModelPath:
         self.counts = Counts()
         self._verify_every = selection.profile.graph.verify
         splitters = [name for name, plugin in selection.plugins.items() if plugin.role == "context_parallel"]
-        self._cache_users = "' or '".join([model.attention, *splitters])
+        self._cache_users = "' or '".join([*model.layers_by_plugin, *splitters])
         self.check_ranges_every = self._verify_every or 0  # passes; to be set before `bind`
         self._passes = 0
         self._checks_ranges = False  # in the present pass
@@ -92,8 +97,8 @@ class ModelPath:
         small_decodes = [shape for shape in plan.shapes if not shape.mixed and shape.tokens <= MOST_LOGITS_IN_A_GRAPH]
         self._with_logits = small_decodes if draw else []
         self._draw = draw
-        self._slots: dict[int, MetadataSlot] = {}  # by cache group
-        self._accesses: dict[int, CacheAccess] = {}
+        self._slots: dict[tuple[str, int], MetadataSlot] = {}  # by plugin and cache group
+        self._accesses: dict[int, CacheAccess] = {}  # by cache group
 
     def run(self, batch: Batch) -> ModelOutput:
         shares = self._hooks.split(batch)
@@ -106,7 +111,7 @@ class ModelPath:
         return output
 
     def dummy_run(self) -> bool:
-        """Lends this rank's experts to one pass of the other replicas. Returns whether any of them ran one."""
+        """Runs an empty pass if another data-parallel replica needs this rank's experts. Returns whether one did."""
         if self._ranks.data.size == 1 or not (size := agree(PassSize(), self._ranks)).tokens:
             return False
         self._pass(self._no_requests(), size)
@@ -145,18 +150,17 @@ class ModelPath:
             self.counts.verified_steps += 1
         return output
 
-    def _inputs(self, batch: Batch, shape: Shape, longest: int, captured: bool, room: int = 0) -> ModelInputs:
+    def _inputs(self, batch: Batch, shape: Shape, longest: int, captured: bool, capacity: int = 0) -> ModelInputs:
         gathered = Gathered(self._state, batch, shape, longest, self.model.max_len)
-        metadata = tuple(
-            self._hooks.build_metadata(
-                self.model.attention, batch, gathered.sequences(self._state.tables[group], access, room), captured
-            )
-            for group, access in self._accesses.items()
-        )
+        tables, build = self._state.tables, self._hooks.build_metadata
+        sequences = {
+            group: gathered.sequences(tables[group], access, capacity) for group, access in self._accesses.items()
+        }
+        metadata = tuple([build(plugin, batch, sequences[group], captured) for plugin, group in self._slots])
         return ModelInputs(gathered.token_ids, gathered.positions, gathered.hidden, metadata)
 
-    def _graph_inputs(self, batch: Batch, shape: Shape, longest: int, room: int = 0) -> ModelInputs:
-        inputs = self._inputs(batch, shape, longest, not self._piecewise, room)
+    def _graph_inputs(self, batch: Batch, shape: Shape, longest: int, capacity: int = 0) -> ModelInputs:
+        inputs = self._inputs(batch, shape, longest, not self._piecewise, capacity)
         if not self._piecewise:
             return inputs
         self._publish(inputs)  # attention runs between the pieces, on the step's own metadata
@@ -176,15 +180,18 @@ class ModelPath:
         return evolve(output, logits=logits, tokens=self._draw(logits) if self._draw else None)
 
     def bind(self, groups: Sequence[CacheGroup]) -> None:
+        """Gives each layer its pages, its metadata slot and its way to the cache."""
         self._slots, self._accesses = {}, {}
-        for layer in reversed(self.model.layers):
-            index = next(index for index, group in enumerate(groups) if layer.name in group.pages)
-            if index not in self._slots:
-                direct = self._direct_access(groups[index].pages[layer.name])
-                self._accesses[index] = self._hooks.split_cache(direct, groups[index].interleave)
-                self._slots[index] = MetadataSlot()
-            layer.slot, layer.access = self._slots[index], self._accesses[index]
-            layer.bind(groups[index].pages[layer.name])
+        for plugin, layers in self.model.layers_by_plugin.items():
+            for layer in reversed(layers):
+                index = next(index for index, group in enumerate(groups) if layer.name in group.pages)
+                pages = groups[index].pages[layer.name]
+                if index not in self._accesses:
+                    direct = self._direct_access(pages)
+                    self._accesses[index] = self._hooks.split_cache(direct, groups[index].interleave)
+                layer.slot = self._slots.setdefault((plugin, index), MetadataSlot())
+                layer.access = self._accesses[index]
+                layer.bind(pages)
 
     def _direct_access(self, pages: Tensor) -> CacheAccess:
         if not self.check_ranges_every:
@@ -194,22 +201,22 @@ class ModelPath:
 
     def receive(self, blocks: BlockIds) -> None:
         """Tells each layer of a new request's blocks that were filled elsewhere."""
-        by_slot = {
-            slot: self._backend.upload(np.array(blocks[group], dtype=np.int64)) for group, slot in self._slots.items()
-        }
-        for layer in self.model.layers:
-            layer.receive(by_slot[layer.slot])
+        by_group = {group: self._backend.upload(np.array(blocks[group], dtype=np.int64)) for group in self._accesses}
+        by_slot = {slot: by_group[group] for (_, group), slot in self._slots.items()}
+        for layers in self.model.layers_by_plugin.values():
+            for layer in layers:
+                layer.receive(by_slot[layer.slot])
 
     def _no_requests(self) -> Batch:
         return evolve(self._state.batch(Schedule(tokens={})), hidden=self.model.hidden_input)
 
     def _capture(self, shape: Shape, pool: GraphPool) -> Graph:
-        example = self._graph_inputs(self._no_requests(), shape, longest=1, room=self._state.longest)
+        example = self._graph_inputs(self._no_requests(), shape, longest=1, capacity=self._state.longest)
         forward = self._forward_to_logits if shape in self._with_logits else self._forward
         return Graph(forward, example, pool, piecewise=self._piecewise, host_params=self._host_params)
 
     def capture(self) -> None:
-        """The largest goes first, and the others fit in its place."""
+        """Captures all graphs. The largest goes first, so that the others can reuse its memory."""
         self.pool = pool = self._backend.graph_pool()
         self.graphs = {shape: self._capture(shape, pool) for shape in reversed(self.plan.shapes)}
 
@@ -227,10 +234,10 @@ class ModelPath:
         return pool.size + self._block_table_bytes(), self.measure_prefill(tokens, has_weights=has_weights)
 
     def _block_table_bytes(self) -> int:
-        """Each graph has its own, with room for the longest request. The host maps only what is used of them."""
+        """Each graph has block tables that fit the longest request. On the host, only their used part takes memory."""
         if self._backend.shares_host_memory or self._piecewise:
             return 0
-        columns = sum(-(-self._state.longest // self._state.tables[group].block_size) for group in self._slots)
+        columns = sum(-(-self._state.longest // self._state.tables[group].block_size) for _, group in self._slots)
         return 4 * columns * sum(shape.requests for shape in self.plan.shapes)
 
     def measure_prefill(self, tokens: int, cached: int = 0, *, has_weights: bool = True) -> int:

@@ -1,6 +1,7 @@
 """Installed plugins, by name. Only those that are asked for are imported."""
 
 import sys
+from collections.abc import Iterator
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any
@@ -9,10 +10,11 @@ import attrs
 
 from runner_core.profile.schema import Profile
 from runner_core.profile.structure import canonical, structure, unknown
-from runner_strategies import Refusal
+from runner_strategies import Proposer, Refusal
 from runner_strategies.component import CONTRACT, Component
 
 GROUP = "runner_core.plugins"
+FORMAT_GROUP = "runner_core.formats"  # apart, so that vLLM can learn their names before any is imported
 
 
 def installed() -> dict[str, list[EntryPoint]]:
@@ -23,9 +25,15 @@ def installed() -> dict[str, list[EntryPoint]]:
 def _installed_on(path: tuple[str, ...]) -> dict[str, list[EntryPoint]]:
     """Reading every distribution's metadata is slow, and a start-up asks many times."""
     found: dict[str, list[EntryPoint]] = {}
-    for entry in entry_points(group=GROUP):
+    everything = entry_points()
+    for entry in (*everything.select(group=GROUP), *everything.select(group=FORMAT_GROUP)):
         found.setdefault(canonical(entry.name), []).append(entry)
     return found
+
+
+def format_names() -> list[str]:
+    """Each installed format's `quant_method`, spelt as in a checkpoint."""
+    return [entry.name for entries in installed().values() for entry in entries if entry.group == FORMAT_GROUP]
 
 
 def load(name: str, role: str | None = None) -> Any:
@@ -59,17 +67,27 @@ def checked(name: str, plugin: Any, role: str | None = None) -> Any:
 
 def options_for(name: str, profile: Profile, plugin: Any = None) -> Any:
     tables: dict[Any, dict[str, Any]] = profile.plugins
-    return structure((plugin or load(name)).Options, tables.get(name, {}), f"plugins.{name}")
+    plugin = plugin or load(name)
+    options = structure(plugin.Options, tables.get(name, {}), f"plugins.{name}")
+    if issubclass(plugin, Proposer) and getattr(options, "tokens", 0) > plugin.max_drafts:
+        raise Refusal(f"in [plugins.{name}]: 'tokens' must be <= {plugin.max_drafts}: {options.tokens}")
+    return options
+
+
+def names_in(profile: Profile) -> Iterator[tuple[str, str]]:
+    """Each backend and plugin that the profile chooses, with the role that it is chosen for."""
+    backend = None if profile.backend == "auto" else profile.backend
+    for key, value in {"backend": backend, **attrs.asdict(profile.strategies)}.items():
+        names = [value] if isinstance(value, str) else list(value or ())
+        for name in names:
+            if names.count(name) > 1:
+                raise Refusal(f"strategies.{key} lists '{name}' twice")
+            yield name, "feature" if key == "features" else key
 
 
 def check_plugins(profile: Profile) -> None:
     """Every name in a profile must be an installed plugin in its own role, with valid options."""
-    backend = None if profile.backend == "auto" else profile.backend
-    for role, value in {"backend": backend, **attrs.asdict(profile.strategies)}.items():
-        names = [value] if isinstance(value, str) else list(value or ())
-        for name in names:
-            load(name, role)
-            if names.count(name) > 1:
-                raise Refusal(f"strategies.{role} lists '{name}' twice")
+    for name, role in names_in(profile):
+        load(name, role)
     for name in profile.plugins:
         options_for(name, profile)

@@ -19,7 +19,7 @@ from runner_strategies import Batch, ModelOutput
 
 
 class Runner:
-    """A step has two calls, so that the engine can compute grammar masks while the model runs."""
+    """Runs steps. Each is two calls, `execute` and `sample`, so that the engine can compute grammar masks between."""
 
     def __init__(
         self,
@@ -44,7 +44,7 @@ class Runner:
         self.steps = 0
         self.preemptions = 0
         self._computed: tuple[Batch, ModelOutput] | None = None
-        self._owed_steps = 0
+        self._deferred_dummy_runs = 0
 
     def execute(self, schedule: Schedule) -> None:
         self.pipeline.catch_up([*schedule.tokens, *schedule.finished, *schedule.preempted])
@@ -69,15 +69,15 @@ class Runner:
         self.state.advance(batch, result.rejected)
         self.speculator.propose(batch, output.features, result)
         self.pipeline.send_tokens(batch)
-        while self._owed_steps:
-            self._owed_steps -= 1
+        while self._deferred_dummy_runs:
+            self._deferred_dummy_runs -= 1
             self.dummy_run()
         return result
 
     def dummy_run(self) -> None:
-        """A step without requests, for the sake of the replicas that share this one's experts."""
-        if self._computed is not None:  # they expect the rest of the last step first
-            self._owed_steps += 1
+        """A step without requests. Data-parallel replicas share their experts, so an idle one must still run."""
+        if self._computed is not None:  # the other replicas are still waiting for this step's draft passes
+            self._deferred_dummy_runs += 1
             return
         self.target.dummy_run()
         self.speculator.dummy_run()
@@ -128,11 +128,13 @@ class Runner:
 
     def stats(self) -> dict[str, Any]:
         graphs = [graph for path in self.paths for graph in path.graphs.values()]
+        plugin_stats = {name: plugin.stats() for name, plugin in self.selection.plugins.items()}
         return {
             "backend": self.selection.backend_name,
             "plugins": list(self.selection.plugins),
-            "plugin_stats": {name: own for name, plugin in self.selection.plugins.items() if (own := plugin.stats())},
+            "plugin_stats": {name: figures for name, figures in plugin_stats.items() if figures},
             "plugin_seconds": self.hooks.seconds(),
+            "portable_operations": sorted(op.__name__ for op in self.selection.backend.portable_operations),
             "steps": self.steps,
             "graphs": len(graphs),
             "graph_callbacks": max((graph.callbacks for graph in graphs), default=0),

@@ -9,8 +9,11 @@ from attrs import frozen
 from runner_core import registry
 from runner_core.blame import blamed
 from runner_core.hooks import Hooks
+from runner_core.layer_owners import LayerOwners
 from runner_core.profile.reading import load_profile
 from runner_core.profile.schema import Profile
+from runner_core.profile.structure import canonical
+from runner_core.providers import provider_of
 from runner_graph.shapes import DEFAULT_SIZES, DEFAULT_TOKEN_SIZES, WIDE_TOKEN_SIZES, GraphPlan
 from runner_strategies import (
     Attention,
@@ -36,17 +39,19 @@ CONTEXT_AXES = {  # the flag, and the plugin that serves it unless the profile s
 
 @frozen
 class Decision:
+    """One row of what `runner-core explain` prints."""
+
     role: str
     name: str
     reason: str
 
 
-def choose_backend(profile: Profile, device: str = "cpu") -> tuple[str, str]:
-    """Its name, and the reason."""
+def choose_backend(profile: Profile, platform_backend: str = "cpu") -> tuple[str, str]:
+    """The backend's name, and the reason for it."""
     if profile.backend not in (None, "auto"):
         return str(profile.backend), "named in the profile"
-    if device != "cpu":
-        return device, "vLLM's platform"
+    if platform_backend != "cpu":
+        return platform_backend, "vLLM's platform"
     try:
         registry.load("cpu", "backend")(registry.options_for("cpu", profile))
     except Refusal as error:
@@ -56,13 +61,15 @@ def choose_backend(profile: Profile, device: str = "cpu") -> tuple[str, str]:
 
 
 class Selection:
+    """The backend and plugins of one engine, constructed and ready for their hooks."""
+
     def __init__(
         self,
         profile: Profile,
         engine: EngineTraits,
         *,
         enforce_eager: bool = False,
-        device: str = "cpu",  # the type that the platform runs on
+        platform_backend: str = "cpu",  # the backend for vLLM's platform
         classes: Mapping[str, type] | None = None,  # plugins that need not be installed
         mode_reason: str = "named in the profile",  # where its graph mode comes from
     ) -> None:
@@ -73,13 +80,14 @@ class Selection:
         self.plugins: dict[str, Plugin] = {}
         self.ranks = Ranks()
         self._defaults = load_profile("default").strategies
-        self.backend_name, reason = choose_backend(profile, device)
+        self.backend_name, reason = choose_backend(profile, platform_backend)
         self.backend: Backend = self._construct(self.backend_name, "backend")
         self.backend.check_engine(engine)
         self.decisions.append(Decision("backend", self.backend_name, reason))
         self.packing: Packing = profile.weights.packing or self.backend.default_packing
         self._cheap_padding = self.backend.cheap_padding and self.packing == "always"
 
+        self._providers = self._find_providers()
         self._choose_classifiers()
         self.attention = self._choose_attention(engine.model)
         draft = engine.speculation.model if engine.speculation else None
@@ -88,6 +96,8 @@ class Selection:
         self.graph_mode = self._choose_graph_mode(enforce_eager, mode_reason)
         self.graph_update = self._choose_graph_update()
         self.proposer = self._choose_proposer()
+        self._choose_formats(engine.model, draft)
+        self._choose_features()
         self.hooks = Hooks(self.plugins)
 
     def join(self, ranks: Ranks) -> None:
@@ -113,8 +123,11 @@ class Selection:
         plugin: Plugin = self._construct(name, role, self.engine, self.backend)
         return plugin
 
+    def _class(self, name: str, role: str | None = None) -> Any:
+        return self._classes.get(name) or registry.load(name, role)
+
     def _construct(self, name: str, role: str, *arguments: object) -> Any:
-        kind = self._classes.get(name) or registry.load(name, role)
+        kind = self._class(name, role)
         return blamed(name, "its constructor", kind, registry.options_for(name, self.profile, kind), *arguments)
 
     def _add(self, role: str, name: str, reason: str, plugin: Plugin | None = None) -> None:
@@ -136,21 +149,46 @@ class Selection:
         return mode
 
     def _default_graph_mode(self) -> GraphMode:
-        """Prefill is replayed where that adds next to no work. Several ranks would send each other the padding."""
+        """Prefill goes into graphs only where padding is cheap. With several ranks it is not, as it is sent too."""
         attention = [plugin for plugin in self.plugins.values() if isinstance(plugin, Attention)]
         cheap = self._cheap_padding and all(plugin.prefills_alike_in_graphs for plugin in attention)
         wanted = self.engine.layout == Layout() and not self.engine.decode_only
         return "full" if cheap and wanted else "full_decode_only"
 
-    def _choose_attention(self, model: ModelTraits) -> str:
-        named = self.profile.strategies.attention
-        candidates = (self._defaults.attention or ()) if named is None else named
+    def _find_providers(self) -> dict[str, str]:
+        """The plugins that the engine's features need, each with one such feature."""
+        proposer = self.engine.speculation.method if self.engine.speculation else None
+        found = {provider_of(feature, self.profile, proposer): feature for feature in self.engine.features}
+        return {name: feature for name, feature in found.items() if name is not None}
+
+    def _providers_in(self, role: str) -> list[str]:
+        return [name for name in self._providers if self._class(name).role == role]
+
+    def _choose_attention(self, model: ModelTraits) -> LayerOwners:
+        candidates: Sequence[str] | None = self.profile.strategies.attention
+        if candidates is None:
+            defaults = self._defaults.attention or ()
+            candidates = [*(name for name in self._providers_in("attention") if name not in defaults), *defaults]
+        claims = self._claims(model, candidates)
+        if claims and len(claims) == model.config.get("num_hidden_layers"):
+            return LayerOwners(claims, None)
         for name in candidates:
             plugin = self._make(name, "attention")
             if reason := Hooks({name: plugin}).serves_attention(model):
                 self._add("attention", name, reason, plugin)
-                return name
+                return LayerOwners(claims, name)
         raise Refusal(f"none of strategies.attention = {list(candidates)} serves {model.architecture} ({model.name})")
+
+    def _claims(self, model: ModelTraits, candidates: Sequence[str]) -> dict[int, str]:
+        claims: dict[int, str] = {}
+        for name in candidates:
+            if not hasattr(self._class(name, "attention"), "claim_layers"):
+                continue
+            plugin = self._make(name, "attention")
+            if won := sorted(Hooks({name: plugin}).claim_layers(model) - claims.keys()):
+                self._add("attention", name, f"it claims layers {', '.join(map(str, won))}", plugin)
+                claims |= dict.fromkeys(won, name)
+        return claims
 
     def _choose_context_parallel(self) -> None:
         named = self.profile.strategies.context_parallel
@@ -204,3 +242,21 @@ class Selection:
                     f"{given!r}; change one of them"
                 )
         return proposer
+
+    def _choose_formats(self, *models: ModelTraits | None) -> None:
+        for method in dict.fromkeys(model.quant_method for model in models if model and model.quant_method):
+            self._add("format", canonical(method), "the checkpoint's quant_method")
+
+    def _choose_features(self) -> None:
+        """The profile's come first and the defaults last, since the first plugin to convert a layer wins."""
+        needed = {name: f"it supports {self._providers[name]}" for name in self._providers_in("feature")}
+        for name, reason in (
+            *((name, "named in the profile") for name in self.profile.strategies.features or ()),
+            *needed.items(),
+            *((name, "the default") for name in self._defaults.features or ()),
+        ):
+            if name not in self.plugins:
+                self._add("feature", name, reason)
+        for feature in self.engine.features:
+            if not any(component.supports(feature) for component in (self.backend, *self.plugins.values())):
+                raise Refusal(f"none of the plugins that serve {self.engine.model.architecture} supports {feature}")

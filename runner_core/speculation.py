@@ -39,7 +39,7 @@ def _problem_with(drafts: object, requests: int, count: int, device: torch.devic
 
 
 class Speculator:
-    """Does nothing without a proposer."""
+    """Calls the proposer, checks its drafts and stores them. Without a proposer it does nothing."""
 
     def __init__(
         self, selection: Selection, state: RequestState, sampler: Sampler, target: Model, draft: Model | None
@@ -60,14 +60,13 @@ class Speculator:
             draft_cost = draft.weight_bytes / (target.weight_bytes * selection.ranks.pipeline.size)
             self.paths.append(path)
         adaptive = bool(proposer and proposer.options.adaptive)
-        self.budget = DraftBudget(
-            most, selection.backend.free_tokens, draft_cost, adaptive=adaptive, rests=bool(proposer and proposer.rests)
-        )
+        passes = [proposer.draft_passes(count) for count in range(most + 1)] if proposer else [0]
+        self.budget = DraftBudget(passes, selection.backend.free_tokens, draft_cost, adaptive=adaptive)
 
     def propose(self, batch: Batch, features: Tensor, result: StepResult) -> None:
         if self._proposer is None:
             return
-        self._observe()  # the step before this one: its counts are here without stalling the device
+        self._observe()  # counts the previous step, whose results can be read without waiting for the device
         self._unobserved = result
         verified = self._verified(batch, features, result)
         rows = verified.following.rows
@@ -77,7 +76,7 @@ class Speculator:
         self.dummy_run()
 
     def dummy_run(self) -> None:
-        """Replicas draft as much as suits each, and then stay for the passes of those that draft more."""
+        """Joins the draft passes of other data-parallel replicas, each of which chooses its own number of drafts."""
         for path in self.paths:
             while path.dummy_run():
                 pass
@@ -115,7 +114,7 @@ class Speculator:
         if problem := _problem_with(drafts, requests, count, self._state.backend.device):
             raise PluginError(self._name, "propose", problem)
         lengths = None if drafts.lengths is None else np.clip(drafts.lengths, 0, drafts.tokens.shape[1])
-        return Drafts(drafts.tokens.clamp(0, self._vocab_size - 1), lengths)  # a wild id must not reach the model
+        return Drafts(drafts.tokens.clamp(0, self._vocab_size - 1), lengths)  # an invalid id must not reach the model
 
     def _observe(self) -> None:
         if (result := self._unobserved) is not None and result.rejected is not None:

@@ -63,7 +63,7 @@ class Worker(WorkerBase):
 
     @contextmanager
     def _starting(self) -> Iterator[None]:
-        """Of an error while a worker's process starts, the user learns only that there was one. So a refusal waits."""
+        """vLLM hides errors raised while a worker process starts. So a refusal is kept, and the first RPC raises it."""
         try:
             yield
         except Exception as error:
@@ -75,12 +75,12 @@ class Worker(WorkerBase):
             raise
 
     def _keep_groups(self) -> None:
-        """An earlier engine may be collected at any time, as in `llm = LLM(m); llm = LLM(m)`."""
+        """Rejoins the process groups if an earlier engine destroyed them, as in `llm = LLM(m); llm = LLM(m)`."""
         if lacks_groups(self._has_experts):
             rejoin_groups(self.vllm_config)
 
     def _step(self, part: Callable[..., Result], *arguments: Any) -> Result:
-        """vLLM hears only one rank's errors. Another would fall out of step with its peers, so it ends instead."""
+        """vLLM reads errors from the output rank only. Any other rank that fails exits, or its peers would hang."""
         if self._failure:  # the engine has sent more calls by now, and reports the last one's error
             raise self._failure
         try:

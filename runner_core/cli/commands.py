@@ -48,9 +48,12 @@ def _model(options: Namespace) -> str:
 
 
 def _choose_platform(options: Namespace) -> None:
-    """Before vLLM is imported. An accelerator is used only when the profile names it; CUDA has vLLM's own platform."""
-    if (backend := load_profile(options.profile).backend) != "cuda":
-        os.environ.setdefault("RUNNER_PLATFORM", "npu" if backend == "npu" else "cpu")
+    """This must run before vLLM is imported. An accelerator is used only when the profile names it."""
+    backend = load_profile(options.profile).backend
+    if backend in (None, "auto"):
+        os.environ.setdefault("RUNNER_PLATFORM", "cpu")
+    elif registry.load(str(backend)).platform is not None:
+        os.environ.setdefault("RUNNER_PLATFORM", str(backend))
 
 
 def _start(model: str, options: Namespace, flags: list[str], **defaults: Any) -> Any:
@@ -136,6 +139,11 @@ def explain(options: Namespace, flags: list[str]) -> None:
         _print_table(["hook", "taken by", "why"], rows)
         print()
         _print_memory(plan)
+        print()
+        if plan.portable_operations:
+            _print_table(["runs its portable default", "why"], list(plan.portable_operations.items()))
+        else:
+            print("The backend has a kernel for every operation that this model uses.")
     if plan.refusals:
         raise Refusal("\nrunner-core: ".join(plan.refusals))
 

@@ -1,12 +1,14 @@
 """The conformance kit: seeded schedules on a toy model, against a plain recomputation. Needs no vLLM."""
 
 import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
+from inspect import getmembers, isfunction
 from typing import Any
 
-from attrs import asdict, evolve, frozen
+from attrs import evolve, frozen
 
 from runner_core import registry
 from runner_core.conformance.cases import Case, Family, draw, simpler
@@ -19,6 +21,7 @@ from runner_core.profile.schema import Profile
 from runner_core.profile.structure import canonical
 from runner_core.selection import choose_backend
 from runner_strategies import Group, Refusal
+from runner_strategies.hooks import PROJECT
 
 SCHEDULES = 9
 SHRINKING_SECONDS = 15
@@ -30,12 +33,15 @@ class Report:
     name: str
     case: Case | None = None  # the smallest that fails
     failure: str | None = None
+    skipped: str | None = None  # why the kit could not check it
 
     @property
     def passed(self) -> bool:
         return self.failure is None
 
     def __str__(self) -> str:
+        if self.skipped:
+            return f"{self.name}: not checked: {self.skipped}"
         if self.passed:
             return f"{self.name}: passed"
         return f"{self.name}: FAILED: {self.failure}" + (f"\n  smallest failing case: {self.case}" if self.case else "")
@@ -89,16 +95,22 @@ def _subject(plugin: str | type, profile: Profile) -> Subject:
     return Subject(name, kind, evolve(profile, backend=name) if kind.role == "backend" else profile)  # type: ignore[arg-type]
 
 
+def _works_only_through_vllm(kind: Any) -> bool:
+    has_hooks = any(hasattr(member, f"{PROJECT}_impl") for _, member in getmembers(kind, isfunction))
+    return bool(kind.role == "format" or (kind.role == "feature" and not has_hooks))
+
+
 def reports(plugins: Sequence[str | type], backend: str | None, source: ProfileSource) -> Iterator[Report]:
     profile = load_profile(source)
     if backend is not None:
         profile = load_profile({**profile.as_data(), "backend": backend})
     if not plugins:
-        named: list[Any] = [value for value in asdict(profile.strategies).values() if value]
-        plugins = [name for value in named for name in ([value] if isinstance(value, str) else value)]
+        plugins = [name for name, role in registry.names_in(profile) if role != "backend"]
         plugins.insert(0, choose_backend(profile)[0])
     for subject in [_subject(plugin, profile) for plugin in plugins]:
-        if getattr(subject.kind, "axis", None):
+        if _works_only_through_vllm(subject.kind):
+            yield Report(subject.name, skipped="it only loads or converts vLLM's layers, and the kit has none")
+        elif getattr(subject.kind, "axis", None):
             with closing(Pair(subject)) as pair:
                 yield _search(subject, pair.failure_of)
         else:
@@ -106,10 +118,15 @@ def reports(plugins: Sequence[str | type], backend: str | None, source: ProfileS
 
 
 def check(*plugins: str | type, backend: str | None = None, profile: ProfileSource = None) -> None:
-    """Fails a test with the smallest failing case of each plugin, given by name or as a class.
+    """Runs the conformance kit on plugins, given by name or as classes. For use in a test.
 
-    Without any, it checks the backend and the plugins that the profile names.
+    It raises `AssertionError` with the smallest failing case of each. Without any plugin, it checks the backend and
+    the plugins that the profile names.
     """
     __tracebackhide__ = True
-    if failed := [str(report) for report in reports(plugins, backend, profile) if not report.passed]:
+    results = list(reports(plugins, backend, profile))
+    for report in results:
+        if report.skipped:
+            warnings.warn(str(report), stacklevel=2)
+    if failed := [str(report) for report in results if not report.passed]:
         raise AssertionError("\n".join(failed))

@@ -1,13 +1,17 @@
-"""The toy model for one whole text: no cache, no batch, no backend and no plugin."""
+"""The toy model for one whole text: no cache, no batch and no backend."""
 
+from collections.abc import Callable
 from functools import lru_cache
+from typing import cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from runner_core.conformance import weights as toy
-from runner_strategies import HeadSite, IndexerSite, LatentSite, Norm, Rotary, Weight
+from runner_strategies import Attention, HeadSite, IndexerSite, LatentSite, Norm, Rotary, Weight
+
+Attend = Callable[[Tensor, Tensor, Tensor, float, Tensor], Tensor]  # as `Attention.reference_attention`
 
 
 def _linear(x: Tensor, weight: Weight) -> Tensor:
@@ -28,9 +32,8 @@ def _rotated(x: Tensor, rotary: Rotary) -> Tensor:
     return torch.cat([turned.real, turned.imag, x[..., size:]], dim=-1)
 
 
-def _attention(query: Tensor, keys: Tensor, values: Tensor, scale: float, visible: Tensor) -> Tensor:
-    query, keys, values = (x.transpose(0, 1) for x in (query, keys, values))
-    return F.scaled_dot_product_attention(query, keys, values, visible, scale=scale, enable_gqa=True).transpose(0, 1)
+def _standard_attention(query: Tensor, keys: Tensor, values: Tensor, scale: float, visible: Tensor) -> Tensor:
+    return Attention.reference_attention(cast(Attention, None), query, keys, values, scale, visible)
 
 
 def _selected(site: IndexerSite, x: Tensor, low_query: Tensor, causal: Tensor, toy_sizes: toy.Sizes) -> Tensor:
@@ -41,7 +44,7 @@ def _selected(site: IndexerSite, x: Tensor, low_query: Tensor, causal: Tensor, t
     return causal & (scores.argsort(descending=True, stable=True).argsort() < toy_sizes.selected)
 
 
-def _latent_attention(site: LatentSite, x: Tensor, causal: Tensor, toy_sizes: toy.Sizes) -> Tensor:
+def _latent_attention(site: LatentSite, x: Tensor, causal: Tensor, toy_sizes: toy.Sizes, attend: Attend) -> Tensor:
     sizes = site.sizes
     assert site.query_norm is not None
     low_query, latent, rope = _linear(x, site.down).split([toy_sizes.query_rank, sizes.rank, sizes.rope], dim=1)
@@ -52,7 +55,7 @@ def _latent_attention(site: LatentSite, x: Tensor, causal: Tensor, toy_sizes: to
     rope = _rotated(rope[:, None], site.rotary).expand(-1, sizes.heads, -1)
     keys = torch.cat([expanded[..., : sizes.nope], rope], dim=2)
     visible = causal if site.indexer is None else _selected(site.indexer, x, low_query, causal, toy_sizes)
-    return _attention(query, keys, expanded[..., sizes.nope :], site.scale, visible)
+    return attend(query, keys, expanded[..., sizes.nope :], site.scale, visible)
 
 
 def _experts(block: toy.Block, x: Tensor, chosen: int) -> Tensor:
@@ -63,19 +66,20 @@ def _experts(block: toy.Block, x: Tensor, chosen: int) -> Tensor:
 
 
 @lru_cache(maxsize=4096)
-def logprobs(model: toy.Checkpoint, tokens: tuple[int, ...]) -> Tensor:
-    """[T, vocabulary]: of the token after each."""
+def logprobs(model: toy.Checkpoint, tokens: tuple[int, ...], references: tuple[Attend | None, ...]) -> Tensor:
+    """[T, vocabulary] for the token after each. `references` has, for each layer, a plugin's own attention or None."""
     hidden = model.embedding.values[0, list(tokens)].float()
     causal = torch.ones(len(tokens), len(tokens), dtype=torch.bool).tril()
-    for block in model.blocks:
+    for block, reference in zip(model.blocks, references, strict=True):
+        attend = reference or _standard_attention
         x = _norm(hidden, block.attention_norm)
         if isinstance(block.site, HeadSite):
             heads = _linear(x, block.query_key_value).unflatten(1, (-1, model.sizes.head))
             query, keys, values = heads.split([toy.HEADS, toy.KV_HEADS, toy.KV_HEADS], dim=1)
             query, keys = _rotated(query, block.rotary), _rotated(keys, block.rotary)
-            attended = _attention(query, keys, values, block.site.scoring.scale, causal)
+            attended = attend(query, keys, values, block.site.scoring.scale, causal)
         else:
-            attended = _latent_attention(block.site, x, causal, model.sizes)
+            attended = _latent_attention(block.site, x, causal, model.sizes, attend)
         hidden = hidden + _linear(attended.flatten(1), block.output)
         hidden = hidden + _experts(block, _norm(hidden, block.expert_norm), model.sizes.chosen_experts)
     return _linear(_norm(hidden, model.norm), model.head).log_softmax(1)

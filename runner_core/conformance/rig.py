@@ -1,5 +1,8 @@
 """A runner on the toy model, with the plugin or backend that is being checked in its place."""
 
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -8,24 +11,38 @@ from attrs import evolve, frozen
 from torch import Tensor
 
 from runner_core import registry
+from runner_core.blame import blamed
 from runner_core.conformance import oracle
 from runner_core.conformance.cases import MAX_LEN, MAX_REQUESTS, Case
 from runner_core.conformance.toy import ToyModel
-from runner_core.conformance.weights import LARGE, SMALL, Checkpoint, Sizes, checkpoint
+from runner_core.conformance.weights import LARGE, SMALL, Sizes, checkpoint
 from runner_core.model_path import CacheGroup
+from runner_core.packing import Packer
+from runner_core.profile.reading import load_profile
 from runner_core.profile.schema import GraphOptions, Profile, Strategies
 from runner_core.runner import Runner
 from runner_core.selection import Selection, choose_backend
-from runner_strategies import Drafts, EngineTraits, Group, Layout, Proposer, Ranks, Speculation, Verified, hookimpl
+from runner_strategies import (
+    Drafts,
+    EngineTraits,
+    Group,
+    Layout,
+    Proposer,
+    Ranks,
+    Refusal,
+    Speculation,
+    Verified,
+    hookimpl,
+)
 
-DRAFTER_FALLS_SHORT = 16  # of the target's context
+DRAFTER_FALLS_SHORT = 16  # tokens by which the drafter's context is shorter than the target's
 SCRIPTED = "scripted_drafts"
 
 
 class Scripted(Proposer):
-    """Asks the oracle, and spoils a different draft at each position, so that every count is accepted."""
+    """Drafts the oracle's tokens up to a point that varies, so that every number of accepted drafts occurs."""
 
-    model: Checkpoint
+    logprobs: Callable[[Sequence[int]], Tensor]
 
     @hookimpl
     def propose(self, verified: Verified, count: int) -> Drafts:
@@ -33,13 +50,15 @@ class Scripted(Proposer):
         for row, history in zip(drafts, verified.histories(), strict=True):
             tokens = history.tolist()
             for index in range(min(count, len(history) % (count + 1), MAX_LEN - len(history))):
-                tokens.append(int(oracle.logprobs(self.model, tuple(tokens))[-1].argmax()))
+                tokens.append(int(self.logprobs(tokens)[-1].argmax()))
                 row[index] = tokens[-1]
         return Drafts(self.backend.upload(drafts))
 
 
 @frozen
 class Subject:
+    """The plugin or backend that is being checked."""
+
     name: str
     kind: Any  # its class
     profile: Profile  # the user's, for the backend and each plugin's options
@@ -47,22 +66,28 @@ class Subject:
     @property
     def sizes(self) -> Sizes:
         backend = self.kind if self.kind.role == "backend" else registry.load(choose_backend(self.profile)[0])
-        return SMALL if SMALL.dtype in backend.dtypes and backend.block_size is None else LARGE
+        sizes = SMALL if SMALL.dtype in backend.dtypes and (backend.block_size or 0) < MAX_LEN else LARGE
+        return evolve(sizes, block_size=backend.block_size or sizes.block_size)
 
     def axes(self, case: Case) -> list[str]:
-        """Decode-context ranks differ in their tokens, or else in their heads, which needs a single KV head."""
+        """The axes that the two ranks are on. Decode context alone needs one KV head, so other families add `pcp`."""
         axis = getattr(self.kind, "axis", None)
         return [] if axis is None else [axis] if case.family == "mla" else sorted({axis, "prefill_context"})
 
 
-def _profile(subject: Subject, case: Case) -> Profile:
+def _profile(subject: Subject, case: Case, toy_options: dict[str, Any]) -> Profile:
     role, name = subject.kind.role, subject.name
     named: dict[str, Any] = {"proposer": case.proposer, "graph_update": case.update}
-    if role in ("attention", "context_parallel"):
+    if hasattr(subject.kind, "claim_layers"):  # our plugins take the other layers
+        named[role] = tuple(dict.fromkeys([name, *(load_profile("default").strategies.attention or ())]))
+    elif role == "feature":
+        named["features"] = (name,)
+    elif role in ("attention", "context_parallel"):
         named[role] = (name, "pcp") if len(subject.axes(case)) > 1 else (name,)
     elif role == "classify":
         named[role] = tuple(dict.fromkeys([name, "decode"]))
     options: dict[Any, dict[str, Any]] = {"mla": {"workspace_tokens": 1}} | subject.profile.plugins
+    options[name] = options.get(name, {}) | toy_options
     if case.proposer:
         options[case.proposer] = options.get(case.proposer, {}) | {"tokens": case.drafts, "adaptive": case.adaptive}
     graph = GraphOptions(mode=case.graphs, sizes=(2, MAX_REQUESTS), token_sizes=(16,))
@@ -70,11 +95,17 @@ def _profile(subject: Subject, case: Case) -> Profile:
 
 
 class Rig:
+    """A runner that is ready for one case."""
+
     def __init__(self, subject: Subject, case: Case, group: Group, max_len: int = 0, *, checked: bool = False) -> None:
         sizes = subject.sizes
         max_len = max_len or MAX_LEN + sizes.lead
-        classes, profile = {SCRIPTED: Scripted, subject.name: subject.kind}, _profile(subject, case)
         self.checkpoint = checkpoint("target", case.family, sizes, 2, max_len)
+        self._folder = TemporaryDirectory()  # removed with this object
+        toy = blamed(
+            subject.name, "toy_options", subject.kind.toy_options, self.checkpoint.traits, Path(self._folder.name)
+        )
+        classes, profile = {SCRIPTED: Scripted, subject.name: subject.kind}, _profile(subject, case, toy)
         speculation, small, drafter_kind = None, None, None
         if name := case.proposer:
             kind = classes.get(name) or registry.load(name, "proposer")
@@ -96,18 +127,22 @@ class Rig:
         self.selection = selection = Selection(profile, engine, classes=classes)
         selection.join(Ranks(**dict.fromkeys(subject.axes(case), group)))
         if isinstance(selection.proposer, Scripted):
-            selection.proposer.model = self.checkpoint
+            selection.proposer.logprobs = self.logprobs
+        if subject.kind.role == "attention" and subject.name not in selection.attention.names:
+            raise Refusal(f"none of strategies.attention gives '{subject.name}' a layer")
         self.target = ToyModel(self.checkpoint, selection, selection.attention, is_head=False)
         draft = None
         if small and selection.draft_attention:
             draft = ToyModel(small, selection, selection.draft_attention, is_head=drafter_kind == "head")
+        for name, plugin in selection.plugins.items():
+            blamed(name, "load_weights", plugin.load_weights, Packer(selection.backend, selection.packing).prepare)
         self.runner = Runner(selection, self.target, draft, overlapped=case.overlapped)
 
         shares = engine.layout.decode_context
         self.block_size = sizes.block_size * shares
         self.blocks = 1 + 2 * len(case.requests) * -(-max_len // self.block_size)
         self.pages = {
-            name: self._spoilt(self.blocks, heads, sizes.block_size, size)
+            name: self._nans(self.blocks, heads, sizes.block_size, size)
             for model in filter(None, [self.target, draft])
             for name, (heads, size) in model.entries.items()
         }
@@ -117,20 +152,24 @@ class Rig:
         for path in self.runner.paths:
             path.padding_pass()
         self.runner.warm_up()
-        self._spoilers = []
+        self._poison_graphs = []
         for pool in (path.pool for path in self.runner.paths if path.pool and path.pool.size):
-            with pool.record() as spoiler:  # graphs have given their memory back, so this takes all of it
-                self._spoilt(pool.size // sizes.dtype.itemsize)
-            self._spoilers.append(spoiler)
+            with pool.record() as graph:  # graphs have given their memory back, so this takes all of it
+                self._nans(pool.size // sizes.dtype.itemsize)
+            self._poison_graphs.append(graph)
 
-    def _spoilt(self, *shape: int) -> Tensor:
+    def logprobs(self, tokens: Sequence[int]) -> Tensor:
+        """The oracle's, for the token after each of these."""
+        return oracle.logprobs(self.checkpoint, tuple(tokens), self.target.references)
+
+    def _nans(self, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=self.checkpoint.sizes.dtype, device=self.selection.backend.device).fill_(
             torch.nan
         )
 
-    def spoil(self, blocks: list[int]) -> None:
+    def poison(self, blocks: list[int]) -> None:
         """Fills these blocks and the graphs' memory with NaN, which spreads if anything reads it."""
         for pages in self.pages.values():
             pages[blocks] = torch.nan
-        for spoiler in self._spoilers:
-            spoiler.replay()
+        for graph in self._poison_graphs:
+            graph.replay()

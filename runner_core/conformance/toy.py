@@ -9,6 +9,8 @@ from torch import Tensor
 
 from runner_core.blame import blamed
 from runner_core.conformance import weights as toy
+from runner_core.conformance.oracle import Attend
+from runner_core.layer_owners import LayerOwners
 from runner_core.packing import Packer
 from runner_core.selection import Selection
 from runner_graph import between_pieces
@@ -17,17 +19,14 @@ from runner_strategies import Attention, CacheLayer, HeadSite, ModelInputs, Mode
 
 
 class ToyModel:
-    def __init__(self, checkpoint: toy.Checkpoint, selection: Selection, attention: str, *, is_head: bool) -> None:
-        plugin, backend, engine = selection.plugins[attention], selection.backend, selection.engine
-        if not isinstance(plugin, Attention):
-            raise Refusal(f"plugin '{attention}' must subclass runner_strategies.Attention to be checked")
-        sizes = checkpoint.sizes
-        self.attention = attention
+    def __init__(self, checkpoint: toy.Checkpoint, selection: Selection, owners: LayerOwners, *, is_head: bool) -> None:
+        backend, engine, sizes = selection.backend, selection.engine, checkpoint.sizes
         self.max_len = checkpoint.max_len
         self.min_tokens = 1
         self.weight_bytes = len(checkpoint.blocks) ** 4  # only the ratio matters: a drafter is cheap
         self.hidden_input = torch.zeros(0, sizes.width, dtype=sizes.dtype, device=backend.device) if is_head else None
-        self.layers: Sequence[CacheLayer] = []
+        self.layers_by_plugin: dict[str, Sequence[CacheLayer]] = {}
+        self.references: tuple[Attend | None, ...] = ()  # for the oracle
         self.entries: dict[str, tuple[int, int]] = {}  # each cache's heads, and the size of an entry
         self._backend = backend
         self._routing = Routing(top_k=sizes.chosen_experts)
@@ -38,8 +37,12 @@ class ToyModel:
         matrices = [weights.embedding, weights.join, weights.head]
         most_tokens = engine.max_tokens + engine.max_requests
         selected = torch.zeros(most_tokens, sizes.selected, dtype=torch.int32, device=backend.device)
-        for block in weights.blocks:
-            site = block.site
+        for index, block in enumerate(weights.blocks):
+            site, name = block.site, str(owners.of(index))
+            if not isinstance(plugin := selection.plugins[name], Attention):
+                raise Refusal(f"plugin '{name}' must subclass runner_strategies.Attention to be checked")
+            changes_maths = type(plugin).reference_attention is not Attention.reference_attention
+            self.references += (plugin.reference_attention if changes_maths else None,)
             if isinstance(site, HeadSite):
                 self.entries[site.name] = toy.KV_HEADS, site.key_size + site.value_size
             else:
@@ -50,8 +53,8 @@ class ToyModel:
                 if site.indexer:
                     self.entries[site.indexer.name] = 1, sizes.index_size
                     site = evolve(site, selection=selected)
-            layers = blamed(attention, "make_layers", plugin.make_layers, site, prepare)
-            self.layers = [*self.layers, *layers]
+            layers = blamed(name, "make_layers", plugin.make_layers, site, prepare)
+            self.layers_by_plugin[name] = [*self.layers_by_plugin.get(name, ()), *layers]
             self._attending.append(layers[0])
             matrices += block.query_key_value, block.output, block.router, block.gate_up, block.down
         self._prepared = {weight: prepare(weight) for weight in matrices}

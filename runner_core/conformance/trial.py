@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runner_core.conformance import oracle
 from runner_core.conformance.cases import Case, Request
 from runner_core.conformance.rig import Rig, Subject
 from runner_core.conformance.scheduler import SAMPLING, Job, Scheduler
@@ -20,7 +19,7 @@ BYTES_PER_CACHED_TOKEN = 128  # that a pass may take without declaring them
 
 
 class Fault(Exception):
-    """The runner went on, and something was wrong."""
+    """A wrong result that the runner did not notice itself."""
 
 
 class Trial:
@@ -50,7 +49,7 @@ class Trial:
     def _step(self) -> None:
         rig, scheduler = self._rig, self._scheduler
         schedule = scheduler.schedule()
-        rig.spoil(scheduler.released)
+        rig.poison(scheduler.released)
         scheduler.released = []
         before = {name: pages.clone() for name, pages in rig.pages.items()}
         rig.runner.execute(schedule)
@@ -92,7 +91,7 @@ class Trial:
                 raise Fault(f"{job.name} has only its newest token to compute, but was classified as prefill")
 
     def _judge_writes(self, before: dict[str, Tensor], jobs: list[Job]) -> None:
-        """Block 0 belongs to nobody. A drafter may go back over its request's past."""
+        """Only the step's blocks may change. Block 0 is reserved for padding, and a drafter may redo earlier blocks."""
         for name, pages in self._rig.pages.items():
             first = [job.computed // self._rig.block_size * (name in self._rig.target.entries) for job in jobs]
             allowed = {0}.union(*(job.blocks[start:] for job, start in zip(jobs, first, strict=True)))
@@ -102,7 +101,7 @@ class Trial:
 
     def _judge_tokens(self, job: Job) -> None:
         model, first = self._rig.checkpoint, job.request.prompt
-        expected, tolerance = oracle.logprobs(model, tuple(job.tokens[:-1]))[first - 1 :], model.sizes.tolerance
+        expected, tolerance = self._rig.logprobs(job.tokens[:-1])[first - 1 :], model.sizes.tolerance
         for position, ((ids, values), row) in enumerate(zip(job.scores, expected, strict=True), first):
             where, token = f"token {position} of {job.name}", job.tokens[position]
             if not torch.allclose(values, row[ids], rtol=0, atol=tolerance):

@@ -41,7 +41,8 @@ SMALL = Sizes(
     chosen_experts=2,
     tolerance=1e-3,
 )
-# The least that Ascend's fused operators take. Rounding would flip near ties, so all experts and tokens are chosen.
+# The smallest sizes that Ascend's fused operators take.
+# In 16 bits, rounding would change which experts and tokens are chosen, so all of them are.
 LARGE = Sizes(
     dtype=torch.bfloat16,
     block_size=128,
@@ -85,8 +86,9 @@ class Checkpoint:
     head: Weight
 
 
-def _traits(name: str, family: Family, sizes: Sizes) -> ModelTraits:
+def _traits(name: str, family: Family, sizes: Sizes, layers: int) -> ModelTraits:
     config = {"num_attention_heads": HEADS, "num_key_value_heads": KV_HEADS, "num_nextn_predict_layers": 1}
+    config["num_hidden_layers"] = layers
     if family != "gqa":
         config |= {"kv_lora_rank": sizes.latent.rank, "q_lora_rank": sizes.query_rank, "v_head_dim": sizes.latent.value}
         config |= {"qk_nope_head_dim": sizes.latent.nope, "qk_rope_head_dim": sizes.latent.rope}
@@ -152,7 +154,7 @@ def checkpoint(name: str, family: Family, sizes: Sizes, layers: int, max_len: in
         )
 
     return Checkpoint(
-        traits=_traits(name, family, sizes),
+        traits=_traits(name, family, sizes, layers),
         sizes=sizes,
         max_len=max_len,
         embedding=Weight(noise(1, VOCABULARY, sizes.width).to(sizes.dtype), use="lookup"),

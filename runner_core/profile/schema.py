@@ -32,6 +32,7 @@ class Strategies:
     context_parallel: tuple[Name, ...] | None = None
     proposer: Name | None = None
     graph_update: Name | None = None
+    features: tuple[Name, ...] | None = None
 
 
 @frozen

@@ -6,9 +6,11 @@ from runner_strategies.batch import Batch, Ints, Lengths, ModelInputs, ModelOutp
 from runner_strategies.dispatch import kernel, operation
 from runner_strategies.engine import EngineTraits, GraphMode, ModelTraits, Speculation
 from runner_strategies.errors import Refusal
+from runner_strategies.formats import StoredTensor, WeightFormat, WeightScheme
 from runner_strategies.graphs import CapturedGraph
 from runner_strategies.hooks import hookimpl
-from runner_strategies.loading import DraftModule, Loader
+from runner_strategies.loading import AUXILIARY, DraftModule, Loader, VllmAdapter
+from runner_strategies.model_proposer import ModelProposer, ModelProposerOptions
 from runner_strategies.operands import (
     Activation,
     Choice,
@@ -28,6 +30,7 @@ from runner_strategies.speculation import Drafter, Drafts, Proposer, ProposerOpt
 from runner_strategies.weights import AnyWeight, InputQuantization, Origin, PackedWeight, Prepare, Weight
 
 __all__ = [
+    "AUXILIARY",
     "Activation",
     "AnyWeight",
     "Attention",
@@ -63,6 +66,8 @@ __all__ = [
     "MetadataSlot",
     "ModelInputs",
     "ModelOutput",
+    "ModelProposer",
+    "ModelProposerOptions",
     "ModelTraits",
     "Norm",
     "Origin",
@@ -82,8 +87,12 @@ __all__ = [
     "Sequences",
     "Share",
     "Speculation",
+    "StoredTensor",
     "Verified",
+    "VllmAdapter",
     "Weight",
+    "WeightFormat",
+    "WeightScheme",
     "hookimpl",
     "kernel",
     "operation",

@@ -14,17 +14,20 @@ from runner_strategies.operands import KVCache, LatentProlog, Partial, Scoring
 class CacheWriter(Protocol):
     """The backend's operations that write a cache. A layer calls one of them once in a pass, for all its tokens."""
 
-    def write_kv(self, cache: KVCache, keys: Tensor, values: Tensor | None, slots: Tensor) -> None: ...
+    def write_kv(self, cache: KVCache, keys: Tensor, values: Tensor | None, slots: Tensor) -> None:
+        """As `Backend.write_kv`."""
 
     def latent_prolog(
         self, hidden: Tensor, positions: Tensor, prolog: LatentProlog, cache: KVCache, slots: Tensor
-    ) -> tuple[Tensor, Tensor]: ...
+    ) -> tuple[Tensor, Tensor]:
+        """As `Backend.latent_prolog`."""
 
 
 class CacheReader(Protocol):
     """The backend's operations that read a cache. Positions count from a request's start, wherever they are stored."""
 
-    def read_keys(self, cache: KVCache, blocks: Tensor, start: int, end: int) -> Tensor: ...
+    def read_keys(self, cache: KVCache, blocks: Tensor, start: int, end: int) -> Tensor:
+        """As `Backend.read_keys`."""
 
     def paged_attention(
         self,
@@ -35,7 +38,8 @@ class CacheReader(Protocol):
         *,
         selected: Tensor | None = None,
         out: Tensor | None = None,
-    ) -> Partial: ...
+    ) -> Partial:
+        """As `Backend.paged_attention`."""
 
     def select_tokens(
         self,
@@ -45,7 +49,8 @@ class CacheReader(Protocol):
         sequences: Sequences,
         out: Tensor,
         scores: Tensor | None = None,
-    ) -> None: ...
+    ) -> None:
+        """As `Backend.select_tokens`."""
 
 
 @frozen(eq=False)
@@ -53,30 +58,44 @@ class CacheAccess:
     """How layers reach one cache group. On one rank, the writer and the reader are the backend itself."""
 
     writer: CacheWriter
+    """Under prefill context parallelism, it also sends this rank's keys to the others."""
     reader: CacheReader
-    # Applied in turn before each pass: (sequences, each token's position) -> what writer and reader expect.
+    """Under decode context parallelism, it also merges the other ranks' results."""
     placements: tuple[Callable[[Sequences, Tensor], Sequences], ...] = ()
+    """Before each pass, these turn the `Sequences` into what the writer and reader expect.
+
+    They apply in order. Each takes the sequences and the position of each token.
+    """
 
 
 @define(eq=False)
 class MetadataSlot:
-    """Where the runner leaves the step's metadata for all layers of one kind."""
+    """Where the runner leaves a pass's metadata. One plugin's layers in one cache group share a slot."""
 
     value: Any = None
+    """What the plugin's `build_metadata` returned."""
 
 
 class CacheLayer(ABC):
     """A layer that owns a part of the KV cache. It gets context parallelism by going through `access`."""
 
-    slot: MetadataSlot  # set by the runner
-    access: CacheAccess  # set by the runner
+    name: str
+    """Its name in the scheduler's cache groups."""
+    slot: MetadataSlot
+    """Holds the metadata of the present pass. The runner sets it before `bind`."""
+    access: CacheAccess
+    """The operations on its cache. The runner sets it before `bind`."""
 
     def __init__(self, name: str) -> None:
-        self.name = name  # as the scheduler's cache groups know it
+        self.name = name
 
     @abstractmethod
     def bind(self, pages: Tensor) -> None:
-        """Takes its cache, [blocks, heads, block size, entry]. A later call replaces it."""
+        """Takes its cache, and drops any earlier one.
+
+        Keys and values come as [blocks, heads, block size, entry]. A recurrent state comes as int8
+        [blocks, 1, 1, bytes]. Another layer may have used a page before, so an unwritten one may hold anything.
+        """
 
     def receive(self, blocks: Tensor) -> None:  # noqa: B027
-        """A connector has filled these blocks, for a request that this node has just been given."""
+        """On a decode server: a connector has filled these blocks for a request that has just arrived."""

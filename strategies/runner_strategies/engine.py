@@ -9,39 +9,71 @@ from attrs import field, frozen
 from runner_strategies.ranks import Layout
 
 GraphMode = Literal["none", "full_decode_only", "piecewise", "full"]
+"""Which batches replay from graphs, as `mode` under `[graph]` in a profile."""
 
 
 @frozen(kw_only=True)
 class ModelTraits:
+    """A target or draft model, as its configuration describes it."""
+
     name: str
+    """Its folder or Hugging Face name."""
     architecture: str
+    """The first of its `architectures`, such as `LlamaForCausalLM`."""
     dtype: torch.dtype
+    """The type of its activations."""
     vocab_size: int
+    """The number of token ids."""
     hidden_size: int
-    config: Mapping[str, Any] = field(factory=dict, repr=False)  # the checkpoint's config.json
+    """The width of its hidden states."""
+    config: Mapping[str, Any] = field(factory=dict, repr=False)
+    """The checkpoint's `config.json`."""
+    quant_method: str | None = None
+    """The name of its weight format, or None for unquantised weights."""
 
 
 @frozen(kw_only=True)
 class Speculation:
-    method: str  # the proposer plugin's name
-    tokens: int  # the most drafts a request gets in one step
+    """How the engine was asked to speculate."""
+
+    method: str
+    """The proposer plugin's name."""
+    tokens: int
+    """The most drafts that a request gets in one step."""
     model: ModelTraits | None = None
-    settings: Mapping[str, Any] = field(factory=dict)  # other fields of vLLM's speculative config
-    greedy_drafts: bool = False  # the likeliest tokens, even for a request that samples
+    """The draft model, if there is one."""
+    settings: Mapping[str, Any] = field(factory=dict)
+    """The fields of vLLM's speculative config."""
+    greedy_drafts: bool = False
+    """Whether drafts are the likeliest tokens, even for a request that samples."""
 
 
 @frozen(kw_only=True)
 class EngineTraits:
+    """The engine's settings that matter to plugins."""
+
     model: ModelTraits
-    max_requests: int  # in one step
-    max_tokens: int  # in one step
+    """The target model."""
+    max_requests: int
+    """The most requests in one step: `--max-num-seqs`."""
+    max_tokens: int
+    """The most tokens in one step: `--max-num-batched-tokens`."""
     max_model_len: int
+    """The most tokens in one request."""
     block_size: int
+    """The tokens in one block of the KV cache."""
     speculation: Speculation | None = None
+    """None without speculative decoding."""
     layout: Layout = field(factory=Layout)
+    """The number of ranks along each axis."""
     prefix_caching: bool = False
-    decode_only: bool = False  # prompts arrive computed, and a preempted request is handed back
+    """Whether a request may start from blocks that another has filled."""
+    decode_only: bool = False
+    """Whether this is a decode server: prompts arrive computed, and a preempted request is handed back."""
+    features: tuple[str, ...] = ()
+    """What the model and the flags ask for that only a plugin can provide. See `Plugin.supports`."""
 
     @property
     def max_drafts(self) -> int:
+        """The most drafts that a request gets in one step; 0 without speculation."""
         return self.speculation.tokens if self.speculation else 0

@@ -5,6 +5,8 @@ Hooks fire on the worker's own thread, on every rank that holds the model in que
 the same batch must answer alike, so an answer must not depend on time or chance.
 """
 
+from collections.abc import Collection
+
 import pluggy
 
 from runner_strategies.attention import CacheAccess
@@ -15,6 +17,7 @@ from runner_strategies.speculation import Drafts, Verified
 
 PROJECT = "runner_core"
 hookimpl = pluggy.HookimplMarker(PROJECT)
+"""Marks a plugin's method as its implementation of the hook with the same name."""
 hookspec = pluggy.HookspecMarker(PROJECT)
 
 
@@ -34,18 +37,18 @@ class Decisions:
         """This rank's part of a classified batch, or None to keep all of it.
 
         Fires before each pass of the target or a drafter. Plugins apply in the profile's order, each to the part
-        that the one before it kept. A part keeps decoding requests first, carries its rows of `batch.hidden`,
-        and may be empty. The runner pads the parts of all ranks to one shape.
+        that the one before it kept. A part must have its decoding requests first and its own rows of `batch.hidden`.
+        It may be empty. The runner pads the parts of all ranks to one shape.
         """
 
     @hookspec(firstresult=True)
     def build_metadata(self, batch: Batch, sequences: Sequences, captured: bool) -> object:
         """What this plugin's layers in one cache group need for a pass; they find it in their slot.
 
-        Fires on the plugin that owns the layers, also once before each capture. When `captured`, the
-        layers will be replayed: `sequences` is padded, and the result must be tensors and `Lengths`
-        in attrs records or tuples, with any other value equal to what it was at capture. The batch may be
-        empty, and unless it is `exact`, its `positions_bound` may overshoot.
+        Fires on each plugin that owns layers, once for each of its cache groups. It also fires before each capture,
+        with an empty batch. If `captured` is true, the layers will be replayed from a graph and `sequences` is padded.
+        The result must then consist of tensors and `Lengths` in attrs records or tuples. Any other value in it must
+        stay what it was at capture. `batch.positions_bound` may be too high unless `batch.exact` is true.
         """
 
     @hookspec
@@ -76,12 +79,20 @@ class StartUp:
         """
 
     @hookspec
+    def claim_layers(self, model: ModelTraits) -> Collection[int] | None:
+        """The indices of the decoder layers that this plugin takes, if it takes only some.
+
+        Fires on each plugin in `strategies.attention`, before `serves_attention`. The first claim on a layer wins.
+        The layers that nobody claims go to the first plugin that serves the model.
+        """
+
+    @hookspec
     def split_cache(self, access: CacheAccess, interleave: int | None) -> CacheAccess | None:
         """How layers reach a cache group when ranks share its tokens or its storage, or None to leave `access`.
 
-        Fires for each group whenever a model is given its cache. Plugins apply in the profile's order. With an
-        `interleave`, the scheduler expects decode-context ranks to store that many positions each in turn;
-        without one, every rank stores all.
+        Fires for each group whenever a model is given its cache. Plugins apply in the profile's order. If `interleave`
+        is a number, the decode-context ranks take turns to store that many positions. If it is None, every rank
+        stores every position.
         """
 
 
@@ -98,7 +109,7 @@ class Lifecycle:
 
     @hookspec
     def request_rewound(self, request_id: str, row: int, position: int) -> None:
-        """The scheduler disowned the request's cache from `position` on; it will be computed again."""
+        """The request's cache is invalid from `position` on, as after a failed transfer. It will be computed again."""
 
     @hookspec
     def request_preempted(self, request_id: str, row: int) -> None:

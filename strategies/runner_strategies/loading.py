@@ -1,30 +1,55 @@
-"""What the worker offers a plugin's `vllm_adapter` while a model loads."""
+"""A plugin's `vllm_adapter`, and what the worker offers it while a model loads."""
 
-from collections.abc import Callable
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 from attrs import frozen
 from torch import Tensor, nn
 
+from runner_strategies.attention import CacheLayer
 from runner_strategies.operands import Norm, Rotary
 from runner_strategies.weights import AnyWeight, Weight
 
-# A pipeline passes intermediate tensors whose names begin with this on to its last stage, for a draft head.
 AUXILIARY = "aux_hidden_states"
+"""A pipeline passes intermediate tensors whose names begin with this on to its last stage, for a draft head."""
 
 
 class Loader(Protocol):
     """Reads operands out of vLLM's layers."""
 
-    def take_weight(self, layer: nn.Module) -> Weight:
-        """A linear layer's weight. The layer gives it up, so it is freed unless the caller keeps it."""
+    def take_weight(self, layer: nn.Module, name: str = "weight") -> Weight:
+        """The weight of a linear layer or embedding, in any format. For experts, `name` is `w13_weight` or `w2_weight`.
+
+        The layer gives its tensors up, so they are freed unless the caller keeps them. The weight's `origin` says
+        which they were.
+        """
 
     def prepare(self, weight: Weight, *, always_pack: bool = False) -> AnyWeight:
         """The weight packed or not, as the profile's packing policy says."""
 
-    def norm(self, layer: nn.Module) -> Norm: ...
+    def shared_weight(self, layer: nn.Module) -> AnyWeight | None:
+        """`take_weight` and then `prepare`, done once for all callers and for layers with tied weights.
 
-    def rotary(self, layer: nn.Module) -> Rotary: ...
+        It is None if a plugin has taken the weight for itself.
+        """
+
+    def is_norm(self, layer: nn.Module) -> bool:
+        """Whether `Backend.normalize` with `norm(layer)` does all that the layer does."""
+
+    def norm(self, layer: nn.Module) -> Norm:
+        """The operands of an RMS norm or a layer norm."""
+
+    def is_rotary(self, layer: nn.Module) -> bool:
+        """Whether `Backend.rotate` with `rotary(layer)` does all that the layer does."""
+
+    def rotary(self, layer: nn.Module) -> Rotary:
+        """The table of a rotary position embedding."""
+
+    def convert(self, layer: nn.Module) -> nn.Module:
+        """What the first plugin to take the layer makes of it, or else the layer with its children converted."""
+
+    def convert_children(self, layer: nn.Module) -> None:
+        """Replaces each of the layer's children by its `convert`."""
 
 
 @frozen(eq=False)
@@ -32,5 +57,35 @@ class DraftModule:
     """What a proposer's adapter loaded."""
 
     module: nn.Module
-    # For a head: what it continues from, given the target's last and auxiliary hidden states.
+    """vLLM's draft model."""
     features: Callable[[Tensor, list[Tensor]], Tensor] | None = None
+    """For a head: makes its hidden input from the target's last hidden states and its auxiliary ones."""
+
+
+class VllmAdapter(Protocol):
+    """The functions that a plugin's `vllm_adapter` module may define, in the order of their calls.
+
+    All are optional. They are called with keywords, and should accept others. `config` is the `VllmConfig`.
+    """
+
+    def register(self, config: Any, backend: Any) -> None:
+        """Registers things with vLLM before the model is built. A backend may have this too. It may be called again."""
+
+    def prepare_target(self, plugin: Any, target: nn.Module, config: Any) -> None:
+        """For a proposer: adjusts the loaded target, on every pipeline stage."""
+
+    def load_draft(self, plugin: Any, target: nn.Module, config: Any, load: Callable[..., nn.Module]) -> DraftModule:
+        """For a proposer: loads the draft model on the last stage, with `load(config, model_config, prefix="")`."""
+
+    def attach(self, plugin: Any, model: nn.Module, loader: Loader, config: Any) -> Sequence[CacheLayer]:
+        """For an attention plugin: puts its layers into the model, and returns them.
+
+        If several plugins share the model, `model` is a list of only this plugin's decoder layers.
+        """
+
+    def convert_layer(self, plugin: Any, name: str, layer: nn.Module, loader: Loader, config: Any) -> nn.Module | None:
+        """The module to run in place of a loaded one, or None to leave it to the next plugin.
+
+        It is called for each module of the target and the draft model, from the outside in. Plugins are asked in the
+        profile's order. The children of a module that a plugin takes are not visited, unless it asks the loader to.
+        """

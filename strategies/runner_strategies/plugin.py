@@ -6,24 +6,35 @@ from runner_strategies.backend import Backend
 from runner_strategies.component import Component
 from runner_strategies.engine import EngineTraits
 from runner_strategies.ranks import ContextAxis, Ranks
+from runner_strategies.weights import Prepare
 
 
 class Plugin(Component):
-    """Hook implementations for one behaviour. The constructor raises `Refusal` for what it cannot do."""
+    """The hook implementations for one behaviour. The constructor raises `Refusal` for what it cannot do."""
 
-    host_params: ClassVar[bool] = False  # graph updates only: capture launches with host-side lengths
-    axis: ClassVar[ContextAxis | None] = None  # context parallelism only: the flag that it serves
-    ranks = Ranks()  # set by the runner once the process groups exist, before the model loads
+    host_params: ClassVar[bool] = False
+    """For a graph update: whether launches are captured with lengths from the host."""
+    axis: ClassVar[ContextAxis | None] = None
+    """For context parallelism: which of vLLM's two flags it serves."""
+    engine: EngineTraits
+    """The model, the limits of a step, and the parallel layout."""
+    backend: Backend
+    """The device and its operations."""
+    ranks: Ranks = Ranks()
+    """This process's groups. The runner sets them after the constructor and before the model loads."""
 
     def __init__(self, options: Any, engine: EngineTraits, backend: Backend) -> None:
         super().__init__(options)
         self.engine = engine
         self.backend = backend
 
+    def load_weights(self, prepare: Prepare) -> None:
+        """Loads weights of its own, once the model's are in memory. Those that go through `prepare` are in the plan."""
+
     def scratch_bytes(self) -> int:
-        """Memory it will take beyond the model's pass over a full batch; the KV cache gets what is left."""
+        """The memory it will take beyond the model's pass over a full batch. The KV cache gets what is left."""
         return 0
 
     def stats(self) -> dict[str, int]:
-        """Figures for `runner_stats`."""
+        """Figures for `runner_stats` and `/metrics`, by name."""
         return {}

@@ -1,11 +1,12 @@
 """A model's attention, described without vLLM, and the plugins that put layers there."""
 
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from attrs import frozen
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 
 from runner_strategies.attention import CacheLayer
 from runner_strategies.operands import Norm, Rotary, Scoring
@@ -15,12 +16,20 @@ from runner_strategies.weights import Prepare, Weight
 
 @frozen(eq=False)
 class HeadSite:
-    """Keys and values for each head. Its layer gets `attend(query, keys, values, out)`, all [T, heads, size]."""
+    """A layer that caches keys and values for each head, as in multi-head and grouped-query attention.
 
-    name: str  # of its cache, whose entry is a key and then a value
+    The model calls `attend(query, keys, values, out)` on the layer made for it. All four are [T, heads, size].
+    Queries and keys are already rotated, and there may be fewer KV heads than query heads.
+    """
+
+    name: str
+    """The name of its cache, in which each entry is a key and then a value."""
     key_size: int
+    """The size of one head's query and key."""
     value_size: int
+    """The size of one head's value."""
     scoring: Scoring
+    """Its scale, window and soft cap."""
 
 
 @frozen(init=False)
@@ -51,38 +60,79 @@ class LatentSizes:
 
 @frozen(eq=False, kw_only=True)
 class IndexerSite:
-    name: str  # of its cache, whose entry is one key
+    """The indexer of a sparse layer, which scores all cached tokens and selects those to attend to."""
+
+    name: str
+    """The name of its cache, in which each entry is one key."""
     query: Weight
-    key_and_gains: Weight  # one key for all heads, then a gain for each
+    """From the low-rank query to the index heads' queries."""
+    key_and_gains: Weight
+    """From the hidden state to one key for all heads, and then a gain for each head."""
     key_norm: Norm
+    """The norm of that key."""
     rotary: Rotary
+    """The rope of its queries and keys."""
 
 
 @frozen(eq=False, kw_only=True)
 class LatentSite:
-    """DeepSeek's attention. Its layer gets `attend(hidden, positions, out)`, and fills [T, heads, value size]."""
+    """A layer of DeepSeek's latent attention, with all its weights but the output projection.
 
-    name: str  # of its cache, whose entry is the latent and then the rope key
-    rope_name: str | None = None  # of a second cache that takes the rope key, if the backend wants it apart
+    The model calls `attend(hidden, positions, out)` on the layer made for it. `out` is [T, heads, value size].
+    """
+
+    name: str
+    """The name of its cache, in which each entry is the latent and then the rope key."""
+    rope_name: str | None = None
+    """The name of a second cache for the rope key, if the backend keeps that apart."""
     sizes: LatentSizes
+    """Its sizes on this rank."""
     dtype: torch.dtype
+    """The type of its activations."""
     scale: float
-    down: Weight  # to [query rank +] latent rank + rope size
+    """The factor of its attention scores."""
+    down: Weight
+    """From the hidden state to the low-rank query if there is one, the latent, and the rope key."""
     query_norm: Norm | None
+    """The norm of the low-rank query, or None in a model without one."""
     query_up: Weight
+    """To each head's query: `q_b_proj`, or `q_proj`."""
     latent_norm: Norm
-    latent_up: Weight  # to each head's plain key and value
+    """The norm of the latent."""
+    latent_up: Weight
+    """From the latent to each head's nope key and value: `kv_b_proj`."""
     rotary: Rotary
-    indexer: IndexerSite | None = None  # in a sparse model, unless the layer shares the index of one before it
-    selection: Tensor | None = None  # [most tokens, k] int32, one buffer for all of a sparse model's layers
+    """The rope of its queries and keys."""
+    indexer: IndexerSite | None = None
+    """Set in a sparse model, unless the layer reuses the selection of an earlier one."""
+    selection: Tensor | None = None
+    """In a sparse model, an int32 buffer of [most tokens, k] for the selected positions. All layers share it."""
 
 
 class Attention(Plugin):
-    """Implements `serves_attention` and `build_metadata`. Its `vllm_adapter` finds the sites in vLLM's model."""
+    """A plugin that owns some or all of a model's attention layers, or other layers with a cache.
+
+    It implements `build_metadata`, and `serves_attention` or `claim_layers`. Its `vllm_adapter` finds the layers in
+    vLLM's model and describes each as a site.
+    """
 
     role = "attention"
-    prefills_alike_in_graphs: ClassVar[bool] = False  # a captured prefill is no more work than an eager one
+    prefills_alike_in_graphs: ClassVar[bool] = False
+    """Whether a captured prefill is no more work than an eager one. If so, graphs may take prefill by default."""
 
-    def make_layers(self, site: HeadSite | LatentSite, prepare: Prepare) -> Sequence[CacheLayer]:
-        """A layer for each of the site's caches. The first is the one that attends, and is bound last."""
+    def make_layers(self, site: Any, prepare: Prepare) -> Sequence[CacheLayer]:
+        """A layer for each of the site's caches. The first is the one that attends, and is bound last.
+
+        Our adapters give a `HeadSite` or a `LatentSite`. An adapter of your own may give any record.
+        """
         raise NotImplementedError
+
+    def reference_attention(self, query: Tensor, keys: Tensor, values: Tensor, scale: float, visible: Tensor) -> Tensor:
+        """What one layer should give for one whole text, in plain torch. The conformance kit compares with this.
+
+        Override it if the plugin changes the maths. Tensors are float32 [T, heads, size]. `visible` is boolean [T, T],
+        and says which keys each query sees in the unchanged model.
+        """
+        query, keys, values = (x.transpose(0, 1) for x in (query, keys, values))
+        out = scaled_dot_product_attention(query, keys, values, visible, scale=scale, enable_gqa=True)
+        return out.transpose(0, 1)

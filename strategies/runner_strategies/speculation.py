@@ -10,11 +10,9 @@ from runner_strategies.batch import Batch, Ints, ModelOutput
 from runner_strategies.engine import Speculation
 from runner_strategies.plugin import Plugin
 
-MAX_DRAFTS = 8
 
-
-class _Table(Protocol):
-    """Is indexed like a tensor of [rows, positions]."""
+class _TokenTable(Protocol):
+    """It is indexed like a tensor of [rows, positions]."""
 
     def __getitem__(self, index: Any) -> Tensor: ...
 
@@ -23,24 +21,32 @@ class _Table(Protocol):
 
 @frozen(eq=False, kw_only=True)
 class Verified:
-    """A step after sampling. S counts the requests that sampled a token; only they get drafts."""
+    """A step after its tokens were sampled and its drafts were verified. The runner makes it for `propose`.
 
-    batch: Batch  # what the target computed
-    features: Tensor  # [T, any] the target's hidden states for it
-    following: Batch  # [S] one token each: the newest, which the target has not seen yet
-    last_kept: Tensor  # [S] index into T of the token that the newest one followed
-    _rows: Tensor  # [S] on the device
-    _tokens: _Table  # every token so far; drafts go after the newest
+    T counts the step's tokens. S counts the requests that sampled a token, which are those that get drafts.
+    A request in the middle of its prompt is in `batch`, but is not one of the S.
+    """
+
+    batch: Batch
+    """What the target computed in this step, with the drafts that it has just rejected."""
+    features: Tensor
+    """[T, any] The target's hidden states for `batch`."""
+    following: Batch
+    """The S requests, with one token each: the one just sampled, which the target has not read yet."""
+    last_kept: Tensor
+    """[S] For each request, the index into T of the token from whose hidden state the newest was sampled."""
+    _rows: Tensor  # [S] `following.rows` on the device
+    _tokens: _TokenTable  # every token so far; drafts go after the newest
     _choose: Callable[[Tensor, Tensor], Tensor]  # logits, positions -> tokens
 
     def histories(self) -> list[Ints]:
-        """All tokens of each of the S requests. Waits for the device."""
+        """All tokens of each of the S requests, from the prompt to the newest. This waits for the device."""
         newest = self.following.anchors[self._rows].tolist()
         rows = self.following.rows.tolist()
         return [self._tokens[row, : end + 1].cpu().numpy() for row, end in zip(rows, newest, strict=True)]
 
     def draft(self, logits: Tensor, index: int) -> Tensor:
-        """Picks each request's draft number `index` from [S, vocabulary], and leaves it for a drafter to read.
+        """Picks each request's draft number `index` from float32 [S, vocabulary], and stores it for the next pass.
 
         Unless drafts are greedy, it draws with the noise that the target will use there, so that the two agree more.
         """
@@ -52,39 +58,60 @@ class Verified:
 
 @frozen(eq=False)
 class Drafts:
-    tokens: Tensor  # [S, at most `count`]; any valid id where a request has fewer
-    lengths: Ints | None = None  # [S] when requests differ
+    """A proposer's answer, with a row for each request of `Verified.following`."""
+
+    tokens: Tensor
+    """[S, at most `count`] Token ids on the device. A request with fewer drafts is padded with any valid id."""
+    lengths: Ints | None = None
+    """[S] How many drafts each request has, on the host. None means that all rows are full."""
 
 
 class Drafter(Protocol):
-    """A second model, run through the target's own path: split, metadata and graphs."""
+    """A second model, which runs the same way as the target: split between ranks, with metadata and graphs."""
 
     @property
-    def max_len(self) -> int: ...
+    def max_len(self) -> int:
+        """The longest text for which it can draft."""
 
-    def run(self, batch: Batch) -> ModelOutput: ...
+    def run(self, batch: Batch) -> ModelOutput:
+        """One forward pass, which also fills the drafter's KV cache."""
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """Over the target's vocabulary."""
+        """Float32 logits over the target's vocabulary."""
 
 
 @frozen
 class ProposerOptions:
-    tokens: int = field(default=0, validator=[validators.ge(0), validators.le(MAX_DRAFTS)])  # 0: not set here
-    adaptive: bool = True  # draft fewer tokens, or none, when more would not pay
+    """The options that every proposer has. Subclass it to add more."""
+
+    tokens: int = field(default=0, validator=validators.ge(0))
+    """The most drafts in a step, up to the proposer's `max_drafts`. 0 leaves it to `--speculative-config`."""
+    adaptive: bool = True
+    """Whether the runner asks for fewer drafts, or none, when more would not pay."""
 
 
 class Proposer(Plugin):
-    """Implements `propose`. One whose `vllm_adapter` loads a draft model finds it in `drafter`."""
+    """A plugin that implements `propose`. Its attributes tell the runner and vLLM's scheduler what it needs."""
 
     role = "proposer"
     Options: ClassVar[type[Any]] = ProposerOptions
-    # What its adapter loads: a head that continues the target's hidden states, or a model that reads only tokens.
+    max_drafts: ClassVar[int] = 8
+    """The most drafts that it can give a request in one step."""
+    vllm_method: ClassVar[str | None] = None
+    """The speculative method of vLLM's whose checkpoints it drafts with, such as `eagle` or `draft_model`.
+
+    vLLM then configures the draft model and reserves cache slots as it does for that method.
+    """
     drafter_kind: ClassVar[Literal["head", "model"] | None] = None
-    learns: ClassVar[bool] = False  # whether a request's drafts may depend on other requests
-    extra_tokens: ClassVar[int] = 0  # by which the drafter's queries are longer than the target's
+    """What its adapter loads: a head that continues the target's hidden states, or a model that reads only tokens."""
+    learns: ClassVar[bool] = False
+    """Whether a request's drafts may depend on other requests."""
+    extra_tokens: ClassVar[int] = 0
+    """By how many tokens the drafter's queries are longer than the target's."""
     drafter: Drafter | None = None
-    rests = False  # whether the drafter does nothing in a step without drafts
+    """The draft model that its adapter loaded. The runner sets it."""
+    rests: bool = False
+    """An older way to say that `draft_passes(0)` is 0."""
 
     @classmethod
     def vllm_settings(cls, options: Any) -> dict[str, Any]:
@@ -93,10 +120,18 @@ class Proposer(Plugin):
 
     @classmethod
     def with_defaults(cls, settings: dict[str, Any]) -> dict[str, Any]:
-        """Fills in what neither the profile nor the caller set."""
+        """Fills in the fields of the speculative config that neither the profile nor the caller set."""
         return {"num_speculative_tokens": 3, **settings}
+
+    def draft_passes(self, count: int) -> int:
+        """How many passes of the drafter `count` drafts take. The runner weighs that when it chooses the count.
+
+        By default each draft takes a pass, and a step without drafts takes one to keep the drafter's cache whole.
+        """
+        return count or int(not self.rests)
 
     @property
     def speculation(self) -> Speculation:
+        """The engine's speculative settings."""
         assert self.engine.speculation is not None
         return self.engine.speculation

@@ -1,7 +1,9 @@
-"""Proposers that draft with a model. They share one loop, and each holds only its difference."""
+"""Speculative proposers. Those with a draft model share `ModelProposer`'s loop, and each holds only its difference."""
 
 from runner_plugins.proposers.draft_model import DraftModel
-from runner_plugins.proposers.loop import ModelProposer
-from runner_plugins.proposers.proposers import MTP, Eagle, Eagle3
+from runner_plugins.proposers.eagle import Eagle
+from runner_plugins.proposers.eagle3 import Eagle3
+from runner_plugins.proposers.mtp import MTP
+from runner_strategies import ModelProposer
 
 __all__ = ["MTP", "DraftModel", "Eagle", "Eagle3", "ModelProposer"]

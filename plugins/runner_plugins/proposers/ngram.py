@@ -10,19 +10,19 @@ LONGEST_MATCH = 64
 
 @frozen
 class NgramOptions(ProposerOptions):
-    # The ending that is looked up is this many tokens long; 0: not set here.
+    # The shortest and longest suffix to look up. 0 leaves them to --speculative-config.
     min_match: int = field(default=0, validator=[validators.ge(0), validators.le(LONGEST_MATCH)])
     max_match: int = field(default=0, validator=[validators.ge(0), validators.le(LONGEST_MATCH)])
 
 
 def continuation(history: Ints, shortest: int, longest: int, count: int) -> Ints:
-    """What followed the longest ending of `history` where it last appeared. A loop is carried on."""
+    """The tokens after the last earlier occurrence of the longest suffix. They are repeated if they are too few."""
     text, width = history.tobytes(), history.itemsize
     found = -1
     for length in range(shortest, min(longest, len(history) - 1) + 1):
-        ending, limit = text[-length * width :], len(text) - width
-        while (start := text.rfind(ending, 0, limit)) > 0 and start % width:  # a match across two tokens' bytes
-            limit = start + len(ending) - 1
+        suffix, limit = text[-length * width :], len(text) - width
+        while (start := text.rfind(suffix, 0, limit)) > 0 and start % width:  # a match across two tokens' bytes
+            limit = start + len(suffix) - 1
         if start < 0:
             break
         found = start // width + length

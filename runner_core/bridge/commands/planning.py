@@ -31,7 +31,9 @@ from runner_core.memory import Needs, measure_needs
 from runner_core.profile.schema import Name
 from runner_core.runner import Runner
 from runner_core.selection import Selection
-from runner_strategies import Layout, Refusal
+from runner_strategies import Backend, Layout, Refusal
+
+SAMPLER_OPERATIONS = Backend.peaks, Backend.truncate, Backend.pick  # steps need them, but the model's passes do not
 
 
 @define
@@ -42,6 +44,7 @@ class Plan:
     kv_bytes: int = 0
     kv_tokens: int = 0
     loading_excess: int = 0
+    portable_operations: dict[str, str] = field(factory=dict)  # each with the reason why no kernel runs it
 
     @contextmanager
     def noting_refusal(self) -> Iterator[None]:
@@ -79,6 +82,17 @@ def _rank_share(model: torch.nn.Module, layout: Layout) -> float:
     return sum(t.nbytes / count for t, count in sizes.items()) / sum(t.nbytes for t in sizes) / layout.pipeline
 
 
+def _portable_operations(backend: Backend, dry_run: Backend) -> dict[str, str]:
+    """If a stand-in ran the passes, all that is known of the real backend is whether it has any kernel for each."""
+    found = {}
+    for operation in {*dry_run.portable_operations, *SAMPLER_OPERATIONS}:
+        if not backend.has_kernel(operation):
+            found[operation.__name__] = "the backend has no kernel for it"
+        elif backend is dry_run and operation in backend.portable_operations:
+            found[operation.__name__] = "the backend's kernel does not take some of this model's operands"
+    return dict(sorted(found.items()))
+
+
 def _plan_memory(config: VllmConfig, selection: Selection, result: Plan) -> None:
     """Measures the whole model on one rank, and divides weights and cache among the real ones."""
     layout, shares, backend = selection.engine.layout, [], selection.backend
@@ -108,6 +122,7 @@ def _plan_memory(config: VllmConfig, selection: Selection, result: Plan) -> None
         _ROPE_DICT.clear()  # or a later model in this process would get a table without memory
         cleanup_dist_env_and_memory()
     result.needs = needs
+    result.portable_operations = _portable_operations(backend, dry_run=selection.backend)
     model = config.model_config
     head_shares = 1 if model.use_mla else min(layout.tensor, model.get_total_num_kv_heads())
     kv_share = 1 / (head_shares * layout.decode_context * layout.pipeline)

@@ -5,6 +5,8 @@ from copy import copy
 
 from vllm.config import ModelConfig, ParallelConfig, VllmConfig
 
+from runner_core.bridge.config.features import Feature, Features
+from runner_core.bridge.config.model_limits import format_plugin
 from runner_strategies import Layout
 
 LOCAL_REPLICAS = "runner_local_replicas"  # in additional_config, since vLLM hides it from a dense model's workers
@@ -27,33 +29,33 @@ def config_for_layers(config: VllmConfig, shared_experts: str | None) -> VllmCon
     parallel = config.parallel_config = copy(config.parallel_config)
     parallel.dcp_q_replicate = False  # some models' default; the dcp plugin gathers queries instead
     if shared_experts is not None and parallel.tensor_parallel_size > 1:
-        # They keep shared experts whole when tensor ranks split the tokens, for which vLLM has no flag.
+        # A model keeps its shared experts whole if this property is true, and vLLM has no flag for it.
         choice = {"use_sequence_parallel_moe": shared_experts == "data_parallel"}
         parallel.__class__ = type(ParallelConfig.__name__, (ParallelConfig,), choice)
     return config
 
 
-def unsupported_parallelism(config: VllmConfig) -> dict[str, object]:
+def parallel_features(config: VllmConfig) -> Features:
     parallel, spec = config.parallel_config, config.speculative_config
-    return {
-        "expert load balancing (--enable-eplb)": parallel.enable_eplb,
-        "micro-batching (--enable-dbo)": parallel.use_ubatching,
-        "--enable-fault-tolerance": parallel.enable_fault_tolerance,
-        f"--all2all-backend {parallel.all2all_backend}": parallel.all2all_backend != "allgather_reducescatter",
-        "--distributed-executor-backend external_launcher": parallel.distributed_executor_backend
-        == "external_launcher",
-        "a drafter on fewer tensor-parallel ranks than its target": spec
-        and spec.draft_tensor_parallel_size not in (None, parallel.tensor_parallel_size),
-    }
+    yield Feature("eplb", "expert load balancing (--enable-eplb)", parallel.enable_eplb)
+    yield Feature("micro_batching", "micro-batching (--enable-dbo)", parallel.use_ubatching)
+    yield Feature("fault_tolerance", "--enable-fault-tolerance", parallel.enable_fault_tolerance)
+    all2all = parallel.all2all_backend
+    yield Feature(f"all2all_backend={all2all}", f"--all2all-backend {all2all}", all2all != "allgather_reducescatter")
+    is_external = parallel.distributed_executor_backend == "external_launcher"
+    yield Feature("external_launcher", "--distributed-executor-backend external_launcher", is_external)
+    on_fewer = spec and spec.draft_tensor_parallel_size not in (None, parallel.tensor_parallel_size)
+    yield Feature("draft_tensor_parallel_size", "a drafter on fewer tensor-parallel ranks than its target", on_fewer)
 
 
 def _misfits(model: ModelConfig, parallel: ParallelConfig, layout: Layout) -> Iterator[str]:
     config, tensor, flag = model.hf_text_config, layout.tensor, "--tensor-parallel-size"
-    block = max((getattr(config, "quantization_config", None) or {}).get("weight_block_size") or [1])
+    reader = format_plugin(model)
+    block = reader.block_size(getattr(config, "quantization_config", None) or {}) if reader else 1
 
     def indivisible(what: str, ranks: int, flags: str, unit: int = 1) -> Iterator[str]:
         if ranks > 1 and isinstance(size := getattr(config, what, None), int) and size % (ranks * unit):
-            whole = f" into whole 8-bit blocks of {unit}" if unit > 1 else ""
+            whole = f" into whole quantisation blocks of {unit}" if unit > 1 else ""
             yield f"{ranks} ranks ({flags}) do not divide its {what} of {size}{whole}"
 
     yield from indivisible("num_attention_heads", tensor, flag)
@@ -71,7 +73,7 @@ def _misfits(model: ModelConfig, parallel: ParallelConfig, layout: Layout) -> It
 
 
 def impossible_sizes(config: VllmConfig) -> Iterator[str]:
-    """vLLM would meet most of these in an assertion, while a worker loads its weights."""
+    """Layouts that do not divide the model. vLLM would fail on most of them with a bare assertion while loading."""
     layout, spec, target = layout_of(config), config.speculative_config, config.model_config
     if layout.pipeline > (layers := target.get_total_num_hidden_layers()):
         yield f"--pipeline-parallel-size {layout.pipeline} is more than the {layers} layers of {target.model}"

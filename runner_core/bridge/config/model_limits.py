@@ -1,53 +1,60 @@
-"""Kinds of model and checkpoint that are refused at start-up."""
+"""Kinds of model and checkpoint that the core cannot run without a plugin."""
 
 from pathlib import Path
 from typing import Any
 
 from vllm.config import ModelConfig
 
+from runner_core import registry
+from runner_core.bridge.config.features import Feature, Features
 from runner_core.bridge.model.config_keys import rope_settings
-
-FORMATS = (None, "fp8", "compressed-tensors")
-
-
-def unsupported_model(model: ModelConfig) -> dict[str, object]:
-    """The name of each kind, and whether this model is of it."""
-    return {
-        f"the encoder-decoder model {model.architecture}": model.is_encoder_decoder,
-        f"the multimodal model {model.architecture}": model.is_multimodal_model or model.uses_mrope,
-        f"pooling with {model.architecture}": model.runner_type == "pooling",
-        f"the Mamba-style model {model.architecture}": model.is_hybrid or model.is_attention_free,
-        f"the diffusion model {model.architecture}": model.is_diffusion,
-        f"DeepSeek V4 ({model.architecture})": model.architecture.startswith("DeepseekV4"),
-        **unsupported_format(model),
-        **_unsupported_attention(model.hf_text_config, model.max_model_len),
-        **_length_dependent_rope(model.hf_text_config, model.max_model_len),
-    }
+from runner_core.profile.structure import canonical
 
 
-def unsupported_format(model: ModelConfig) -> dict[str, object]:
-    """These hold for a drafter too."""
-    return {
-        f"{model.quantization} quantisation": model.quantization not in FORMATS,
-        "quantising while loading (--quantization-config)": model.quantization_config and model.quantization in FORMATS,
-        "ModelSlim checkpoints": any(Path(model.model).glob("quant_model_description*.json")),
-    }
+def model_features(model: ModelConfig) -> Features:
+    name = model.architecture
+    yield Feature("encoder_decoder", f"the encoder-decoder model {name}", model.is_encoder_decoder)
+    yield Feature("multimodal", f"the multimodal model {name}", model.is_multimodal_model or model.uses_mrope)
+    yield Feature("pooling", f"pooling with {name}", model.runner_type == "pooling")
+    yield Feature("recurrent_layers", f"the Mamba-style model {name}", model.is_hybrid or model.is_attention_free)
+    yield Feature("diffusion", f"the diffusion model {name}", model.is_diffusion)
+    yield Feature("deepseek_v4", f"DeepSeek V4 ({name})", name.startswith("DeepseekV4"))
+    yield from format_features(model)
+    yield from _attention_features(model.hf_text_config, model.max_model_len)
+    yield from _length_dependent_rope(model.hf_text_config, model.max_model_len)
 
 
-def _unsupported_attention(config: Any, length: int) -> dict[str, object]:
+def format_plugin(model: ModelConfig) -> Any:
+    """The class of the plugin that reads the model's weights, or None if they need none or none is installed."""
+    method = model.quantization
+    return registry.load(canonical(method), "format") if method and method in registry.format_names() else None
+
+
+def format_features(model: ModelConfig) -> Features:
+    """These apply to a drafter too."""
+    method, is_known = model.quantization, model.quantization in (None, *registry.format_names())
+    yield Feature(f"quantization={method}", f"{method} quantisation", not is_known)
+    asks = model.quantization_config and is_known
+    yield Feature("online_quantization", "quantising while loading (--quantization-config)", asks)
+    # Such a checkpoint's config.json may name no format, and its int8 weights would be read as they are.
+    yield Feature("modelslim", "ModelSlim checkpoints", any(Path(model.model).glob("quant_model_description*.json")))
+
+
+def _attention_features(config: Any, length: int) -> Features:
     """transformers does these with a mask, and vLLM's backend for it drops every mask."""
     chunk = getattr(config, "attention_chunk_size", None) or length
     chunked = "chunked_attention" in (getattr(config, "layer_types", None) or ())
-    return {
-        f"chunked attention beyond attention_chunk_size; lower --max-model-len to {chunk}": chunked and length > chunk,
-        "use_bidirectional_attention": getattr(config, "use_bidirectional_attention", None) in (True, "all"),
-        "is_causal=False": getattr(config, "is_causal", True) is False,
-    }
+    advice = f"lower --max-model-len to {chunk}"
+    yield Feature(
+        "chunked_attention", f"chunked attention beyond attention_chunk_size; {advice}", chunked and length > chunk
+    )
+    bidirectional = getattr(config, "use_bidirectional_attention", None) in (True, "all")
+    yield Feature("bidirectional_attention", "use_bidirectional_attention", bidirectional)
+    yield Feature("bidirectional_attention", "is_causal=False", getattr(config, "is_causal", True) is False)
 
 
-def _length_dependent_rope(config: Any, length: int) -> dict[str, object]:
-    """Beyond the trained length, transformers rotates every token anew as a text grows. Cached keys cannot follow."""
-    found: dict[str, object] = {}
+def _length_dependent_rope(config: Any, length: int) -> Features:
+    """Beyond the trained length, transformers rotates every token again as a text grows. Cached keys cannot do so."""
     for rope in rope_settings(config):
         kind = rope.get("rope_type")
         if kind == "dynamic" and "alpha" not in rope:
@@ -56,5 +63,5 @@ def _length_dependent_rope(config: Any, length: int) -> dict[str, object]:
             trained = rope["original_max_position_embeddings"]
         else:
             continue
-        found[f"rope_type={kind} beyond the trained length; lower --max-model-len to {trained}"] = length > trained
-    return found
+        description = f"rope_type={kind} beyond the trained length; lower --max-model-len to {trained}"
+        yield Feature(f"rope_type={kind}", description, length > trained)

@@ -10,6 +10,7 @@ from vllm import envs
 from vllm.config import VllmConfig
 from vllm.platforms import current_platform
 
+from runner_core.bridge.config.features import Feature, Features
 from runner_core.bridge.config.given_flags import TUNING, noted
 from runner_core.notices import warn
 
@@ -17,8 +18,8 @@ from runner_core.notices import warn
 @frozen
 class Setting:
     flag: str
-    path: str  # in the configuration. What a version of vLLM lacks counts as not set
-    harmless: tuple[Any, ...] = ()  # beside None, False, zero and what is empty
+    path: str  # in VllmConfig; a field that this version of vLLM lacks counts as not set
+    harmless: tuple[Any, ...] = ()  # values that count as not set, besides None, False, zero and empty ones
 
     def is_set(self, config: VllmConfig) -> bool:
         value: Any = config
@@ -28,12 +29,12 @@ class Setting:
 
 
 def _flag(path: str, *harmless: Any) -> Setting:
-    """One that has its field's name."""
+    """A setting whose flag is named after its field."""
     return Setting("--" + path.rpartition(".")[2].replace("_", "-"), path, harmless)
 
 
 def _nested(path: str, *harmless: Any) -> Setting:
-    """One that is given only inside its part's JSON."""
+    """A setting without a flag of its own, which is given inside a JSON flag."""
     part, _, field = path.partition(".")
     return Setting(f"--{part.replace('_', '-')}.{field}", path, harmless)
 
@@ -60,7 +61,7 @@ REFUSED = (
 )
 WITHOUT_EFFECT = (
     _flag("optimization_level", 2),
-    _flag("performance_mode", "balanced", "throughput"),  # the last is the scheduler's affair
+    _flag("performance_mode", "balanced", "throughput"),  # `throughput` concerns only the scheduler
     _flag("cache_config.kv_sharing_fast_prefill"),
     _flag("load_config.release_weight_page_cache"),
     _flag("parallel_config.all2all_timeout_seconds"),
@@ -77,9 +78,9 @@ WITHOUT_EFFECT = (
 )
 
 
-def unsupported_settings(config: VllmConfig) -> dict[str, object]:
-    refused = {setting.flag: setting.is_set(config) for setting in REFUSED}
-    return {**refused, "VLLM_BATCH_INVARIANT": envs.VLLM_BATCH_INVARIANT}
+def setting_features(config: VllmConfig) -> Features:
+    yield from (Feature(setting.path, setting.flag, setting.is_set(config)) for setting in REFUSED)
+    yield Feature("batch_invariance", "VLLM_BATCH_INVARIANT", envs.VLLM_BATCH_INVARIANT)
 
 
 def warn_of_settings(config: VllmConfig) -> None:

@@ -1,14 +1,15 @@
 """vLLM's speculative configuration."""
 
+from collections.abc import Iterator
 from copy import copy
 
+from attrs import evolve
 from vllm.config import SpeculativeConfig, VllmConfig
 from vllm.logger import init_logger
-from vllm.v1.worker.gpu.spec_decode.speculator_config import SpeculatorConfig
 
-from runner_core.bridge.class_paths import WORKER
-from runner_core.bridge.config.model_limits import unsupported_format
-from runner_strategies.speculation import MAX_DRAFTS
+from runner_core import registry
+from runner_core.bridge.config.features import Feature, Features
+from runner_core.bridge.config.model_limits import format_features
 
 logger = init_logger("vllm.runner_core")
 
@@ -18,26 +19,33 @@ UNSUPPORTED_FIELDS = (
 )
 
 
-class HookConfig(SpeculatorConfig):
-    """A proposer of which vLLM need know only that it drafts."""
+def method_of(spec: SpeculativeConfig | None) -> str | None:
+    """The proposer's name. vLLM moves a third party's to `custom_method`."""
+    return spec and str(spec.custom_method or spec.method)
 
-    speculator_class = WORKER  # vLLM's own runner would construct it; ours never does
+
+def has_draft_model(spec: SpeculativeConfig) -> bool:
+    return spec.draft_model_config not in (None, spec.target_model_config)
 
 
-def unsupported_speculation(spec: SpeculativeConfig | None) -> dict[str, object]:
+def speculation_features(spec: SpeculativeConfig | None) -> Features:
     if spec is None:
-        return {}
+        return
     fields = {name: getattr(spec, name) for name in UNSUPPORTED_FIELDS} | {
         f"rejection_sample_method={spec.rejection_sample_method}": spec.rejection_sample_method != "standard",
         f"kv_cache_dtype={spec.kv_cache_dtype}": spec.kv_cache_dtype not in (None, "auto"),
-        f"more than {MAX_DRAFTS} tokens": spec.num_speculative_tokens > MAX_DRAFTS,
     }
-    has_model = spec.draft_model_config not in (None, spec.target_model_config)
-    formats = unsupported_format(spec.draft_model_config) if has_model else {}
-    return {
-        **{f"{name} in --speculative-config": asked for name, asked in fields.items()},
-        **{f"{name} for the drafter {spec.model}": asked for name, asked in formats.items()},
-    }
+    for name, value in fields.items():
+        yield Feature(f"speculative_config.{name}", f"{name} in --speculative-config", value)
+    for feature in format_features(spec.draft_model_config) if has_draft_model(spec) else ():
+        yield evolve(feature, description=f"{feature.description} for the drafter {spec.model}")
+
+
+def too_many_drafts(spec: SpeculativeConfig | None) -> Iterator[str]:
+    if spec is not None and (name := method_of(spec)) in registry.installed():
+        most = getattr(registry.load(name, "proposer"), "max_drafts", spec.num_speculative_tokens)
+        if spec.num_speculative_tokens > most:
+            yield f"the {name} proposer does not support more than {most} tokens in --speculative-config"
 
 
 def restore_target_length(config: VllmConfig) -> None:

@@ -5,12 +5,14 @@ from vllm import envs
 from vllm.config import ModelConfig, VllmConfig
 from vllm.platforms import current_platform
 
+from runner_core import registry
 from runner_core.bridge.class_paths import SCHEDULER
 from runner_core.bridge.config.arguments import KV_ROLES
 from runner_core.bridge.config.given_flags import GRAPHS, noted
 from runner_core.bridge.config.graph_flags import with_graph_flags
 from runner_core.bridge.config.layout import layout_of
-from runner_core.bridge.config.limits import refuse_unsupported
+from runner_core.bridge.config.limits import features_asked_for, refuse_unsupported
+from runner_core.bridge.config.speculation import has_draft_model, method_of
 from runner_core.bridge.platforms.activation import how_to_choose
 from runner_core.profile.reading import load_profile
 from runner_core.sampling.options import SamplerSettings, ThinkingMarkers
@@ -26,24 +28,24 @@ def _model(config: ModelConfig) -> ModelTraits:
         vocab_size=config.get_vocab_size(),
         hidden_size=config.get_hidden_size(),
         config=config.hf_text_config.to_dict(),
+        quant_method=config.quantization if config.quantization in registry.format_names() else None,
     )
 
 
 def _speculation(config: VllmConfig) -> Speculation | None:
     if (spec := config.speculative_config) is None:
         return None
-    has_model = spec.draft_model_config not in (None, spec.target_model_config)
     return Speculation(
-        method=str(spec.custom_method or spec.method),
+        method=str(method_of(spec)),
         tokens=spec.num_speculative_tokens,
-        model=_model(spec.draft_model_config) if has_model else None,
+        model=_model(spec.draft_model_config) if has_draft_model(spec) else None,
         settings=vars(spec),
         greedy_drafts=spec.draft_sample_method == "greedy",
     )
 
 
 def _transfer_role(config: VllmConfig) -> str | None:
-    """The connector's role, if the scheduler companion runs beside it."""
+    """The connector's role, if the engine also has our scheduler for prefill and decode servers."""
     transfer = config.kv_transfer_config
     return transfer.kv_role if transfer and config.scheduler_config.scheduler_cls == SCHEDULER else None
 
@@ -65,6 +67,7 @@ def choose_plugins(config: VllmConfig) -> Selection:
         layout=layout_of(config),
         prefix_caching=bool(config.cache_config.enable_prefix_caching),
         decode_only=_transfer_role(config) == KV_ROLES["decode"],
+        features=tuple(feature.name for feature in features_asked_for(config)),
     )
     profile, eager = load_profile(noted(config, "runner_profile", None)), config.model_config.enforce_eager
     if (role := profile.disaggregation.role) and _transfer_role(config) not in (KV_ROLES[role], "kv_both"):
@@ -73,11 +76,12 @@ def choose_plugins(config: VllmConfig) -> Selection:
             f"--kv-transfer-config with kv_role {KV_ROLES[role]}; runner-core serve and engine_args set both"
         )
     device = current_platform.device_type
+    backend = getattr(type(current_platform), "runner_backend", device)
     # As in vLLM, --enforce-eager overrides the other flags for graphs.
     graph = with_graph_flags(profile.graph, {} if eager else noted(config, GRAPHS, {}), engine.max_drafts)
     mode_reason = "named in the profile" if profile.graph.mode else "--compilation-config"
     profile = evolve(profile, graph=graph)
-    selection = Selection(profile, engine, enforce_eager=eager, device=device, mode_reason=mode_reason)
+    selection = Selection(profile, engine, enforce_eager=eager, platform_backend=backend, mode_reason=mode_reason)
     if selection.backend.device.type != device:
         raise Refusal(f"the {selection.backend_name} backend cannot run on the {device} platform: {how_to_choose()}")
     return selection

@@ -28,7 +28,7 @@ def _required(model: nn.Module) -> Iterator[tuple[nn.Module, str, Tensor]]:
         if isinstance(layer, Attention):  # its parameters are optional scales
             continue
         for name, parameter in layer.named_parameters(recurse=False):
-            if not parameter.is_meta and (parameter.is_floating_point() or parameter.dtype == torch.int8):
+            if not parameter.is_meta and (parameter.is_floating_point() or parameter.dim() > 1):
                 yield layer, name, parameter
         bias = layer._buffers.get("e_score_correction_bias")  # transformers' routers keep it as a buffer
         if bias is not None and not bias.is_meta:
@@ -46,7 +46,10 @@ def _marked_bytes(tensor: Tensor) -> tuple[Tensor, Tensor]:
 def _note_missing(model: nn.Module) -> None:
     """Notes it on each layer, since a draft head may still swap such a layer for its target's."""
     for layer, name, tensor in _required(model):
-        rows = torch.eq(*_marked_bytes(tensor)).all(-1)
+        found, mark = _marked_bytes(tensor)
+        rows = (found == mark).all(-1)
+        if not tensor.is_floating_point() and len(mark) < MARKED_COLUMNS:  # real integers may equal so short a mark
+            rows = rows.unfold(-1, min(MARKED_COLUMNS // len(mark), rows.shape[-1]), 1).all(-1)
         if rows.any():
             note = name if rows.all() else f"{name} (from index {rows.nonzero()[0].tolist()})"
             vars(layer).setdefault("missing_tensors", []).append(note)

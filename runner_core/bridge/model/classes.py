@@ -20,6 +20,7 @@ from vllm.model_executor.models import ModelRegistry
 from vllm.platforms import current_platform
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
+from runner_core import registry
 from runner_core.bridge.model.config_keys import (
     ignored_keys,
     is_from_transformers,
@@ -33,7 +34,7 @@ from runner_strategies import Refusal
 logger = init_logger("vllm.runner_core")
 Load = Callable[..., nn.Module]  # (config, model's config, prefix) -> vLLM's model
 
-# vLLM would run these through transformers' code, whose rope and residual adds are not layers that we can move.
+# vLLM would run these through transformers' code, whose rope and residual adds are not layers that we can convert.
 LLAMA_SHAPED = ("llama", "qwen2")
 # vLLM's transformers backend accepts these, and then fails in their first pass.
 BROKEN_IN_BACKEND = ("gpt2", "phimoe")
@@ -46,8 +47,6 @@ GENERIC_ON_CUDA = {
 # The process-wide entries that change while a model is built. vLLM's transformers backend sets the last itself.
 CHANGED_WHILE_BUILDING: list[tuple[Any, str]] = [
     (op_registry_oot, "MultiHeadLatentAttentionWrapper"),
-    (_CUSTOMIZED_METHOD_TO_QUANT_CONFIG, "fp8"),
-    (_CUSTOMIZED_METHOD_TO_QUANT_CONFIG, "compressed-tensors"),
     (os.environ, "VLLM_MLA_DISABLE"),
 ]
 
@@ -55,7 +54,8 @@ CHANGED_WHILE_BUILDING: list[tuple[Any, str]] = [
 @contextmanager
 def temporary_registrations() -> Iterator[None]:
     """Leaves vLLM's registries as they were, for a later engine that may not be ours."""
-    before = [(table, key, table.get(key)) for table, key in CHANGED_WHILE_BUILDING]
+    formats = [(_CUSTOMIZED_METHOD_TO_QUANT_CONFIG, name) for name in registry.format_names()]
+    before = [(table, key, table.get(key)) for table, key in (*CHANGED_WHILE_BUILDING, *formats)]
     try:
         yield
     finally:

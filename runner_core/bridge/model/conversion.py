@@ -1,114 +1,71 @@
-"""Moving a loaded model's layers onto the backend.
+"""Offering each layer of a loaded model to the plugins.
 
-Only this model's own modules change; nothing in vLLM does. A layer that is not known here keeps its
-plain torch, and becomes callback nodes in a graph.
+Only this model's own modules change; nothing in vLLM does. A layer that no plugin takes keeps its plain torch.
 """
 
-from functools import partial
-from typing import Any, cast
+from collections.abc import Iterator, Sequence
 
-from attrs import evolve
-from torch import Tensor, nn
-from vllm.model_executor.layers.activation import GELU, GeluAndMul, GELUTanh, NewGELU, SiluAndMul
-from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
-from vllm.model_executor.layers.linear import LinearBase
-from vllm.model_executor.layers.logits_processor import LogitsProcessor
-from vllm.model_executor.layers.vocab_parallel_embedding import (
-    ParallelLMHead,
-    VocabParallelEmbedding,
-)
+from torch import nn
+from vllm.config import VllmConfig
 
-from runner_core.bridge.model.experts import backend_experts
-from runner_core.bridge.model.layers import (
-    BackendActivation,
-    BackendLinear,
-    BackendNorm,
-    BackendRotary,
-    GatedMethod,
-    LinearMethod,
-    VocabularyMethod,
-)
-from runner_core.bridge.model.operands import VllmLoader, is_plain_norm, is_plain_rotary
-from runner_graph import all_reduce
-from runner_strategies import Activation, AnyWeight, Group, Ranks
-
-# In these, `act_fn` gets the result of `gate_up_proj` unchanged, and nothing else reads it.
-GATED_MLPS = {f"{family}MLP" for family in ("Llama", "Mistral", "Qwen3", "Qwen3Moe", "Gemma2", "Gemma3", "DeepseekV2")}
+from runner_core.blame import PluginError
+from runner_core.bridge.adapters import adapter_function
+from runner_core.bridge.model.operands import VllmLoader
+from runner_core.layer_owners import LayerOwners
+from runner_core.selection import Selection
+from runner_strategies import CacheLayer, Refusal
 
 
-def _embed_shard(layer: Any, group: Group, ids: Tensor) -> Tensor:
-    """vLLM's own way goes through torch.compile."""
-    local = ids - layer.shard_indices.org_vocab_start_index
-    own = local.clamp(0, max(layer.shard_indices.num_org_elements - 1, 0))
-    elsewhere = (own != local) | (layer.shard_indices.num_org_elements == 0)
-    rows = layer.quant_method.embedding(layer, own).masked_fill_(elsewhere[..., None], 0)
-    return all_reduce(rows, group) if layer.reduce_results else rows
-
-
-def _activation_of(layer: nn.Module) -> tuple[Activation, bool] | None:
-    if type(layer) is GeluAndMul:
-        return Activation.GELU_TANH if layer.approximate == "tanh" else Activation.GELU, True
-    known: dict[type, tuple[Activation, bool]] = {
-        SiluAndMul: (Activation.SILU, True),
-        GELU: (Activation.GELU, False),
-        GELUTanh: (Activation.GELU_TANH, False),
-        NewGELU: (Activation.GELU_TANH, False),
-    }
-    return known.get(type(layer))
-
-
-def _fuse_gate(mlp: Any) -> None:
-    if isinstance(mlp.act_fn, BackendActivation):
-        mlp.gate_up_proj.quant_method = GatedMethod(mlp.gate_up_proj.quant_method.linear, mlp.act_fn.activation)
-        mlp.act_fn = nn.Identity()
-
-
-class LayerMover:
-    """One mover serves the target and its drafter, which may share layers."""
-
-    def __init__(self, loader: VllmLoader, ranks: Ranks) -> None:
-        self._loader = loader
-        self._ranks = ranks
-        self._backend = loader.backend
-        self._tied: dict[nn.Parameter, AnyWeight] = {}
-
-    def move(self, module: nn.Module) -> None:
-        for name, child in module._modules.items():
-            if child is not None:
-                module._modules[name] = self._moved(child)
-
-    def _linear(self, layer: Any) -> BackendLinear:
-        if layer.weight not in self._tied:
-            weight = self._loader.take_weight(layer)
-            if isinstance(layer, VocabParallelEmbedding) and not isinstance(layer, ParallelLMHead):
-                weight = evolve(weight, use="lookup")
-            self._tied[layer.weight] = self._loader.prepare(weight)
-        bias = None if isinstance(layer, ParallelLMHead) else getattr(layer, "bias", None)
-        return BackendLinear(self._backend, self._tied[layer.weight], bias)
-
-    def _moved(self, layer: nn.Module) -> nn.Module:
-        if isinstance(layer, VocabParallelEmbedding):
-            layer.quant_method = VocabularyMethod(self._linear(layer))
-            if layer.tp_size > 1:
-                cast(Any, layer).forward = partial(_embed_shard, layer, self._ranks.tensor)
-        elif isinstance(layer, LinearBase):
-            if cast(Tensor, layer.weight).numel():  # otherwise a plugin has taken it
-                layer.quant_method = LinearMethod(self._linear(layer))
-        elif isinstance(layer, LogitsProcessor):
-            cast(Any, layer).head_dtype = None  # the head's own method gives float32
-        elif isinstance(layer, MoERunner):
-            shared = layer.shared_experts and self._moved(layer.shared_experts._layer)
-            return backend_experts(layer, self._loader, self._ranks, layer.gate and self._linear(layer.gate), shared)
-        elif type(layer) is nn.Linear:
-            return self._linear(layer)
-        elif is_plain_norm(layer):
-            return BackendNorm(self._backend, self._loader.norm(layer))
-        elif is_plain_rotary(layer):
-            return BackendRotary(self._backend, self._loader.rotary(layer), int(layer.head_size))  # type: ignore[arg-type]
-        elif (activation := _activation_of(layer)) is not None:
-            return BackendActivation(self._backend, *activation)
+def _decoder_layers(module: nn.Module) -> Iterator[tuple[int, nn.Module]]:
+    """Each with its index. As in vLLM, that is the first number in a module's name."""
+    for name, child in module.named_children():
+        if name.isdecimal():
+            yield int(name), child
         else:
-            self.move(layer)
-            if type(layer).__name__ in GATED_MLPS:
-                _fuse_gate(layer)
-        return layer
+            yield from _decoder_layers(child)
+
+
+class LayerConverter(VllmLoader):
+    """All of `runner_strategies.Loader`."""
+
+    def __init__(self, selection: Selection, config: VllmConfig) -> None:
+        super().__init__(selection.backend, selection.packing)
+        self._plugins = selection.plugins
+        self._config = config
+        found = {name: adapter_function(name, plugin, "convert_layer") for name, plugin in self._plugins.items()}
+        self._converters = {name: function for name, function in found.items() if function}
+        self._converted: dict[nn.Module, nn.Module] = {}  # a drafter may share layers with its target
+
+    def attach_attention(self, model: nn.Module, owners: LayerOwners) -> dict[str, Sequence[CacheLayer]]:
+        """Lets each attention plugin take its layers, and returns those by plugin."""
+        layers = {}
+        for name in owners.names:
+            if (attach := adapter_function(name, self._plugins[name], "attach")) is None:
+                raise Refusal(f"the attention plugin '{name}' has no vllm_adapter with an attach function")
+            part = model
+            if owners.claims:
+                part = nn.ModuleList(layer for index, layer in _decoder_layers(model) if owners.of(index) == name)
+            layers[name] = attach(plugin=self._plugins[name], model=part, loader=self, config=self._config)
+        return layers
+
+    def convert(self, layer: nn.Module) -> nn.Module:
+        if layer not in self._converted:
+            if (result := self._first_answer(layer)) is None:
+                self.convert_children(result := layer)
+            self._converted[layer] = self._converted[result] = result
+        return self._converted[layer]
+
+    def convert_children(self, layer: nn.Module) -> None:
+        for name, child in layer._modules.items():  # `named_children` would skip a child's second name
+            if child is not None:
+                layer._modules[name] = self.convert(child)
+
+    def _first_answer(self, layer: nn.Module) -> nn.Module | None:
+        given = {"name": self.names.get(layer, ""), "layer": layer, "loader": self, "config": self._config}
+        for name, convert in self._converters.items():
+            if isinstance(answer := convert(plugin=self._plugins[name], **given), nn.Module):
+                return answer
+            if answer is not None:
+                problem = f"it must return a torch module or None, not {type(answer).__name__}"
+                raise PluginError(name, "convert_layer", problem)
+        return None

@@ -1,13 +1,12 @@
 """Loading vLLM's model classes, and presenting them to the core."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
-from importlib import import_module
 from typing import Any
 
 import torch
-from attrs import define, frozen
+from attrs import define, field, frozen
 from torch import Tensor, nn
 from vllm.config import VllmConfig
 from vllm.distributed.parallel_state import single_pp_stage
@@ -15,34 +14,41 @@ from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 
 from runner_core.blame import blamed
+from runner_core.bridge.adapters import adapter_function
 from runner_core.bridge.config.layout import config_for_layers
-from runner_core.bridge.model import formats as quantization
 from runner_core.bridge.model.checkpoint import load_marked, refuse_missing
 from runner_core.bridge.model.classes import Load, load_with_right_class, temporary_registrations
-from runner_core.bridge.model.conversion import LayerMover
-from runner_core.bridge.model.operands import VllmLoader
+from runner_core.bridge.model.conversion import LayerConverter
+from runner_core.bridge.model.formats import register_formats
 from runner_core.bridge.model.stages import Stage
+from runner_core.layer_owners import LayerOwners
 from runner_core.packing import distinct_bytes
 from runner_core.selection import Selection
-from runner_strategies import CacheLayer, DraftModule, ModelInputs, ModelOutput, Refusal
+from runner_strategies import AnyWeight, CacheLayer, DraftModule, ModelInputs, ModelOutput, Origin
 
 
 @define(eq=False)
 class VllmModel:
+    """One of vLLM's models, as `runner_core.model_path.Model`."""
+
     module: Any
     config: VllmConfig
-    attention: str
+    owners: LayerOwners
     weight_bytes: int
     max_len: int
-    layers: Sequence[CacheLayer] = ()
+    layers_by_plugin: dict[str, Sequence[CacheLayer]] = field(factory=dict)
     hidden_input: Tensor | None = None
-    features: Callable[[Tensor, list[Tensor]], Tensor] | None = None
-    stage: Stage | None = None  # of a target on several pipeline ranks
+    features: Callable[[Tensor, list[Tensor]], Tensor] | None = None  # for a target with a draft head
+    stage: Stage | None = None  # for a target on several pipeline ranks
     is_draft: bool = False
 
     @property
+    def layers(self) -> list[CacheLayer]:
+        return [layer for layers in self.layers_by_plugin.values() for layer in layers]
+
+    @property
     def min_tokens(self) -> int:
-        """DeepSeek's model tells a rank's slice of the tokens from all of them by its length, which fails for one."""
+        """DeepSeek's model decides by a tensor's length whether it is one rank's slice. That fails for one token."""
         return 2 if self.config.parallel_config.use_sequence_parallel_moe else 1
 
     def forward(self, inputs: ModelInputs) -> ModelOutput:
@@ -68,32 +74,18 @@ class Models:
     target: VllmModel
     draft: VllmModel | None
     weight_bytes: int
-    copy_bytes: int  # of those, what the checkpoints do not have: second layouts, padding and rope tables
-    largest_packed: int
-
-
-def _adapter(selection: Selection, name: str | None, function: str) -> Callable[..., Any] | None:
-    if name is None or (path := selection.plugins.get(name, selection.backend).vllm_adapter) is None:
-        return None
-    found = getattr(blamed(name, "its vllm_adapter", import_module, path), function, None)
-    return found and partial(blamed, name, function, found)
-
-
-def _bytes_read_in_a_step(module: nn.Module) -> int:
-    return sum(
-        parameter.nbytes
-        for layer in module.modules()
-        if isinstance(layer, ParallelLMHead) or not isinstance(layer, VocabParallelEmbedding)
-        for parameter in layer.parameters(recurse=False)
-    )
+    copy_bytes: int  # the part of those that the checkpoints do not have: second layouts, padding and rope tables
+    largest_packed: int  # bytes
+    origins: Mapping[AnyWeight, Origin | None]  # how each weight in use was made
 
 
 @temporary_registrations()
 def load_models(config: VllmConfig, selection: Selection, load: Load = load_marked) -> Models:
-    quantization.register()
+    """Builds the target and the draft model, and lets the plugins take their layers."""
+    register_formats()
     config = config_for_layers(config, selection.profile.experts.shared)
-    for name in (selection.backend_name, *selection.plugins):
-        if register := _adapter(selection, name, "register"):
+    for name, component in {selection.backend_name: selection.backend, **selection.plugins}.items():
+        if register := adapter_function(name, component, "register"):
             register(config=config, backend=selection.backend)
     module = load_with_right_class(load, config, config.model_config)
     refuse_missing(module, config.model_config.model)
@@ -105,19 +97,28 @@ def load_models(config: VllmConfig, selection: Selection, load: Load = load_mark
         target.stage = Stage(module, pipeline, selection.engine.model.dtype, selection.backend.device)
         target.hidden_input = target.stage.hidden_input
 
-    loader = VllmLoader(selection.backend, selection.packing)
-    mover, models = LayerMover(loader, selection.ranks), [target] if draft is None else [target, draft]
+    loader, models = LayerConverter(selection, config), [target] if draft is None else [target, draft]
     stored = _parameter_bytes(models)
-    tables = distinct_bytes(buffer for model in models for buffer in model.module.buffers())  # rope's, above all
+    buffers = distinct_bytes(buffer for model in models for buffer in model.module.buffers())  # mostly rope tables
     for model in models:
-        plugin = selection.plugins[model.attention]
-        if (attach := _adapter(selection, model.attention, "attach")) is None:
-            raise Refusal(f"the attention plugin '{model.attention}' has no vllm_adapter with an attach function")
-        loader.max_len = model.max_len
-        model.layers = attach(plugin=plugin, model=model.module, loader=loader, config=config)
-        mover.move(model.module)
-    weight_bytes = loader.prepared_bytes + _parameter_bytes(models) + tables
-    return Models(target, draft, weight_bytes, max(weight_bytes - stored, 0), loader.largest_packed)
+        loader.start_model(model.module, model.max_len)
+        model.layers_by_plugin = loader.attach_attention(model.module, model.owners)
+        loader.convert_children(model.module)
+    copies = max(loader.prepared_bytes + _parameter_bytes(models) + buffers - stored, 0)
+    for name, plugin in selection.plugins.items():
+        blamed(name, "load_weights", plugin.load_weights, loader.prepare)
+    weight_bytes = loader.prepared_bytes + _parameter_bytes(models) + buffers
+    return Models(target, draft, weight_bytes, copies, loader.largest_packed, loader.origins)
+
+
+def _bytes_read_in_a_step(module: nn.Module) -> int:
+    """A step reads only a few rows of an embedding."""
+    return sum(
+        parameter.nbytes
+        for layer in module.modules()
+        if isinstance(layer, ParallelLMHead) or not isinstance(layer, VocabParallelEmbedding)
+        for parameter in layer.parameters(recurse=False)
+    )
 
 
 def _parameter_bytes(models: Sequence[VllmModel]) -> int:
@@ -125,17 +126,19 @@ def _parameter_bytes(models: Sequence[VllmModel]) -> int:
 
 
 def _load_draft(config: VllmConfig, selection: Selection, target: VllmModel, load_model: Load) -> VllmModel | None:
-    name = selection.proposer.speculation.method if selection.proposer else None
-    if prepare := _adapter(selection, name, "prepare_target"):
-        prepare(plugin=selection.proposer, target=target.module, config=config)
-    load = _adapter(selection, name, "load_draft") if selection.ranks.pipeline.is_last else None
-    if load is None or selection.draft_attention is None or (spec := config.speculative_config) is None:
+    if (proposer := selection.proposer) is None or (spec := config.speculative_config) is None:
+        return None
+    name = proposer.speculation.method
+    if prepare := adapter_function(name, proposer, "prepare_target"):
+        prepare(plugin=proposer, target=target.module, config=config)
+    load = adapter_function(name, proposer, "load_draft")
+    if load is None or selection.draft_attention is None or not selection.ranks.pipeline.is_last:
         return None
     draft_config = spec.draft_model_config
     with single_pp_stage():
-        loaded: DraftModule = load(plugin=selection.proposer, target=target.module, config=config, load=load_model)
+        loaded: DraftModule = load(plugin=proposer, target=target.module, config=config, load=load_model)
     refuse_missing(loaded.module, draft_config.model)
-    # vLLM extends a head's rope table to the target's length, and then names no limit.
+    # A limit may be None: vLLM gives a head none once it has extended its rope table to the target's length.
     max_len = min(
         limit for limit in (spec.max_model_len, spec.speculator_config.max_model_len, target.max_len) if limit
     )

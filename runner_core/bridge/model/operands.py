@@ -1,46 +1,73 @@
 """Reading weights, norms and rope tables out of vLLM's layers."""
 
-import torch
-from torch import nn
+from collections.abc import Mapping
+from functools import partial
+
+from attrs import evolve
+from torch import Tensor, nn
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm, LayerNorm, RMSNorm
 from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbedding, RotaryEmbeddingBase
 from vllm.model_executor.layers.rotary_embedding.deepseek_scaling_rope import DeepseekScalingRotaryEmbedding
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 
-from runner_core.bridge.model.formats import EightBitMethod
+from runner_core.bridge.model.stored_weights import StoredMethod
 from runner_core.packing import Packer
-from runner_strategies import Norm, Refusal, Rotary, Weight
+from runner_strategies import AnyWeight, Backend, Norm, Origin, Packing, Refusal, Rotary, Weight
 
-PLAIN_ROTATIONS = (RotaryEmbedding.forward_native, DeepseekScalingRotaryEmbedding.forward_native)
-
-
-def is_plain_norm(layer: nn.Module) -> bool:
-    if type(layer) is RMSNorm:
-        return layer.variance_size_override is None
-    if type(layer) in (LayerNorm, nn.LayerNorm):
-        return isinstance(layer.weight, torch.Tensor) and layer.weight.dim() == 1
-    return type(layer) is GemmaRMSNorm
+# Scaled variants of rope share these, and differ only in their table.
+STANDARD_ROTATIONS = (RotaryEmbedding.forward_native, DeepseekScalingRotaryEmbedding.forward_native)
 
 
-def is_plain_rotary(layer: nn.Module) -> bool:
-    """Scaled variants differ only in their table."""
-    return isinstance(layer, RotaryEmbeddingBase) and type(layer).forward_native in PLAIN_ROTATIONS
+def _read_unquantized(parameters: Mapping[str, Tensor]) -> Weight:
+    [values] = parameters.values()
+    return Weight(values if values.dim() == 3 else values[None])
 
 
 class VllmLoader(Packer):
-    max_len = 0  # of the model that is being read
+    """The part of `runner_strategies.Loader` that reads operands. One serves the target and its drafter."""
+
+    def __init__(self, backend: Backend, packing: Packing) -> None:
+        super().__init__(backend, packing)
+        self.names: dict[nn.Module, str] = {}
+        self._max_len = 0
+        self._taken: set[nn.Parameter] = set()
+        self._shared: dict[nn.Parameter, AnyWeight] = {}
+
+    def start_model(self, model: nn.Module, max_len: int) -> None:
+        self.names = {layer: name for name, layer in model.named_modules()}
+        self._max_len = max_len
+
+    def _origin(self, layer: nn.Module, name: str) -> Origin:
+        where = self.names.get(layer, type(layer).__name__)
+        if isinstance(method := getattr(layer, "quant_method", None), StoredMethod):
+            matrix = method.matrices[name]
+            return Origin(layer=where, parameters=tuple(matrix.parameters), read=matrix.read)
+        return Origin(layer=where, parameters=(name,), read=_read_unquantized)
 
     def take_weight(self, layer: nn.Module, name: str = "weight") -> Weight:
-        def take(name: str) -> torch.Tensor:
-            parameter = getattr(layer, name)
-            data: torch.Tensor = parameter.data
-            parameter.data = parameter.new_empty(0)
-            return data
+        origin, tensors = self._origin(layer, name), {}
+        for key in origin.parameters:
+            if (parameter := getattr(layer, key)) in self._taken:
+                raise Refusal(f"two plugins want {origin.layer}.{key}, and the first has taken it")
+            self._taken.add(parameter)
+            tensors[key], parameter.data = parameter.data, parameter.new_empty(0)
+        return origin.rebuild(tensors)
 
-        values, method = take(name), getattr(layer, "quant_method", None)
-        values = values if values.dim() == 3 else values[None]
-        if isinstance(method, EightBitMethod):
-            return method.format.weight(values, take(name + method.format.scale_suffix), method.parts[name])
-        return Weight(values)
+    def shared_weight(self, layer: nn.Module) -> AnyWeight | None:
+        parameter = getattr(layer, self._origin(layer, "weight").parameters[0])
+        if parameter not in self._taken:
+            weight = self.take_weight(layer)
+            if isinstance(layer, VocabParallelEmbedding) and not isinstance(layer, ParallelLMHead):
+                weight = weight.derive(partial(evolve, use="lookup"))
+            self._shared[parameter] = self.prepare(weight)
+        return self._shared.get(parameter)
+
+    def is_norm(self, layer: nn.Module) -> bool:
+        if type(layer) is RMSNorm:
+            return layer.variance_size_override is None
+        if type(layer) in (LayerNorm, nn.LayerNorm):
+            return isinstance(layer.weight, Tensor) and layer.weight.dim() == 1
+        return type(layer) is GemmaRMSNorm
 
     def norm(self, layer: nn.Module) -> Norm:
         if isinstance(layer, RMSNorm | GemmaRMSNorm):
@@ -51,9 +78,12 @@ class VllmLoader(Packer):
             return Norm(layer.weight.data.float(), layer.eps, bias, centred=True)
         raise Refusal(f"the norm {type(layer).__name__} is not supported here")
 
+    def is_rotary(self, layer: nn.Module) -> bool:
+        return isinstance(layer, RotaryEmbeddingBase) and type(layer).forward_native in STANDARD_ROTATIONS
+
     def rotary(self, layer: nn.Module) -> Rotary:
-        if not (isinstance(layer, RotaryEmbeddingBase) and is_plain_rotary(layer)):
+        if not (isinstance(layer, RotaryEmbeddingBase) and self.is_rotary(layer)):
             raise Refusal(f"the position embedding {type(layer).__name__} is not supported here")
-        if (positions := len(layer.cos_sin_cache)) < self.max_len:
+        if (positions := len(layer.cos_sin_cache)) < self._max_len:
             raise Refusal(f"the model's rope table has {positions} positions; lower --max-model-len to that")
         return Rotary(layer.cos_sin_cache, interleaved=not layer.is_neox_style)

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from importlib.metadata import entry_points
 from importlib.util import find_spec
 
-PLATFORMS = {
-    "cpu": "runner_core.bridge.platforms.host.HostPlatform",
-    "npu": "runner_core.bridge.platforms.npu.NpuPlatform",
-}
+
+def platform_path(backend: str) -> str:
+    """The name under which vLLM finds the platform for a backend."""
+    return f"runner_core.bridge.platforms.{'host.HostPlatform' if backend == 'cpu' else f'devices.{backend}'}"
 
 
 def _answers(probe: Callable[[], str | None]) -> bool:
@@ -26,23 +26,24 @@ def other_platforms() -> list[str]:
 
 
 def how_to_choose() -> str:
-    """For a user who named our worker, and got another platform or two."""
+    """Advice for a user who named our worker, but whose vLLM is on another platform."""
     if others := other_platforms():
         return (
             f"the platform plugin '{others[0]}' is installed too. For runner-core, set "
             "VLLM_PLUGINS=runner_core,runner_core_proposers; for the other, drop --worker-cls and RUNNER_PLATFORM"
         )
-    return "set RUNNER_PLATFORM=cpu or npu, or choose another backend"
+    return "set RUNNER_PLATFORM to the backend's name, such as cpu or npu, or choose another backend"
 
 
 def platform_plugin() -> str | None:
-    """Only where vLLM would otherwise have no platform, so that a run which worked before is unchanged."""
+    """Ours is active on request, or where vLLM would have no platform. So a run that worked before is unchanged."""
     if forced := os.environ.get("RUNNER_PLATFORM"):
-        if forced not in PLATFORMS:
-            raise ValueError(f"RUNNER_PLATFORM={forced!r} is not known; the platforms are 'cpu' and 'npu'")
-        return None if "ascend" in other_platforms() else PLATFORMS[forced]  # it is always active, and two may not be
+        if forced not in {entry.name.lower().replace("-", "_") for entry in entry_points(group="runner_core.plugins")}:
+            raise ValueError(f"RUNNER_PLATFORM={forced!r} is not known; name an installed backend, such as cpu or npu")
+        # vllm-ascend's platform is always active, and vLLM allows only one.
+        return None if "ascend" in other_platforms() else platform_path(forced)
     from vllm.platforms import builtin_platform_plugins
 
     if other_platforms() or any(map(_answers, builtin_platform_plugins.values())):
         return None
-    return PLATFORMS["npu" if find_spec("torch_npu") else "cpu"]
+    return platform_path("npu" if find_spec("torch_npu") else "cpu")

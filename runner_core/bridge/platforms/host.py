@@ -17,7 +17,7 @@ class HostPlatform(Platform):
     """vLLM is still being imported when this class is made, so its methods import what they need."""
 
     _enum = PlatformEnum.OOT
-    is_runner_core = True
+    runner_backend = "cpu"  # what `backend = "auto"` means here; only our platforms have this attribute
     device_name = "cpu"
     device_type = "cpu"
     dispatch_key = "CPU"
@@ -67,15 +67,15 @@ class HostPlatform(Platform):
 
     @classmethod
     def pre_register_and_update(cls, parser: Any = None) -> None:
-        from runner_core.bridge.model import formats as quantization
+        from runner_core.bridge.model.formats import register_formats
 
-        quantization.register()  # vLLM checks a checkpoint's format against its own kernels before any worker exists
+        register_formats()  # vLLM checks a checkpoint's format against its own kernels before any worker exists
         if parser is None:
             return
         if parser.get_default("middleware") == []:  # the parser of a server
             parser.set_defaults(middleware=[SERVER_GUARD])
         if cls.device_type == "cpu":
-            # The host's cores do the computing, so scheduling ahead only holds each step's tokens back by a step.
+            # On a CPU nothing overlaps, and async scheduling would only delay each step's tokens by one step.
             parser.set_defaults(async_scheduling=False)
 
     @classmethod

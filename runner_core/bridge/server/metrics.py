@@ -3,13 +3,14 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import suppress
+from numbers import Real
 from typing import Any
 
 from prometheus_client import CollectorRegistry, generate_latest
-from prometheus_client.core import CounterMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-PATIENCE = 2.0  # seconds to wait for the workers, which answer between steps
+TIMEOUT = 2.0  # seconds to wait for the workers, which answer between steps
 # name: (labels beyond engine and rank, what it counts)
 COUNTERS = {
     "graph_replays": (["model"], "Passes replayed from a graph."),
@@ -34,6 +35,10 @@ def _samples(stats: Mapping[str, Any]) -> Iterator[tuple[str, list[str], float]]
     for plugin, hooks in stats["plugin_seconds"].items():
         for hook, seconds in hooks.items():
             yield "plugin_seconds", [plugin, hook], seconds
+    for plugin, figures in stats["plugin_stats"].items():
+        for name, value in figures.items():
+            if isinstance(value, Real):  # anything else would break the whole page
+                yield "plugin_stat", [plugin, str(name)], float(value)
 
 
 class RunnerMetrics:
@@ -46,11 +51,14 @@ class RunnerMetrics:
         self._registry = CollectorRegistry()
         self._registry.register(self)
 
-    def collect(self) -> list[CounterMetricFamily]:
-        families = {
+    def collect(self) -> list[Metric]:
+        families: dict[str, CounterMetricFamily | GaugeMetricFamily] = {
             name: CounterMetricFamily(f"runner_core_{name}", meaning, labels=["engine", "rank", *labels])
             for name, (labels, meaning) in COUNTERS.items()
         }
+        families["plugin_stat"] = GaugeMetricFamily(
+            "runner_core_plugin_stat", "A figure from a plugin's stats().", labels=["engine", "rank", "plugin", "name"]
+        )
         for engine, ranks in enumerate(self._by_engine):
             for rank, stats in enumerate(ranks):
                 for name, labels, value in _samples(stats):
@@ -68,7 +76,7 @@ class RunnerMetrics:
         if self._asking is None or self._asking.done():
             core = scope["app"].state.engine_client.engine_core
             self._asking = asyncio.ensure_future(self._ask(core.call_utility_all_async))
-        await asyncio.wait([self._asking], timeout=PATIENCE)
+        await asyncio.wait([self._asking], timeout=TIMEOUT)
         ours = b""
 
         async def extended(message: Message) -> None:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from torch import Tensor
 from vllm.config import VllmConfig, get_layers_from_vllm_config
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheLayerConfig
 from vllm.v1.kv_cache_layout import KVCacheLayout
 from vllm.v1.worker.utils import allocate_kv_cache
@@ -38,11 +39,15 @@ def layer_configs(config: VllmConfig, models: Models) -> dict[str, KVCacheLayerC
 
 
 def _can_shard(layer: AttentionLayerBase, config: VllmConfig, is_draft: bool) -> bool:
-    """Not a sliding window, whose blocks are given back, nor a drafter whose ranks hold different KV heads."""
+    """Whether decode-context ranks can each store a share of the layer's cache.
+
+    A sliding window cannot, since its blocks are freed as it moves. Nor can a recurrent state, or a drafter whose
+    ranks hold different KV heads.
+    """
     parallel, spec = config.parallel_config, config.speculative_config
     if parallel.decode_context_parallel_size == 1:
         return True  # vLLM's default, which then means nothing
-    if getattr(layer, "sliding_window", None):
+    if getattr(layer, "sliding_window", None) or isinstance(layer, MambaBase):
         return False
     if spec is None or not is_draft:
         return True
@@ -60,15 +65,17 @@ def _group(block_size: int, sharded: bool, pages: dict[str, Tensor], config: Vll
 
 
 def one_block(layers: Mapping[str, KVCacheLayerConfig], backend: Backend, config: VllmConfig) -> list[CacheGroup]:
-    """A stand-in with the real layout, to measure passes on before the real cache can be sized."""
+    """A cache of one block in the real layout. Passes are measured on it, and then the real cache can be sized."""
     by_manager: dict[object, CacheGroup] = {}
     for name, layer in layers.items():
         spec = layer.spec
-        assert isinstance(spec, AttentionSpec)
         kind = spec.block_size, spec.dcp_sharded
         group = by_manager.setdefault((layer.manager_config, kind), _group(*kind, {}, config))
-        page = backend.allocate(spec.unpadded_page_size_bytes).view(spec.dtype)
-        group.pages[name] = page.view(1, spec.num_heads, spec.block_size, -1)
+        if isinstance(spec, AttentionSpec):
+            page = backend.allocate(spec.unpadded_page_size_bytes).view(spec.dtype)
+            group.pages[name] = page.view(1, spec.num_heads, spec.block_size, -1)
+        else:  # a recurrent state, which its layer cuts out of the bytes
+            group.pages[name] = backend.allocate(spec.page_size_bytes).view(1, 1, 1, -1)
     return list(by_manager.values())
 
 

@@ -5,7 +5,6 @@ from runner_strategies import (
     Backend,
     CacheLayer,
     HeadSite,
-    LatentSite,
     ModelTraits,
     Prepare,
     Sequences,
@@ -27,8 +26,7 @@ class GQA(Attention):
     def build_metadata(self, sequences: Sequences) -> Sequences:
         return sequences
 
-    def make_layers(self, site: HeadSite | LatentSite, prepare: Prepare) -> list[CacheLayer]:
-        assert isinstance(site, HeadSite)
+    def make_layers(self, site: HeadSite, prepare: Prepare) -> list[CacheLayer]:
         return [GQALayer(site, self.backend)]
 
 

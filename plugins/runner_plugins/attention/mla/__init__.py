@@ -11,7 +11,6 @@ from runner_strategies import (
     Batch,
     CacheLayer,
     EngineTraits,
-    HeadSite,
     LatentSite,
     ModelTraits,
     Prepare,
@@ -39,6 +38,7 @@ def _workspace_from_environment() -> int:
 
 
 def workspace_tokens(asked: int | None, engine: EngineTraits) -> int:
+    """How many cached tokens prefill expands at a time. It is a whole number of blocks on every rank."""
     unit = engine.block_size * engine.layout.decode_context
     if tokens := _workspace_from_environment() if asked is None else asked:
         return -(-max(tokens, engine.max_requests * engine.block_size) // unit) * unit
@@ -50,8 +50,8 @@ def _sizes(model: ModelTraits) -> list[int]:
     return [int(model.config[key]) for key in keys]
 
 
-def _queries_that_repay_expanding(model: ModelTraits) -> int:
-    """Expanding a key costs a product of its own, and then saves each query a little. 170 for DeepSeek."""
+def _break_even_query_len(model: ModelTraits) -> int:
+    """The query length from which expanding the latents is less work than absorbing. It is 170 for DeepSeek."""
     _, rank, nope, _, value = _sizes(model)
     return rank * (nope + value) // max(2 * rank - nope - value, 1)
 
@@ -67,19 +67,18 @@ class MLA(Attention):
         self.served: list[ModelTraits] = []
         self.workspace = 0
         self.released_bytes = 0
-        self._long_query = 0
+        self._expand_from = 0
 
     @hookimpl
     def serves_attention(self, model: ModelTraits) -> str | None:
         if not model.config.get("kv_lora_rank") or model.config.get("index_topk"):
             return None
         self.served.append(model)
-        self._long_query = _queries_that_repay_expanding(model)
+        self._expand_from = _break_even_query_len(model)
         self.workspace = workspace_tokens(self.options.workspace_tokens, self.engine)
         return f"{model.architecture} caches a latent of rank {model.config['kv_lora_rank']}"
 
-    def make_layers(self, site: HeadSite | LatentSite, prepare: Prepare) -> list[CacheLayer]:
-        assert isinstance(site, LatentSite)
+    def make_layers(self, site: LatentSite, prepare: Prepare) -> list[CacheLayer]:
         weights = prepare_weights(site, self.backend, prepare, fused=self.options.fused_prolog, expands=True)
         if self.engine.decode_only:
             self.released_bytes += weights.prefill_only_bytes
@@ -106,6 +105,6 @@ class MLA(Attention):
         if captured or self.engine.decode_only or sequences.pooled:
             return MLAMetadata(sequences)
         absorbed = batch.num_decodes
-        while absorbed < len(batch.rows) and batch.query_lens[absorbed] < self._long_query:
-            absorbed += 1  # such as the tail of a cached prompt
+        while absorbed < len(batch.rows) and batch.query_lens[absorbed] < self._expand_from:
+            absorbed += 1  # a short prefill, such as the tail of a cached prompt, is absorbed like a decode
         return MLAMetadata(sequences, prefill_part(batch, sequences, absorbed, self.workspace))

@@ -3,7 +3,7 @@ from attrs import frozen
 from runner_plugins.attention.mla.metadata import MLAMetadata
 from runner_plugins.attention.mla.weights import prepare_weights
 from runner_plugins.attention.sfa.layer import Indexer, SFALayer
-from runner_strategies import Attention, CacheLayer, HeadSite, LatentSite, ModelTraits, Prepare, Sequences, hookimpl
+from runner_strategies import Attention, CacheLayer, LatentSite, ModelTraits, Prepare, Sequences, hookimpl
 
 
 @frozen
@@ -27,8 +27,7 @@ class SFA(Attention):
         """Each token has keys of its own, so there is nothing to gain by expanding them, even in prefill."""
         return MLAMetadata(sequences)
 
-    def make_layers(self, site: HeadSite | LatentSite, prepare: Prepare) -> list[CacheLayer]:
-        assert isinstance(site, LatentSite)
+    def make_layers(self, site: LatentSite, prepare: Prepare) -> list[CacheLayer]:
         assert site.selection is not None
         weights = prepare_weights(site, self.backend, prepare, fused=self.options.fused_prolog, expands=False)
         layer = SFALayer(site, self.backend, weights, fused=self.options.fused_prolog)

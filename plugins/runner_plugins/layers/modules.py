@@ -1,11 +1,7 @@
-"""Layers, and methods of vLLM's layers, that compute on the backend."""
+"""Torch modules that call the backend's operations."""
 
 import torch
 from torch import Tensor, nn
-from vllm.model_executor.layers.linear import UnquantizedLinearMethod
-from vllm.model_executor.layers.vocab_parallel_embedding import (
-    UnquantizedEmbeddingMethod,
-)
 
 from runner_strategies import Activation, AnyWeight, Backend, Norm, Rotary
 
@@ -19,41 +15,6 @@ class BackendLinear(nn.Module):
 
     def forward(self, x: Tensor, *, with_bias: bool = True, dtype: torch.dtype | None = None) -> Tensor:
         return self.backend.linear(x, self.operand, self.float_bias if with_bias else None, dtype)
-
-
-class LinearMethod(UnquantizedLinearMethod):
-    """vLLM's layer stays in charge of sharding, and asks this for the product."""
-
-    def __init__(self, linear: BackendLinear) -> None:
-        self.linear = linear
-
-    def apply(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return self.linear.forward(x, with_bias=bias is not None)
-
-
-class GatedMethod(LinearMethod):
-    """Does the work of the activation that follows the layer, too."""
-
-    def __init__(self, linear: BackendLinear, activation: Activation) -> None:
-        super().__init__(linear)
-        self.activation = activation
-
-    def apply(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        linear = self.linear
-        return linear.backend.gated_linear(x, linear.operand, linear.float_bias, self.activation)
-
-
-class VocabularyMethod(UnquantizedEmbeddingMethod):
-    def __init__(self, linear: BackendLinear) -> None:
-        self.linear = linear
-
-    def apply(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        logits = self.linear.forward(x, dtype=torch.float32)
-        bias = getattr(layer, "bias", None) if bias is None else bias  # PhiMoE's class loads it and never passes it
-        return logits if bias is None else logits.add_(bias)
-
-    def embedding(self, layer: nn.Module, input_: Tensor) -> Tensor:
-        return self.linear.backend.embed(input_, self.linear.operand)
 
 
 class BackendNorm(nn.Module):

@@ -7,8 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from runner_graph import all_gather
-from runner_strategies import Ranks
-from runner_strategies.loading import AUXILIARY
+from runner_strategies import AUXILIARY, Ranks
 
 NAME = AUXILIARY + "_{:04}"
 

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
-from runner_core.bridge.model.operands import VllmLoader
 from runner_graph import all_gather, all_reduce, reduce_scatter
-from runner_strategies import Group, Ranks, Refusal, Routing
+from runner_plugins.layers.modules import BackendLinear
+from runner_strategies import Group, Loader, Plugin, Refusal, Routing
 
 RUNNERS = ("MoERunner", "TransformersMoERunner")
 TOP_K_ROUTERS = ("FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter")
@@ -30,30 +30,37 @@ def _refuse_unsupported(layer: MoERunner) -> None:
         raise Refusal(f"the experts of {layer.layer_name} use {', '.join(found)}, which runner-core does not support")
 
 
-def backend_experts(
-    layer: MoERunner, loader: VllmLoader, ranks: Ranks, gate: nn.Module | None, shared: nn.Module | None
-) -> "BackendExperts":
+def convert_layer(plugin: Plugin, layer: nn.Module, loader: Loader, **_: Any) -> nn.Module | None:
+    if not isinstance(layer, MoERunner):
+        return None
+    _refuse_unsupported(layer)
     if type(layer).__name__ == "TransformersMoERunner":
-        return PreroutedExperts(layer, loader, ranks, gate, shared)
+        return PreroutedExperts(layer, plugin, loader)
     kind = BackendExperts if type(layer.router).__name__ in TOP_K_ROUTERS else CustomRoutedExperts
-    return kind(layer, loader, ranks, gate, shared)
+    return kind(layer, plugin, loader)
+
+
+def _gate(layer: MoERunner, plugin: Plugin, loader: Loader) -> BackendLinear | None:
+    """The router's linear layer, unless the model applies it itself."""
+    if layer.gate is None:
+        return None
+    if (weight := loader.shared_weight(layer.gate)) is None:
+        raise Refusal(f"another plugin has taken the router's weight from the experts of {layer.layer_name}")
+    return BackendLinear(plugin.backend, weight, getattr(layer.gate, "bias", None))
 
 
 class BackendExperts(nn.Module):
     """A rank holds some of the experts, or a slice of each. It applies them to the tokens of all ranks."""
 
-    def __init__(
-        self, layer: MoERunner, loader: VllmLoader, ranks: Ranks, gate: nn.Module | None, shared: nn.Module | None
-    ) -> None:
+    def __init__(self, layer: MoERunner, plugin: Plugin, loader: Loader) -> None:
         super().__init__()
-        _refuse_unsupported(layer)
-        routed, bias = layer.routed_experts, layer.routed_experts.e_score_correction_bias
-        self.backend = loader.backend
-        self.gate = gate
-        self.shared = shared
+        routed, bias, ranks = layer.routed_experts, layer.routed_experts.e_score_correction_bias, plugin.ranks
+        self.backend = plugin.backend
+        self.shared = layer.shared_experts and loader.convert(layer.shared_experts._layer)
+        self.gate = _gate(layer, plugin, loader)
         self.gate_up = loader.prepare(loader.take_weight(routed, "w13_weight"))
         self.down = loader.prepare(loader.take_weight(routed, "w2_weight"))
-        # Against overflow, DeepSeek's layers carry float16 hidden states divided by the experts' scale.
+        # In float16, DeepSeek's layers divide their hidden states by the experts' scale to avoid overflow.
         guarded = layer.routed_scale_mode.name == "OUTPUT_FP16_GUARD" and routed.params_dtype == torch.float16
         self.output_scale = 1 / layer.routed_scaling_factor if guarded else 1.0
         grouped = routed.use_grouped_topk
@@ -68,38 +75,38 @@ class BackendExperts(nn.Module):
             local_ids=routed.expert_map,
         )
         self.moe_config = config = layer.moe_config  # vLLM's transformers backend reads it here
-        # With sequence parallelism, tensor ranks have tokens of their own too, and whole shared experts.
+        # With sequence parallelism, each tensor rank has its own tokens too, and a whole copy of the shared experts.
         with_own_tokens = [ranks.experts] if config.is_sequence_parallel else [ranks.prefill_context, ranks.data]
         self.token_groups = [group for group in with_own_tokens if group.size > 1]
         self.sum_group = Group() if config.is_sequence_parallel or config.skip_final_all_reduce else ranks.tensor
 
     def forward(self, hidden_states: Tensor, router_logits: Tensor) -> Tensor:
-        everyones = self._gathered(hidden_states)
-        logits = self.gate(everyones, dtype=torch.float32) if self.gate else self._gathered(router_logits).float()
-        return self._mix(hidden_states, everyones, *self.backend.route(logits, self.routing))
+        all_tokens = self._gathered(hidden_states)
+        logits = self.gate(all_tokens, dtype=torch.float32) if self.gate else self._gathered(router_logits).float()
+        return self._mix(hidden_states, all_tokens, *self.backend.route(logits, self.routing))
 
     def _gathered(self, rows: Tensor) -> Tensor:
         for group in self.token_groups:
             rows = all_gather(rows, group).flatten(0, 1)
         return rows
 
-    def _mix(self, own: Tensor, everyones: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
-        """The result for this rank's tokens. `weights` and `ids` are those of every rank's."""
-        shared = None if self.shared is None else self.shared(own)
+    def _mix(self, local_tokens: Tensor, all_tokens: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
+        """The result for this rank's tokens. `weights` and `ids` cover the tokens of all ranks."""
+        shared = None if self.shared is None else self.shared(local_tokens)
         if shared is not None and self.output_scale != 1:
             shared *= self.output_scale
         fused = None if self.token_groups else shared
-        out = self.backend.experts(everyones, weights, ids, self.gate_up, self.down, fused)
+        out = self.backend.experts(all_tokens, weights, ids, self.gate_up, self.down, fused)
         for group in reversed(self.token_groups):
             out = reduce_scatter(out.unflatten(0, (group.size, -1)), group)
         return all_reduce(out.add_(shared) if shared is not None and fused is None else out, self.sum_group)
 
-    def _mix_chosen(self, own: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
+    def _mix_chosen(self, local_tokens: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
         """For experts that the model's own code has chosen for this rank's tokens."""
         weights, ids = self._gathered(weights.float().contiguous()), self._gathered(ids.long().contiguous())
         if (local_ids := self.routing.local_ids) is not None:
             ids = local_ids[ids].long()
-        return self._mix(own, self._gathered(own), weights, ids)
+        return self._mix(local_tokens, self._gathered(local_tokens), weights, ids)
 
 
 class CustomRoutedExperts(BackendExperts):

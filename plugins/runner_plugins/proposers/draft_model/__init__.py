@@ -4,49 +4,66 @@ import numpy as np
 from attrs import evolve
 from torch import Tensor
 
-from runner_plugins.proposers.proposers import FromCheckpoint
-from runner_strategies import Backend, Batch, Drafts, EngineTraits, ModelTraits, Refusal, Verified, hookimpl
+from runner_strategies import (
+    Backend,
+    Batch,
+    Drafts,
+    EngineTraits,
+    ModelProposer,
+    ModelTraits,
+    Refusal,
+    Verified,
+    hookimpl,
+)
 
-EVERYTHING = -1
+ALL_TOKENS = -1
 
 
-class DraftModel(FromCheckpoint):
+class DraftModel(ModelProposer):
     """Drafts with a smaller model that has the same vocabulary."""
 
+    vllm_method = "draft_model"
+    vllm_adapter = "runner_plugins.proposers.draft_model.vllm_adapter"
     drafter_kind = "model"
     extra_tokens = 1
 
     def __init__(self, options: Any, engine: EngineTraits, backend: Backend) -> None:
         super().__init__(options, engine, backend)
-        # It needs only tokens, so it can catch up later; but not over blocks that a sliding window has given back.
+        # It reads only tokens, so it can skip steps without drafts and catch up later.
+        # A sliding window rules that out, since the skipped tokens' blocks may have been freed.
         draft = self.speculation.model
-        self.rests = options.adaptive and draft is not None and not draft.config.get("sliding_window")
-        self._behind = np.zeros(engine.max_requests, dtype=np.int64)  # tokens that it has skipped, by row
+        self._skips_idle_steps = options.adaptive and draft is not None and not draft.config.get("sliding_window")
+        self._skipped = np.zeros(engine.max_requests, dtype=np.int64)  # tokens that it has skipped, by row
 
     def check_fit(self, draft: ModelTraits, target: ModelTraits) -> None:
         super().check_fit(draft, target)
         if "MTP" in draft.architecture:
             raise Refusal(f"vLLM loads only the prediction layer of {draft.name} as a drafter; use the mtp proposer")
 
+    def draft_passes(self, count: int) -> int:
+        return count if self._skips_idle_steps else max(count, 1)
+
     @hookimpl
     def request_added(self, row: int) -> None:
-        self._behind[row] = EVERYTHING  # a cached prefix may have been computed while the drafter rested
+        self._skipped[row] = ALL_TOKENS  # a cached prefix may have been computed in steps that the drafter skipped
 
     @hookimpl
     def request_rewound(self, row: int) -> None:
-        self._behind[row] = EVERYTHING
+        self._skipped[row] = ALL_TOKENS
 
     @hookimpl
     def propose(self, verified: Verified, count: int) -> Drafts | None:
-        if self.rests:
+        if self._skips_idle_steps:
             batch = verified.batch
-            behind = np.where(self._behind[batch.rows] == EVERYTHING, batch.positions_bound, self._behind[batch.rows])
+            skipped = np.where(
+                self._skipped[batch.rows] == ALL_TOKENS, batch.positions_bound, self._skipped[batch.rows]
+            )
             if not count and not batch.draft_lens.any():
-                self._behind[batch.rows] = behind + batch.query_lens
+                self._skipped[batch.rows] = skipped + batch.query_lens
                 return None
-            self._behind[batch.rows] = 0
-            for index in np.flatnonzero(behind):
-                self._catch_up(batch.take(index[None]), int(behind[index]))
+            self._skipped[batch.rows] = 0
+            for index in np.flatnonzero(skipped):
+                self._catch_up(batch.take(index[None]), int(skipped[index]))
         return super().propose(verified, count)
 
     def _catch_up(self, request: Batch, tokens: int) -> None:
@@ -56,7 +73,7 @@ class DraftModel(FromCheckpoint):
             self.drafter.run(evolve(request.advanced(start), query_lens=length, draft_lens=0 * length))
 
     def first_pass(self, verified: Verified) -> tuple[Batch, Tensor]:
-        """It reads each token at its own position, so it goes one further than the target did."""
+        """Unlike a head, it reads each token at that token's position. So it also reads the one just sampled."""
         batch = verified.batch
         extras_so_far = self.backend.upload(np.flatnonzero(batch.samples) + 1)
         return evolve(batch, query_lens=batch.query_lens + 1), verified.last_kept + extras_so_far

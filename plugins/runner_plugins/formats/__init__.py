@@ -1,0 +1,1 @@
+"""Weight formats: each reads the checkpoints of one `quant_method`."""

@@ -1,0 +1,116 @@
+"""Converts vLLM's common layers. Its linear layers stay in charge of sharding, and only get a new `quant_method`."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from vllm.model_executor.layers.activation import GELU, GeluAndMul, GELUTanh, NewGELU, SiluAndMul
+from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+from vllm.model_executor.layers.logits_processor import LogitsProcessor
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    ParallelLMHead,
+    UnquantizedEmbeddingMethod,
+    VocabParallelEmbedding,
+)
+
+from runner_graph import all_reduce
+from runner_plugins.layers.modules import BackendActivation, BackendLinear, BackendNorm, BackendRotary
+from runner_strategies import Activation, Group, Loader, Plugin
+
+# In these, `act_fn` gets the result of `gate_up_proj` unchanged, and nothing else reads it.
+GATED_MLPS = {f"{family}MLP" for family in ("Llama", "Mistral", "Qwen3", "Qwen3Moe", "Gemma2", "Gemma3", "DeepseekV2")}
+# Each class's activation, and whether it is gated.
+ACTIVATIONS: dict[type, tuple[Activation, bool]] = {
+    SiluAndMul: (Activation.SILU, True),
+    GeluAndMul: (Activation.GELU, True),
+    GELU: (Activation.GELU, False),
+    GELUTanh: (Activation.GELU_TANH, False),
+    NewGELU: (Activation.GELU_TANH, False),
+}
+
+
+class LinearMethod(UnquantizedLinearMethod):
+    def __init__(self, linear: BackendLinear) -> None:
+        self.linear = linear
+
+    def apply(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        return self.linear.forward(x, with_bias=bias is not None)
+
+
+class GatedMethod(LinearMethod):
+    """Also applies the gated activation that follows the layer."""
+
+    def __init__(self, linear: BackendLinear, activation: Activation) -> None:
+        super().__init__(linear)
+        self.activation = activation
+
+    def apply(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        linear = self.linear
+        return linear.backend.gated_linear(x, linear.operand, linear.float_bias, self.activation)
+
+
+class VocabularyMethod(UnquantizedEmbeddingMethod):
+    def __init__(self, linear: BackendLinear) -> None:
+        self.linear = linear
+
+    def apply(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        logits = self.linear.forward(x, dtype=torch.float32)
+        bias = getattr(layer, "bias", None) if bias is None else bias  # PhiMoE's class loads it and never passes it
+        return logits if bias is None else logits.add_(bias)
+
+    def embedding(self, layer: nn.Module, input_: Tensor) -> Tensor:
+        return self.linear.backend.embed(input_, self.linear.operand)
+
+
+def _embed_shard(layer: Any, group: Group, ids: Tensor) -> Tensor:
+    """The lookup when ranks divide the vocabulary. vLLM's own goes through torch.compile."""
+    local_ids = ids - layer.shard_indices.org_vocab_start_index
+    clamped = local_ids.clamp(0, max(layer.shard_indices.num_org_elements - 1, 0))
+    on_other_rank = (clamped != local_ids) | (layer.shard_indices.num_org_elements == 0)
+    rows = layer.quant_method.embedding(layer, clamped).masked_fill_(on_other_rank[..., None], 0)
+    return all_reduce(rows, group) if layer.reduce_results else rows
+
+
+def _with_weight(plugin: Plugin, layer: Any, loader: Loader) -> nn.Module | None:
+    if (weight := loader.shared_weight(layer)) is None:
+        return None
+    bias = None if isinstance(layer, ParallelLMHead) else getattr(layer, "bias", None)
+    linear = BackendLinear(plugin.backend, weight, bias)
+    if type(layer) is nn.Linear:
+        return linear
+    layer.quant_method = LinearMethod(linear) if isinstance(layer, LinearBase) else VocabularyMethod(linear)
+    if isinstance(layer, VocabParallelEmbedding) and layer.tp_size > 1:
+        layer.forward = partial(_embed_shard, layer, plugin.ranks.tensor)  # type: ignore[method-assign]
+    converted: nn.Module = layer
+    return converted
+
+
+def _fuse_gate(mlp: Any) -> None:
+    """Another plugin may have converted either part, and then the two stay apart."""
+    method = getattr(mlp.gate_up_proj, "quant_method", None)
+    if isinstance(mlp.act_fn, BackendActivation) and type(method) is LinearMethod:
+        mlp.gate_up_proj.quant_method = GatedMethod(method.linear, mlp.act_fn.activation)
+        mlp.act_fn = nn.Identity()
+
+
+def convert_layer(plugin: Plugin, layer: Any, loader: Loader, **_: Any) -> nn.Module | None:
+    if isinstance(layer, LinearBase | VocabParallelEmbedding) or type(layer) is nn.Linear:
+        return _with_weight(plugin, layer, loader)
+    if loader.is_norm(layer):
+        return BackendNorm(plugin.backend, loader.norm(layer))
+    if loader.is_rotary(layer):
+        return BackendRotary(plugin.backend, loader.rotary(layer), layer.head_size)
+    if type(layer) in ACTIVATIONS:
+        activation, gated = ACTIVATIONS[type(layer)]
+        is_tanh = getattr(layer, "approximate", None) == "tanh"
+        return BackendActivation(plugin.backend, Activation.GELU_TANH if is_tanh else activation, gated)
+    if isinstance(layer, LogitsProcessor):
+        layer.head_dtype = None  # `VocabularyMethod` already gives float32
+    elif type(layer).__name__ in GATED_MLPS:
+        loader.convert_children(layer)
+        _fuse_gate(layer)
+    else:
+        return None
+    changed_in_place: nn.Module = layer
+    return changed_in_place

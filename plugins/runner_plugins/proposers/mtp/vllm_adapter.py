@@ -1,0 +1,19 @@
+"""Loads the prediction layer, which uses the target's output layer and usually its embedding."""
+
+from typing import Any
+
+import torch
+from vllm.config import VllmConfig
+
+from runner_plugins.proposers.vllm_adapter import Load, is_missing, load_head
+from runner_strategies import DraftModule
+
+
+def load_draft(target: Any, config: VllmConfig, load: Load, **_: Any) -> DraftModule:
+    head = load_head(target, config, load)
+    own, targets = head.model.embed_tokens, target.model.embed_tokens
+    if own.weight.is_meta or is_missing(own) or torch.equal(own.weight, targets.weight):
+        head.model.embed_tokens = targets
+    for layer in head.model.layers.values():
+        layer.shared_head.head = target.lm_head
+    return DraftModule(head, features=lambda hidden, _: hidden)

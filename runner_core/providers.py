@@ -1,0 +1,42 @@
+"""Which plugin provides a feature that the model or a flag asks for."""
+
+from collections.abc import Iterator
+
+from runner_core import registry
+from runner_core.blame import blamed
+from runner_core.profile.reading import load_profile
+from runner_core.profile.schema import Profile
+from runner_strategies import Refusal
+
+
+def provider_of(feature: str, profile: Profile, proposer: str | None = None) -> str | None:
+    """The first that supports it among the profile's and the default ones, or else the one installed plugin that does.
+
+    Other plugins are imported only in that second case, when start-up would otherwise be refused.
+    """
+    chosen = [name for source in (profile, load_profile("default")) for name, _ in registry.names_in(source)]
+    if proposer in registry.installed():
+        chosen.append(proposer)
+    for name in chosen:
+        if _supports(name, feature):
+            return name
+    found = [name for name in _can_be_added(profile) if _supports(name, feature)]
+    if len(found) > 1:
+        raise Refusal(f"the plugins {' and '.join(map(repr, found))} each support {feature}; name one in the profile")
+    return found[0] if found else None
+
+
+def _supports(name: str, feature: str) -> bool:
+    return bool(blamed(name, "supports", registry.load(name).supports, feature))
+
+
+def _can_be_added(profile: Profile) -> Iterator[str]:
+    """The installed plugins that may join without being named. A profile's list of attention plugins is final."""
+    roles = ("feature", "attention") if profile.strategies.attention is None else ("feature",)
+    for name in registry.installed():
+        try:
+            role = registry.load(name).role
+        except Refusal:  # a broken plugin that nobody named; `runner-core plugins` reports it
+            continue
+        if role in roles:
+            yield name

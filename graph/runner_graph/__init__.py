@@ -2,7 +2,7 @@
 
 from runner_graph.capture import Graph, between_pieces, update_tasks
 from runner_graph.collectives import all_gather, all_reduce, all_to_all, reduce_scatter
-from runner_graph.host import HostGraphPool, call_on_host
+from runner_graph.host import HostGraphPool, call_on_host, record_launch, unrecorded
 from runner_graph.shapes import GraphPlan, Shape
 
 __all__ = [
@@ -15,6 +15,8 @@ __all__ = [
     "all_to_all",
     "between_pieces",
     "call_on_host",
+    "record_launch",
     "reduce_scatter",
+    "unrecorded",
     "update_tasks",
 ]

@@ -16,7 +16,8 @@ _Test = Callable[[tuple[Any, ...], dict[str, Any]], object]  # of a call's argum
 @frozen
 class _Kernel:
     run: Callable[..., Any]
-    accepts: _Test | None
+    when: Condition | None
+    accepts: _Test | None  # calls `when` with the operands that it names
 
 
 def operation(default: Function) -> Function:
@@ -43,14 +44,15 @@ def operation(default: Function) -> Function:
 def kernel(implements: Operation, when: Condition | None = None) -> Callable[[Function], Function]:
     """Marks a backend's method as its kernel for an operation, such as `Backend.linear`.
 
-    The method takes the operation's parameters. `when` says which operands it runs: it names the parameters that it
-    needs, as in `lambda weight: weight.scales is None`, and `backend` names the first. A subclass's kernels are
-    tried before those of its bases. If none accepts the operands, the portable default runs.
+    The method has the operation's parameters and defaults, but a name of its own. `when` says which operands it
+    accepts. It names the parameters that it needs, as in `lambda weight: weight.scales is None`, and `backend` names
+    the first. A subclass's kernels are tried before those of its bases, and one class's in the order of their
+    definition. If none accepts the operands, the portable default runs.
     """
     accepts = _test_of(implements, when)
 
     def mark(method: Function) -> Function:
-        vars(method).setdefault("kernel_for", []).append((implements, accepts))
+        vars(method).setdefault("kernel_for", []).append((implements, when, accepts))
         return method
 
     return mark
@@ -73,11 +75,25 @@ def _test_of(implements: Operation, when: Condition | None) -> _Test | None:
         given = len(arguments)
         return when(*[arguments[at] if at < given else keywords.get(name, default) for at, name, default in wanted])
 
-    return accepts
+    if len(wanted) != 1:
+        return accepts
+    # Most conditions name one operand. An eager step tests them in every layer, so they get a shorter path.
+    at, name, default = wanted[0]
+    return lambda arguments, keywords: when(arguments[at] if at < len(arguments) else keywords.get(name, default))
+
+
+def _marks(method: object) -> list[tuple[Operation, Condition | None, _Test | None]]:
+    return list(getattr(method, "__dict__", {}).get("kernel_for", ()))
 
 
 class KernelTable:
     """The part of a backend that holds its kernels."""
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        for name, method in vars(cls).items():
+            if _marks(method) and getattr(getattr(super(cls, cls), name, None), "is_operation", False):
+                raise TypeError(f"the kernel {cls.__name__}.{name} would hide the operation of that name; rename it")
 
     @cached_property
     def portable_operations(self) -> set[Operation]:
@@ -85,8 +101,12 @@ class KernelTable:
         return set()
 
     def add_kernel(self, implements: Operation, function: Callable[..., Any], when: Condition | None = None) -> None:
-        """Adds a kernel to this backend, ahead of those it has. `function` takes the backend and then the operands."""
-        self._kernels.setdefault(implements, []).insert(0, _Kernel(function, _test_of(implements, when)))
+        """Adds a kernel to this backend, ahead of those it has. Adding the same one again only moves it ahead.
+
+        `function` takes the backend and then the operands. `when` is as for `kernel`.
+        """
+        others = [old for old in self._kernels.get(implements, ()) if (old.run, old.when) != (function, when)]
+        self._kernels[implements] = [_Kernel(function, when, _test_of(implements, when)), *others]
 
     def has_kernel(self, implements: Operation) -> bool:
         """Whether some operands of this operation run natively."""
@@ -107,6 +127,8 @@ class KernelTable:
 
     def _marked_methods(self) -> Iterator[tuple[Operation, _Kernel]]:
         for base in type(self).__mro__:
-            for method in vars(base).values():
-                for implements, accepts in getattr(method, "__dict__", {}).get("kernel_for", ()):
-                    yield implements, _Kernel(method, accepts)
+            for name, method in vars(base).items():
+                for implements, when, accepts in _marks(method):
+                    # A subclass may override a kernel as it does any method. A marked override is a kernel of its own.
+                    override = getattr(type(self), name)
+                    yield implements, _Kernel(method if _marks(override) else override, when, accepts)

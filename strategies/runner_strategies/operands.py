@@ -1,42 +1,115 @@
-"""The records that backend operations take and return."""
+"""The records that operations take and return. `T` in a shape is the number of tokens."""
 
 from enum import IntEnum
+from typing import Protocol
 
+import torch
 from attrs import frozen
 from torch import Tensor
 
+from runner_strategies.batch import Lengths, Sequences
 from runner_strategies.weights import AnyWeight
 
 
 class Activation(IntEnum):
+    """An MLP's activation function."""
+
     SILU = 0
+    """`x * sigmoid(x)`."""
     GELU = 1
+    """The exact GELU."""
     GELU_TANH = 2
+    """GELU's approximation by tanh."""
 
 
 @frozen(eq=False)
 class Norm:
-    gain: Tensor  # [size] float32
+    """An RMS norm or a layer norm over the last dimension."""
+
+    gain: Tensor
+    """[size] in float32: what the normalised values are multiplied by."""
     eps: float
-    bias: Tensor | None = None  # [size] float32
-    centred: bool = False  # layer norm rather than RMS norm
+    """What is added to the mean square before its root is taken."""
+    bias: Tensor | None = None
+    """[size] in float32: what is added at the end."""
+    centred: bool = False
+    """Whether the mean is subtracted first, which makes it a layer norm."""
 
 
 @frozen(eq=False)
 class Rotary:
-    table: Tensor  # [positions, size]: the cosines, then the sines
-    interleaved: bool  # pairs are neighbours, not half a head apart
+    """A rotary position embedding (rope)."""
+
+    table: Tensor
+    """[positions, rotated size]: each position's cosines, and then its sines."""
+    interleaved: bool
+    """Whether the two lanes of a pair are neighbours (GPT-J style), not half the rotated size apart (NeoX style)."""
 
 
 @frozen(eq=False)
 class KVCache:
-    """One layer's cache, which only its backend reads. The shapes here are the reference's.
+    """One layer's paged cache. In a latent cache, the values are the leading part of the keys.
 
-    In a latent cache, the values are the leading part of the keys.
+    The portable defaults use only its properties, `gather` and `scatter`. So a cache format is an attrs subclass that
+    overrides those. A kernel accepts only the exact type that it was written for.
     """
 
-    keys: Tensor  # [blocks, heads, block size, key size]
-    values: Tensor  # [blocks, heads, block size, value size]
+    keys: Tensor
+    """[blocks, heads, block size, key size]. A subclass may choose another shape."""
+    values: Tensor
+    """[blocks, heads, block size, value size]. A subclass may choose another shape."""
+
+    @property
+    def heads(self) -> int:
+        """The number of KV heads."""
+        return self.keys.shape[1]
+
+    @property
+    def block_size(self) -> int:
+        """The number of tokens in a block."""
+        return self.keys.shape[2]
+
+    @property
+    def key_size(self) -> int:
+        """The size of one head's key."""
+        return self.keys.shape[3]
+
+    @property
+    def value_size(self) -> int:
+        """The size of one head's value."""
+        return self.values.shape[3]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type that `gather` returns and `scatter` takes, which is the model's."""
+        return self.keys.dtype
+
+    def gather(self, blocks: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
+        """The keys and the values at these offsets of these blocks: [...] -> [..., heads, size].
+
+        No block is negative. It may be captured in a graph, so it must not read a tensor's values on the host.
+        """
+        keys = self.keys[blocks, :, offsets]
+        is_latent = self.values.data_ptr() == self.keys.data_ptr() and self.values.stride() == self.keys.stride()
+        return keys, keys[..., : self.values.shape[3]] if is_latent else self.values[blocks, :, offsets]
+
+    def scatter(self, blocks: Tensor, offsets: Tensor, keys: Tensor, values: Tensor | None) -> None:
+        """Stores [T, heads, size] at these offsets of these blocks, under the same rules as `gather`.
+
+        A latent cache gets no `values`.
+        """
+        self.keys[blocks, :, offsets] = keys
+        if values is not None:
+            self.values[blocks, :, offsets] = values
+
+    @staticmethod
+    def of_one_request(keys: Tensor, values: Tensor, queries: int) -> tuple["KVCache", Sequences]:
+        """Views [tokens, heads, size] as a cache of one block, so that a paged kernel can serve `Backend.attention`."""
+        query_starts = Lengths(torch.arange(2, device=keys.device) * queries)
+        kv_lens = Lengths(torch.full((1,), len(keys), device=keys.device))
+        block_table = torch.zeros(1, 1, dtype=torch.int32, device=keys.device)
+        cache = KVCache(keys.transpose(0, 1)[None], values.transpose(0, 1)[None])
+        return cache, Sequences(query_starts, kv_lens, block_table, slots=block_table[0])
 
 
 @frozen(kw_only=True)
@@ -44,30 +117,106 @@ class Scoring:
     """How queries and keys become attention weights."""
 
     scale: float
-    window: int = 0  # a token sees at most this many, itself included; 0 for all
+    """What each product of a query and a key is multiplied by."""
+    window: int = 0
+    """The sliding window: a token sees at most this many keys, its own included. 0 means all."""
     soft_cap: float = 0.0
-    causal: bool = True  # the queries are the last of the keys, and see no later one
+    """If not 0, a score becomes `soft_cap * tanh(score / soft_cap)`."""
+    causal: bool = True
+    """Whether the queries are the last of the keys, and see no later key."""
 
 
 @frozen(eq=False)
 class Partial:
-    """Attention over some of the keys. Over none, `out` is 0 and `lse` is minus infinity."""
+    """Attention over some of the keys. Over no keys, `out` is 0 and `lse` is minus infinity."""
 
-    out: Tensor  # [T, heads, value size]
-    lse: Tensor  # [T, heads] float32 log-sum-exp of the scores
+    out: Tensor
+    """[T, heads, value size]"""
+    lse: Tensor
+    """[T, heads] in float32: the log-sum-exp of the scores."""
+
+
+class PrologOperations(Protocol):
+    """The operations of a `Backend` that the prolog's steps call."""
+
+    def linear(self, x: Tensor, weight: AnyWeight) -> Tensor:
+        """See `Backend.linear`."""
+
+    def linear_per_head(self, x: Tensor, weight: AnyWeight, out: Tensor) -> None:
+        """See `Backend.linear_per_head`."""
+
+    def normalize(self, x: Tensor, norm: Norm) -> Tensor:
+        """See `Backend.normalize`."""
+
+    def rotate(self, x: Tensor, positions: Tensor, rotary: Rotary) -> None:
+        """See `Backend.rotate`."""
 
 
 @frozen(eq=False, kw_only=True)
 class LatentProlog:
-    """All that lies between a hidden state and latent attention."""
+    """The weights and the steps between a hidden state and latent attention (MLA).
 
-    down: AnyWeight  # to [query rank +] latent rank + rope size
-    query_norm: Norm | None  # None without the query's low-rank step
-    query_up: AnyWeight  # to heads * (plain size + rope size)
-    absorb: AnyWeight  # per head: plain size to latent rank
+    The "query source" is what `query_up` is applied to: the normalised low-rank query, or else the hidden state.
+    """
+
+    down: AnyWeight
+    """Hidden state -> [query rank +] latent rank + rope size."""
+    query_norm: Norm | None
+    """The norm of the low-rank query. None in a model that has no query rank."""
+    query_up: AnyWeight
+    """Query source -> heads * (nope size + rope size)."""
+    absorb: AnyWeight
+    """For each head, nope size -> latent rank: the key's up-projection, applied to the query instead."""
     latent_norm: Norm
+    """The norm of the latent."""
     rotary: Rotary
+    """The rope of the query's and the key's rope parts."""
     heads: int
+    """The number of query heads on this rank."""
+
+    @property
+    def latent_rank(self) -> int:
+        """The size of the latent."""
+        return self.latent_norm.gain.shape[0]
+
+    @property
+    def rope_size(self) -> int:
+        """The size of the rotated part of a query or key."""
+        return self.rotary.table.shape[1]
+
+    def project_down(self, backend: PrologOperations, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """The low-rank query, and the latent with its rope key. Neither is normalised or rotated yet."""
+        both, entry_size = backend.linear(hidden, self.down), self.latent_rank + self.rope_size
+        return both[:, :-entry_size], both[:, -entry_size:]
+
+    def project(self, backend: PrologOperations, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The unrotated query as [T, heads, nope + rope], `project_down`'s latent, and the query source."""
+        low_rank_query, latent = self.project_down(backend, hidden)
+        source = hidden if self.query_norm is None else backend.normalize(low_rank_query, self.query_norm)
+        return backend.linear(source, self.query_up).unflatten(1, (self.heads, -1)), latent, source
+
+    def project_and_rotate(
+        self, backend: PrologOperations, hidden: Tensor, positions: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The rotated query, each token's cache entry as [T, 1, latent rank + rope], and the query source."""
+        query, latent, source = self.project(backend, hidden)
+        latent, rope_key = latent[:, None].tensor_split([self.latent_rank], dim=2)
+        backend.rotate(query[..., -self.rope_size :], positions, self.rotary)
+        backend.rotate(rope_key, positions, self.rotary)
+        return query, torch.cat([backend.normalize(latent, self.latent_norm), rope_key], dim=2), source
+
+    def absorb_nope(self, backend: PrologOperations, query: Tensor) -> Tensor:
+        """Like `absorb_query`, but the caller must fill the result's rope part."""
+        rank, rope = self.latent_rank, self.rope_size
+        absorbed = query.new_empty(query.shape[0], self.heads, rank + rope)
+        backend.linear_per_head(query[..., :-rope], self.absorb, absorbed[..., :rank])
+        return absorbed
+
+    def absorb_query(self, backend: PrologOperations, query: Tensor) -> Tensor:
+        """A rotated query in the latent's space, [T, heads, latent rank + rope], where all heads share each key."""
+        absorbed = self.absorb_nope(backend, query)
+        absorbed[..., self.latent_rank :] = query[..., -self.rope_size :]
+        return absorbed
 
 
 @frozen(eq=False, kw_only=True)
@@ -75,22 +224,36 @@ class Routing:
     """How a token chooses its experts."""
 
     top_k: int
-    sigmoid: bool = False  # softmax otherwise
-    bias: Tensor | None = None  # [experts] float32; steers the choice, not the weights
+    """The number of experts that each token chooses."""
+    sigmoid: bool = False
+    """Whether scores are the sigmoid of the logits, not their softmax."""
+    bias: Tensor | None = None
+    """[experts] in float32. It is added to the scores for the choice, but not for the weights."""
     groups: int = 1
+    """The number of equal groups that the experts form."""
     top_groups: int = 1
+    """A token chooses only within this many best groups."""
     renormalize: bool = False
+    """Whether the chosen experts' weights are scaled to sum to 1."""
     scale: float = 1.0
-    local_ids: Tensor | None = None  # [experts] each one's index on this rank, or -1 for another rank's
+    """What the weights are multiplied by at the end."""
+    local_ids: Tensor | None = None
+    """[experts]: each expert's index on this rank, or -1 if another rank holds it."""
 
 
 @frozen(eq=False)
 class Choice:
-    """How each row of logits becomes a token. Every field is [rows]."""
+    """The sampling parameters of each row of logits. Every field is [rows]."""
 
-    temperature: Tensor  # float32; 0 takes the largest logit
+    temperature: Tensor
+    """In float32. 0 takes the largest logit."""
     top_k: Tensor
-    top_p: Tensor  # float32
-    min_p: Tensor  # float32
+    """How many of the likeliest tokens are kept. The vocabulary's size or more keeps all."""
+    top_p: Tensor
+    """In float32: the probability that the kept tokens must reach. 1 keeps all."""
+    min_p: Tensor
+    """In float32: the least probability that is kept, as a share of the largest. 0 keeps all."""
     seeds: Tensor
+    """The request's seed."""
     positions: Tensor
+    """The position in the request, which with the seed decides the noise."""

@@ -56,4 +56,4 @@ if __name__ == "__main__":
     launches.write_cache(tensor(2, 8, 64, 128), tensor(8, 8, 128), numbers)
     launches.rotate(tensor(8, 128, 64), numbers, tensor(100, 64), True)
     operands = tensor(8, 64, 128), tensor(8, 64), tensor(2, 1, 64, 128), tensor(8, 64, dtype=torch.int32)
-    launches.select_tokens(tensor(8, 2048, dtype=torch.int32), None, *operands, numbers, numbers[:8], None, numbers)
+    launches.select_tokens(tensor(8, 2048, dtype=torch.int32), None, *operands, numbers, numbers[:8], None)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import torch
 
-from runner_backends.reference.memory import host_memory
+from runner_backends.host.memory import host_memory
 from runner_graph import HostGraphPool
 from runner_graph.host import recording, unrecorded
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from runner_backends.reference import memory
+from runner_backends.host import memory
 from runner_core.memory import Needs, kv_bytes
 from runner_strategies import DeviceMemory
 
@@ -71,7 +71,7 @@ def test_the_tightest_cgroup_counts(memberships, files, tmp_path, monkeypatch):
 def test_what_is_called_free_can_be_mapped_under_a_ulimit(limit, use):
     script = f"""
 import psutil
-from runner_backends.reference.memory import host_memory
+from runner_backends.host.memory import host_memory
 from runner_graph.pages import map_pages
 psutil.Process().rlimit(psutil.{limit}, (psutil.Process().memory_info().{use} + {GIB},) * 2)
 print(len(map_pages(int(0.9 * host_memory().free))))

@@ -1,5 +1,1 @@
-"""What the cuda and npu backends share. Nothing here waits for the device."""
-
-from runner_backends.accelerator.backend import AcceleratorBackend
-
-__all__ = ["AcceleratorBackend"]
+"""The runtime of backends whose device runs ahead of the host, on streams."""

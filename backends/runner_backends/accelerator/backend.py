@@ -1,4 +1,4 @@
-"""The reference backend's operations in a form that a stream can run ahead of the host."""
+"""Memory, copies and matrix products on a device whose torch module looks like `torch.cuda`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,56 +9,53 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from runner_backends.accelerator import sampling
-from runner_backends.reference import ReferenceBackend
-from runner_strategies import DeviceMemory, Weight
+from runner_strategies import AnyWeight, Backend, DeviceMemory, Weight, kernel
 
 
-def linear(out: Tensor, x: Tensor, weight: Weight, bias: Tensor | None) -> None:
-    values = weight.values
-    if weight.scales is not None:
-        values = torch.stack([weight.dequantized(matrix) for matrix in range(len(values))]).to(x.dtype)
-    if len(values) > 1:
-        out.copy_(torch.bmm(x.transpose(0, 1), values.mT).transpose(0, 1))
-    elif out.dtype != x.dtype or bias is not None:
-        product = F.linear(x, values[0].to(x.dtype))
-        out.copy_(product if bias is None else product + bias)
+def _is_unquantized(weight: AnyWeight) -> bool:
+    return isinstance(weight, Weight) and weight.is_simple and weight.scales is None
+
+
+def _multiply(out: Tensor, x: Tensor, matrix: Tensor, bias: Tensor | None) -> None:
+    if out.dtype == x.dtype and bias is None:
+        torch.mm(x, matrix.to(x.dtype).T, out=out)
     else:
-        torch.mm(x[:, 0], values[0].to(x.dtype).T, out=out[:, 0])
+        product = F.linear(x, matrix.to(x.dtype))
+        out.copy_(product if bias is None else product + bias)
 
 
-class AcceleratorBackend(ReferenceBackend):
-    """`kernels` replaces the reference's functions by name. Those that remain do not read values on the host."""
+def _multiply_per_head(out: Tensor, x: Tensor, matrices: Tensor) -> None:
+    out.copy_(torch.bmm(x.transpose(0, 1), matrices.to(x.dtype).mT).transpose(0, 1))
 
-    runtime: Any  # torch.cuda or torch.npu
+
+class AcceleratorBackend(Backend):
+    """A base for a device that runs ahead of the host. A subclass sets `device` and `runtime`, and adds `graph_pool`.
+
+    Products with unquantised weights go to the device's BLAS library, in the model's type.
+    """
+
+    runtime: Any
+    """torch's module for the device, such as `torch.cuda` or `torch.npu`."""
     free_tokens = 128
 
-    def __init__(self, options: Any) -> None:
-        super().__init__(options)
-        self.kernels: dict[str, Callable[..., None]] = {
-            "linear": linear,
-            "truncate_logits": sampling.truncate_logits,
-            "pick_tokens": sampling.pick_tokens,
-        }
-
-    def run(self, kernel: Callable[..., None], *arguments: Any) -> None:
-        self.kernels.get(kernel.__name__, kernel)(*arguments)
-
     def memory(self) -> DeviceMemory:
+        """What the driver reports. It waits for the device."""
         self.runtime.synchronize()
-        self.runtime.empty_cache()  # or what measuring took would count as in use
+        self.runtime.empty_cache()  # otherwise the memory that torch has cached would count as in use
         free, total = self.runtime.mem_get_info()
         return DeviceMemory(total, free)
 
     def allocate(self, size: int) -> Tensor:
+        """Zeroed bytes from torch's allocator."""
         return torch.zeros(size, dtype=torch.int8, device=self.device)
 
     def upload(self, array: NDArray[np.generic]) -> Tensor:
-        """torch's allocator of pinned memory keeps the staging copy until the transfer is done."""
+        """Copies through pinned memory, which torch's allocator keeps until the transfer is done."""
         return torch.from_numpy(array).pin_memory().to(self.device, non_blocking=True)
 
     def download(self, tensor: Tensor) -> Callable[[], Tensor]:
-        copy, done = tensor.to("cpu", non_blocking=True), self.runtime.Event()  # into pinned memory
+        """Copies into pinned memory. The returned function waits for that copy, but not for later work."""
+        copy, done = tensor.to("cpu", non_blocking=True), self.runtime.Event()
         done.record()
 
         def wait() -> Tensor:
@@ -66,3 +63,15 @@ class AcceleratorBackend(ReferenceBackend):
             return copy
 
         return wait
+
+    @kernel(Backend.linear, when=_is_unquantized)
+    def _blas_linear(
+        self, x: Tensor, weight: Weight, bias: Tensor | None = None, dtype: torch.dtype | None = None
+    ) -> Tensor:
+        out = self.empty(*x.shape[:-1], weight.outputs, dtype=dtype or x.dtype)
+        self.launch(_multiply, out.view(-1, weight.outputs), x.reshape(-1, x.shape[-1]), weight.values[0], bias)
+        return out
+
+    @kernel(Backend.linear_per_head, when=_is_unquantized)
+    def _blas_linear_per_head(self, x: Tensor, weight: Weight, out: Tensor) -> None:
+        self.launch(_multiply_per_head, out, x, weight.values)

@@ -9,21 +9,28 @@ from torch import Tensor
 from runner_strategies import Refusal
 
 
-class CapturedLaunches:
+class AcceleratorGraph:
+    """A `DeviceGraph` that wraps the runtime's own graph, such as a `torch.cuda.CUDAGraph`."""
+
     callbacks = 0
+    """The device runs all of it, so no node runs Python."""
 
     def __init__(self, native: Any) -> None:
         self.native = native
 
     def replay(self) -> None:
+        """Queues the graph on the current stream."""
         self.native.replay()
 
 
-class DevicePool:
-    """`runtime` is `torch.cuda` or `torch.npu`."""
+class AcceleratorGraphPool:
+    """A `GraphPool` on a runtime module such as `torch.cuda` or `torch.npu`.
+
+    It captures on `stream`, into a graph from `new_graph`. `weak` makes a view that does not own a tensor's memory.
+    """
 
     def __init__(
-        self, runtime: Any, stream: Any, new_graph: Callable[[], CapturedLaunches], weak: Callable[[Tensor], Tensor]
+        self, runtime: Any, stream: Any, new_graph: Callable[[], AcceleratorGraph], weak: Callable[[Tensor], Tensor]
     ) -> None:
         self.size = 0
         self._runtime = runtime
@@ -31,13 +38,14 @@ class DevicePool:
         self._new_graph = new_graph
         self._weak = weak
         self._handle = runtime.graph_pool_handle()
-        self._graphs: list[CapturedLaunches] = []  # the runtime frees a pool with its last graph
+        self._graphs: list[AcceleratorGraph] = []  # kept, because the runtime frees a pool with its last graph
 
     @contextmanager
-    def record(self) -> Iterator[CapturedLaunches]:
+    def record(self) -> Iterator[AcceleratorGraph]:
+        """Captures the work of a `with` block. If the runtime cannot capture it, this raises `Refusal`."""
         self._graphs.append(graph := self._new_graph())
         try:
-            # Relaxed, because a kernel may be compiled and loaded at its first launch.
+            # The mode is relaxed, because a kernel may be compiled and loaded at its first launch.
             with self._runtime.graph(graph.native, self._handle, self._stream, capture_error_mode="relaxed"):
                 before = self._runtime.memory_reserved()
                 yield graph
@@ -46,4 +54,5 @@ class DevicePool:
             raise Refusal(f'graph capture stopped: {error}. Try fewer sizes, or mode = "none" under [graph]') from error
 
     def weak(self, tensor: Tensor | None) -> Tensor | None:
+        """A view of the same memory that does not stop later captures from reusing it."""
         return None if tensor is None else self._weak(tensor)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from runner_backends.cpu.packing import Layout
-from runner_graph.host import recording
+from runner_graph import record_launch
 from runner_strategies import Refusal
 
 Instructions = Literal["auto", "portable", "avx2", "avx512", "avx512_bf16"]
@@ -60,11 +60,13 @@ def _supported() -> tuple[str, ...]:
 
 
 def usable_instructions() -> list[str]:
-    """What this processor has and the compiler could build, the fastest last."""
+    """The instruction sets that this processor has and that were compiled. The fastest is last."""
     return [name for name in _supported() if find_spec(f"runner_backends.cpu._{name}")]
 
 
 class Library:
+    """One build of the kernels. A launch is a kernel's address, and then the bytes of its struct of arguments."""
+
     def __init__(self, instructions: Instructions, threads: int) -> None:
         self.instructions = usable_instructions()[-1] if instructions == "auto" else instructions
         if self.instructions not in _supported():
@@ -81,11 +83,10 @@ class Library:
         with torch._C.DisableTorchFunction():
             encoded = b"".join(map(_encode, arguments))
             launch = _LAUNCH.pack(self._addresses[kernel], _LAUNCH.size + len(encoded)) + encoded
-            if (graph := recording()) is None:
+            if not record_launch(launch, arguments):
                 self._library.run(launch, len(launch), self.threads)
-            else:
-                graph.add_native(launch, [argument for argument in arguments if isinstance(argument, Tensor)])
 
     def link(self, launches: Sequence[bytes]) -> Callable[[], None]:
+        """One call into C that runs all these launches."""
         joined = b"".join(launches)
         return partial(self._library.run, joined, len(joined), self.threads)

@@ -1,11 +1,12 @@
 """Weights rearranged into the panels that tile.c multiplies: [matrices, panels, inputs, a panel's outputs]."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from attrs import field, frozen
 from torch import Tensor
 
-from runner_graph.arena import Arena
 from runner_strategies import PackedWeight, Weight
 
 FLOAT8_RESCALE = 2.0**40  # see FLOAT8_INPUT_GAIN in linear.c
@@ -15,10 +16,12 @@ FLOAT8_RESCALE = 2.0**40  # see FLOAT8_INPUT_GAIN in linear.c
 class Layout:
     """What one build of the kernels expects."""
 
-    panel: int  # outputs
-    two_at_once: bool = field(converter=bool)  # whether it multiplies two bfloat16 inputs in one instruction
+    panel: int
+    """The number of outputs in a panel."""
+    two_at_once: bool = field(converter=bool)
+    """Whether it multiplies two bfloat16 inputs in one instruction."""
 
-    def _panels(self, values: Tensor, arena: Arena) -> Tensor:
+    def _panels(self, values: Tensor, empty: Callable[..., Tensor]) -> Tensor:
         matrices, outputs, inputs = values.shape
         dtype, in_twos = values.dtype, self.two_at_once and values.dtype == torch.bfloat16
         if dtype.itemsize == 1:
@@ -33,13 +36,14 @@ class Layout:
             source = values.unflatten(1, (-1, self.panel)).transpose(2, 3)
         packed = torch.empty(source.shape, dtype=source.dtype, device="meta")
         if not source.is_meta:
-            packed = arena.empty_like(packed).copy_(source)
+            packed = empty(*source.shape, dtype=source.dtype).copy_(source)
         return packed.view(matrices, -1, values.shape[2], self.panel).view(dtype)
 
-    def pack(self, weight: Weight, arena: Arena) -> PackedWeight:
+    def pack(self, weight: Weight, empty: Callable[..., Tensor]) -> PackedWeight:
+        """A simple weight in panels, in memory from `empty`. Each output gets scales of its own."""
         _, outputs, inputs = weight.values.shape
         scales = weight.scales
         if scales is not None:
             scales = scales.repeat_interleave(weight.block[0], dim=1)[:, :outputs]
-            scales = self._panels(scales * FLOAT8_RESCALE if weight.values.is_floating_point() else scales, arena)
-        return PackedWeight(self._panels(weight.values, arena), scales, outputs, inputs, span=weight.block[1])
+            scales = self._panels(scales * FLOAT8_RESCALE if weight.values.is_floating_point() else scales, empty)
+        return PackedWeight(self._panels(weight.values, empty), scales, outputs, inputs, span=weight.block[1])

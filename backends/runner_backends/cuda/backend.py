@@ -1,19 +1,17 @@
+"""The cuda backend: its runtime, and the operations that have Triton kernels. `vllm_adapter` adds vLLM's kernels."""
+
 from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from triton import knobs
 
-from runner_backends.accelerator import AcceleratorBackend
-from runner_backends.accelerator.graphs import CapturedLaunches, DevicePool
+from runner_backends import AcceleratorBackend, AcceleratorGraph, AcceleratorGraphPool, HostBackend
 from runner_backends.cuda import launches
-from runner_backends.reference import ReferenceBackend
-from runner_graph import call_on_host
-from runner_graph.host import unrecorded
-from runner_strategies import DeviceMemory, GraphPool, Refusal
+from runner_graph import unrecorded
+from runner_strategies import Backend, GraphPool, KVCache, Partial, Refusal, Rotary, Scoring, Sequences, kernel
 
 
 def _weak(tensor: Tensor) -> Tensor:
@@ -22,20 +20,29 @@ def _weak(tensor: Tensor) -> Tensor:
     return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
+def _is_standard(cache: KVCache) -> bool:
+    """A subclass has a format that the kernels do not know."""
+    return type(cache) is KVCache
+
+
+def _tables(sequences: Sequences) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """The block table, the query starts, the KV lengths and the visible lengths."""
+    visible_lens = None if sequences.visible is None else sequences.visible.device
+    return sequences.block_table, sequences.query_starts.device, sequences.kv_lens.device, visible_lens
+
+
 class CudaBackend(AcceleratorBackend):
     """Triton attention, vLLM's other kernels, and CUDA graphs."""
 
     vllm_adapter: ClassVar[str | None] = "runner_backends.cuda.vllm_adapter"
     platform = None
     runtime = torch.cuda
-    takes_host_params = False
 
     def __new__(cls, options: Any) -> "CudaBackend":
         return super().__new__(Interpreted if knobs.runtime.interpret else cls)
 
     def __init__(self, options: Any) -> None:
         super().__init__(options)
-        self.kernels |= {kernel.__name__: kernel for kernel in launches.ALL}
         self._open_device()
 
     def _open_device(self) -> None:
@@ -48,32 +55,70 @@ class CudaBackend(AcceleratorBackend):
             torch.mm(square, square)
 
     def graph_pool(self) -> GraphPool:
-        return DevicePool(torch.cuda, self._capture_stream, lambda: CapturedLaunches(torch.cuda.CUDAGraph()), _weak)
+        """A pool of CUDA graphs."""
+        return AcceleratorGraphPool(
+            torch.cuda, self._capture_stream, lambda: AcceleratorGraph(torch.cuda.CUDAGraph()), _weak
+        )
+
+    @kernel(Backend.rotate)
+    def _rotate(self, x: Tensor, positions: Tensor, rotary: Rotary) -> None:
+        self.launch(launches.rotate, x, positions, rotary.table, rotary.interleaved)
+
+    @kernel(Backend.write_kv, when=_is_standard)
+    def _write_kv(self, cache: KVCache, keys: Tensor, values: Tensor | None, slots: Tensor) -> None:
+        self.launch(launches.write_cache, cache.keys, keys, slots)
+        if values is not None:
+            self.launch(launches.write_cache, cache.values, values, slots)
+
+    @kernel(Backend.paged_attention, when=_is_standard)
+    def _paged_attention(
+        self,
+        query: Tensor,
+        cache: KVCache,
+        sequences: Sequences,
+        scoring: Scoring,
+        *,
+        selected: Tensor | None = None,
+        out: Tensor | None = None,
+    ) -> Partial:
+        if out is None:
+            out = self.empty(*query.shape[:2], cache.value_size, dtype=query.dtype)
+        lse = self.empty(*query.shape[:2], dtype=torch.float32)
+        how = float(scoring.scale), scoring.window, float(scoring.soft_cap), scoring.causal
+        self.launch(launches.attend, out, lse, query, cache.keys, cache.values, *_tables(sequences), selected, *how)
+        return Partial(out, lse)
+
+    @kernel(Backend.attention)
+    def _attention(self, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Partial:
+        return self._paged_attention(query, *KVCache.of_one_request(keys, values, len(query)), scoring)
+
+    @kernel(Backend.select_tokens, when=_is_standard)
+    def _select_tokens(
+        self,
+        query: Tensor,
+        weights: Tensor,
+        cache: KVCache,
+        sequences: Sequences,
+        out: Tensor,
+        scores: Tensor | None = None,
+    ) -> None:
+        self.launch(launches.select_tokens, out, scores, query, weights, cache.keys, *_tables(sequences))
 
 
-class Interpreted(CudaBackend):
+def _interpret(function: Callable[..., object], *arguments: Any) -> None:
+    with unrecorded(), np.errstate(all="ignore"):  # Triton's interpreter computes in NumPy
+        function(*arguments)
+
+
+class Interpreted(HostBackend, CudaBackend):
     """With TRITON_INTERPRET=1 the same kernels run on the host, slowly, and in the host's graphs."""
 
-    vllm_adapter = None  # its kernels need a GPU
+    vllm_adapter = None  # vLLM's kernels need a GPU
+    reads_on_host = False  # so the portable defaults are those that a GPU runs
 
     def _open_device(self) -> None:
-        self.device = torch.device("cpu")
+        """There is no device to open."""
 
-    def run(self, kernel: Callable[..., None], *arguments: Any) -> None:
-        call_on_host(self._interpret, kernel, *arguments)
-
-    def _interpret(self, kernel: Callable[..., None], *arguments: Any) -> None:
-        with unrecorded(), np.errstate(all="ignore"):
-            super().run(kernel, *arguments)
-
-    def memory(self) -> DeviceMemory:
-        return ReferenceBackend.memory(self)
-
-    def graph_pool(self) -> GraphPool:
-        return ReferenceBackend.graph_pool(self)
-
-    def upload(self, array: NDArray[np.generic]) -> Tensor:
-        return ReferenceBackend.upload(self, array)
-
-    def download(self, tensor: Tensor) -> Callable[[], Tensor]:
-        return ReferenceBackend.download(self, tensor)
+    def launch(self, function: Callable[..., object], *arguments: Any) -> None:
+        """Each launch is a callback node, in which the interpreter may read tensors."""
+        super().launch(_interpret, function, *arguments)

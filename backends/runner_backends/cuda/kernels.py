@@ -9,7 +9,10 @@ LEAST_RANK = tl.constexpr(-(2**63))
 
 @triton.jit
 def _owner(starts: tl.tensor, requests: int, index: int, GROUP: constexpr, TILE: constexpr) -> int:
-    """The request that has a token, or with a TILE, a tile of its queries. Padding is the request after the last."""
+    """The request to which a token belongs, by binary search. Padding belongs to the request after the last.
+
+    With a TILE, `index` counts tiles of queries instead of tokens.
+    """
     low = 0
     high = requests + 1
     while high - low > 1:
@@ -32,7 +35,7 @@ def _extent(starts: tl.tensor, lengths: tl.tensor, request: int, requests: int, 
 @triton.jit
 def attend(
     out: tl.tensor, lse: tl.tensor, query: tl.tensor, keys: tl.tensor, values: tl.tensor,
-    table: tl.tensor, starts: tl.tensor, lengths: tl.tensor, seen: tl.tensor, selected: tl.tensor,
+    table: tl.tensor, starts: tl.tensor, lengths: tl.tensor, visible_lens: tl.tensor, selected: tl.tensor,
     out_strides: tl.tuple, query_strides: tl.tuple,
     key_strides: tl.tuple, value_strides: tl.tuple,
     table_stride: int, selected_stride: int, requests: int, tokens: int, block_size: int, scale: float,
@@ -58,8 +61,8 @@ def attend(
         rows += (tl.program_id(0) - start * GROUP // TILE - request) * TILE
         token = start + rows // GROUP
         live = token < end
-        if seen is not None:
-            ends = tl.minimum(tl.load(seen + token, mask=live, other=0).to(tl.int32), length)
+        if visible_lens is not None:
+            ends = tl.minimum(tl.load(visible_lens + token, mask=live, other=0).to(tl.int32), length)
         elif CAUSAL:
             ends = length - (end - 1 - token)
         else:
@@ -119,6 +122,7 @@ def join_splits(
     out: tl.tensor, lse: tl.tensor, parts: tl.tensor, part_lse: tl.tensor, out_strides: tl.tuple,
     SPLITS: constexpr, SIZE: constexpr, LANES: constexpr,
 ) -> None:  # fmt: skip
+    """Merges the splits of one token and head, weighting each by its log-sum-exp."""
     token, head = tl.program_id(0), tl.program_id(1)
     row = token.to(tl.int64) * tl.num_programs(1) + head
     splits, lanes = row * SPLITS + tl.arange(0, SPLITS), tl.arange(0, LANES)
@@ -137,8 +141,9 @@ def write_cache(
     cache: tl.tensor, x: tl.tensor, slots: tl.tensor, cache_strides: tl.tuple, x_strides: tl.tuple,
     block_size: int, last_slot: int, HEADS: constexpr, SIZE: constexpr, HEAD_LANES: constexpr, LANES: constexpr,
 ) -> None:  # fmt: skip
+    """Stores one token's heads in its slot, unless that is negative."""
     token = tl.program_id(0).to(tl.int64)
-    slot = tl.minimum(tl.load(slots + token).to(tl.int64), last_slot)  # whatever a plugin made of it
+    slot = tl.minimum(tl.load(slots + token).to(tl.int64), last_slot)  # a plugin's wrong slot stays in the cache
     heads, lanes = tl.arange(0, HEAD_LANES)[:, None], tl.arange(0, LANES)
     wanted = (slot >= 0) & (heads < HEADS) & (lanes < SIZE)
     place = slot // block_size * cache_strides[0] + slot % block_size * cache_strides[2] + heads * cache_strides[1]
@@ -150,6 +155,7 @@ def rotate(
     x: tl.tensor, positions: tl.tensor, table: tl.tensor, x_strides: tl.tuple,
     HEADS: constexpr, HALF: constexpr, INTERLEAVED: constexpr, HEAD_LANES: constexpr, LANES: constexpr,
 ) -> None:  # fmt: skip
+    """Rope on one token's heads, in place."""
     token = tl.program_id(0).to(tl.int64)
     heads, pairs = tl.arange(0, HEAD_LANES)[:, None], tl.arange(0, LANES)
     angles = table + tl.load(positions + token) * 2 * HALF + pairs
@@ -165,16 +171,19 @@ def rotate(
 @triton.jit
 def rank_keys(
     ranks: tl.tensor, query: tl.tensor, gains: tl.tensor, keys: tl.tensor,
-    table: tl.tensor, starts: tl.tensor, lengths: tl.tensor, seen: tl.tensor,
+    table: tl.tensor, starts: tl.tensor, lengths: tl.tensor, visible_lens: tl.tensor,
     query_strides: tl.tuple, key_strides: tl.tuple, gain_stride: int, table_stride: int,
     first_token: int, requests: int, tokens: int, block_size: int,
     HEADS: constexpr, SIZE: constexpr, HEAD_LANES: constexpr, LANES: constexpr, STEP: constexpr,
 ) -> None:  # fmt: skip
-    """An integer for each key that orders by the indexer's score, and among equals puts the earlier first."""
+    """An integer for each key that sorts as the indexer's score does. Among equal scores, the earlier key wins."""
     token = first_token + tl.program_id(0)
     request = _owner(starts, requests, token, 1, 0)
     _, end, length = _extent(starts, lengths, request, requests, tokens)
-    visible = length - (end - 1 - token) if seen is None else tl.minimum(tl.load(seen + token).to(tl.int32), length)
+    if visible_lens is None:
+        visible = length - (end - 1 - token)
+    else:
+        visible = tl.minimum(tl.load(visible_lens + token).to(tl.int32), length)
     position = tl.program_id(1) * STEP + tl.arange(0, STEP)
     there = position < visible
     rank = tl.full([STEP], LEAST_RANK, tl.int64)

@@ -1,15 +1,10 @@
-"""The reference's functions of the same names, on the kernels."""
-
-from typing import Any
+"""Choosing the grid and the tile sizes for each Triton kernel, and launching it."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from runner_backends.cuda import kernels
-from runner_backends.reference import latent
-from runner_strategies import Weight
 
 BUSY_PROGRAMS = 512  # about four for each multiprocessor of an H100
 MOST_SPLITS, KEYS_WORTH_A_SPLIT = 64, 256
@@ -36,13 +31,14 @@ def attend(
     table: Tensor,
     query_starts: Tensor,
     kv_lens: Tensor,
-    seen: Tensor | None,
+    visible_lens: Tensor | None,
     selected: Tensor | None,
     scale: float,
     window: int,
     soft_cap: float,
     causal: bool,
 ) -> None:
+    """Paged attention into `out` and `lse`."""
     (tokens, heads, key_size), (_, kv_heads, block_size, value_size) = query.shape, values.shape
     group, requests, wide = heads // kv_heads, len(kv_lens), value_size * query.itemsize > 512
     rows = group if selected is not None else tokens * group // max(requests, 1)
@@ -55,7 +51,7 @@ def attend(
         parts, part_lse = lse.new_empty(tokens, heads, splits, value_size), lse.new_empty(tokens, heads, splits)
     lead = max(1 << key_size.bit_length() - 1, 16)
     kernels.attend[tiles, kv_heads, splits](
-        *(parts, part_lse, query, keys, values, table, query_starts, kv_lens, seen, selected),
+        *(parts, part_lse, query, keys, values, table, query_starts, kv_lens, visible_lens, selected),
         *(parts.stride(), query.stride(), keys.stride(), values.stride(), table.stride(0)),
         *(0 if selected is None else selected.stride(0), requests, tokens, block_size, scale),
         GROUP=group,
@@ -80,6 +76,7 @@ def attend(
 
 
 def write_cache(cache: Tensor, x: Tensor, slots: Tensor) -> None:
+    """Stores [T, heads, size] in a cache's keys, or in its values."""
     tokens, heads, size = x.shape
     sizes = {"HEADS": heads, "SIZE": size, "HEAD_LANES": next_power_of_2(heads), "LANES": next_power_of_2(size)}
     block_size, last_slot = cache.shape[2], len(cache) * cache.shape[2] - 1
@@ -87,13 +84,10 @@ def write_cache(cache: Tensor, x: Tensor, slots: Tensor) -> None:
 
 
 def rotate(x: Tensor, positions: Tensor, table: Tensor, interleaved: bool) -> None:
+    """Rope on [T, heads, size], in place."""
     heads, half = x.shape[1], table.shape[1] // 2
     sizes = {"HEADS": heads, "HALF": half, "HEAD_LANES": next_power_of_2(heads), "LANES": next_power_of_2(half)}
     kernels.rotate[(len(x),)](x, positions, table, x.stride(), INTERLEAVED=interleaved, **sizes)
-
-
-def finish_prolog(*arguments: Any) -> None:
-    latent.finish_prolog(*arguments, rotate=rotate, write_cache=write_cache)
 
 
 def select_tokens(
@@ -105,17 +99,16 @@ def select_tokens(
     table: Tensor,
     query_starts: Tensor,
     kv_lens: Tensor,
-    seen: Tensor | None,
-    _: Tensor,
+    visible_lens: Tensor | None,
 ) -> None:
-    """Positions come best first."""
+    """The indexer: a kernel ranks every key, and torch takes the top k. Positions come best first."""
     (tokens, heads, size), count = query.shape, out.shape[1]
     steps = cdiv(max(table.shape[1] * keys.shape[2], count), RANK_STEP)
     at_once = max(RANKS_AT_ONCE // (steps * RANK_STEP), 1)
     for first in range(0, tokens, at_once):
         ranks = out.new_empty(min(at_once, tokens - first), steps * RANK_STEP, dtype=torch.int64)
         kernels.rank_keys[len(ranks), steps](
-            *(ranks, query, weights, keys, table, query_starts, kv_lens, seen, query.stride(), keys.stride()),
+            *(ranks, query, weights, keys, table, query_starts, kv_lens, visible_lens, query.stride(), keys.stride()),
             *(weights.stride(0), table.stride(0), first, len(kv_lens), tokens, keys.shape[2]),
             HEADS=heads,
             SIZE=size,
@@ -130,18 +123,3 @@ def select_tokens(
             ordered = (best >> 32).int()
             values = torch.where(ordered < 0, ordered ^ 0x7FFFFFFF, ordered).view(torch.float32)
             scores[first : first + at_once] = values.masked_fill(absent, -torch.inf)
-
-
-def experts(
-    out: Tensor, x: Tensor, weights: Tensor, ids: Tensor, gate_up: Weight, down: Weight, shared: Tensor | None
-) -> None:
-    """Every expert on every token, which needs no counts on the host. vLLM's kernel replaces it where it can."""
-    total = torch.zeros_like(x, dtype=torch.float32) if shared is None else shared.float().clone()
-    for expert in range(len(gate_up.values)):
-        gate, up = F.linear(x, gate_up.dequantized(expert).to(x.dtype)).chunk(2, dim=1)
-        share = torch.where(ids == expert, weights, 0).sum(1, keepdim=True)
-        total += F.linear(F.silu(gate) * up, down.dequantized(expert).to(x.dtype)) * share
-    out.copy_(total)
-
-
-ALL = attend, write_cache, rotate, finish_prolog, select_tokens, experts

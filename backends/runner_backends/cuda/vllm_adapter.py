@@ -1,4 +1,4 @@
-"""vLLM's CUDA kernels in place of the backend's plain torch. What one of them does not take stays plain."""
+"""vLLM's CUDA kernels, as kernels of the cuda backend. Their 8-bit products quantise the activations too."""
 
 from functools import cache, partial
 from typing import Any
@@ -13,75 +13,84 @@ from vllm.model_executor.layers.quantization.utils.fp8_utils import (
     w8a8_triton_block_scaled_mm,
 )
 
-from runner_backends.cuda import CudaBackend
-from runner_backends.reference import layers
-from runner_strategies import Activation, Weight
+from runner_strategies import Activation, Backend, Norm, Weight
 
 GATED = {Activation.SILU: "silu_and_mul", Activation.GELU: "gelu_and_mul", Activation.GELU_TANH: "gelu_tanh_and_mul"}
 
 
 @cache
 def _in_type(gain: Tensor, dtype: torch.dtype) -> Tensor:
-    """The first pass runs outside any capture, so the copy is not in a graph's memory."""
+    """A lasting copy. The first pass runs outside any capture, so the copy is not in a graph's memory."""
     return gain.to(dtype)
 
 
-def normalize(
-    out: Tensor,
-    summed: Tensor | None,
-    x: Tensor,
-    residual: Tensor | None,
-    gain: Tensor,
-    bias: Tensor | None,
-    eps: float,
-    centred: bool,
-) -> None:
-    if centred or bias is not None:
-        layers.normalize(out, summed, x, residual, gain, bias, eps, centred)
-    elif summed is None or residual is None:
-        ops.rms_norm(out, x, _in_type(gain, x.dtype), eps)
-    else:
-        ops.fused_add_rms_norm(out.copy_(x)[:, 0], summed.copy_(residual)[:, 0], _in_type(gain, x.dtype), eps)
+def _is_rms(norm: Norm) -> bool:
+    return not norm.centred and norm.bias is None
 
 
-def activate(out: Tensor, x: Tensor, activation: Activation) -> None:
-    if x.shape == out.shape:
-        layers.activate(out, x, activation)
-    else:
-        getattr(torch.ops._C, GATED[activation])(out, x.contiguous())
+def _normalize(backend: Backend, x: Tensor, norm: Norm) -> Tensor:
+    rows = x if x.dim() == 3 else x.reshape(-1, 1, x.shape[-1])
+    out = backend.empty(*rows.shape, dtype=x.dtype)
+    ops.rms_norm(out, rows, _in_type(norm.gain, x.dtype), float(norm.eps))
+    return out.view(x.shape)
+
+
+def _add_normalize(backend: Backend, x: Tensor, residual: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
+    """vLLM's kernel works in place, so it gets copies."""
+    out, summed = (backend.empty(*x.shape, dtype=x.dtype).copy_(tensor) for tensor in (x, residual))
+    ops.fused_add_rms_norm(out.flatten(0, -2), summed.flatten(0, -2), _in_type(norm.gain, x.dtype), float(norm.eps))
+    return out, summed
+
+
+def _is_gated(gated: bool) -> bool:
+    return gated
+
+
+def _activate(backend: Backend, x: Tensor, activation: Activation, gated: bool) -> Tensor:
+    out = backend.empty(*x.shape[:-1], x.shape[-1] // 2, dtype=x.dtype)
+    getattr(torch.ops._C, GATED[activation])(out.flatten(0, -2), x.flatten(0, -2).contiguous())
+    return out
 
 
 def _by_channel(weight: Weight) -> bool:
-    return weight.block == (1, weight.values.shape[2])
+    return weight.block == (1, weight.inputs)
 
 
-def linear(plain: Any, out: Tensor, x: Tensor, weight: Weight, bias: Tensor | None) -> None:
-    """These quantise the activations too. 16-bit weights go to cuBLAS, as in vLLM."""
-    values, is_fp8 = weight.values[0], weight.values.is_floating_point()
-    if weight.scales is None or any(size % 16 for size in values.shape) or not (is_fp8 or _by_channel(weight)):
-        plain(out, x, weight, bias)
-        return
-    rows, scales = x[:, 0].contiguous(), weight.scales[0]
+def _is_8_bit(weight: Weight) -> bool:
+    """Whether it is in a format that vLLM's kernels read: FP8, or int8 with a scale for each output channel."""
+    is_fp8 = weight.values.is_floating_point()
+    return weight.is_simple and weight.scales is not None and (is_fp8 or _by_channel(weight))
+
+
+def _takes_linear(weight: Weight) -> bool:
+    """Unquantised weights are left to the backend's cuBLAS kernel, as in vLLM."""
+    return _is_8_bit(weight) and weight.outputs % 16 == 0 and weight.inputs % 16 == 0
+
+
+def _linear(
+    backend: Backend, x: Tensor, weight: Weight, bias: Tensor | None = None, dtype: torch.dtype | None = None
+) -> Tensor:
+    assert weight.scales is not None
+    rows, values, scales = x.reshape(-1, x.shape[-1]).contiguous(), weight.values[0], weight.scales[0]
     if not _by_channel(weight):
         rows, row_scales = per_token_group_quant_fp8(rows, weight.block[1], use_ue8m0=False)
         product = w8a8_triton_block_scaled_mm(rows, values, row_scales, scales, list(weight.block), x.dtype)
     else:
+        is_fp8 = values.is_floating_point()
         quantize = partial(ops.scaled_fp8_quant, use_per_token_if_dynamic=True) if is_fp8 else ops.scaled_int8_quant
         rows, row_scales = quantize(rows)[:2]
         product = ops.cutlass_scaled_mm(rows, values.T, row_scales, scales, x.dtype)
-    out[:, 0] = product if bias is None else product + bias
+    return (product if bias is None else product + bias).to(dtype or x.dtype).view(*x.shape[:-1], weight.outputs)
 
 
-def experts(
-    plain: Any,
-    out: Tensor,
-    x: Tensor,
-    weights: Tensor,
-    ids: Tensor,
-    gate_up: Weight,
-    down: Weight,
-    shared: Tensor | None,
-) -> None:
+def _takes_experts(gate_up: Weight, down: Weight) -> bool:
+    is_unquantized = all(weight.is_simple and weight.scales is None for weight in (gate_up, down))
+    return is_unquantized or (_is_8_bit(gate_up) and _is_8_bit(down))
+
+
+def _experts(
+    backend: Backend, x: Tensor, weights: Tensor, ids: Tensor, gate_up: Weight, down: Weight, shared: Tensor | None
+) -> Tensor:
     quantization = None
     if gate_up.scales is not None and down.scales is not None:
         scales, by_channel = (gate_up.scales, down.scales), _by_channel(gate_up)
@@ -90,26 +99,26 @@ def experts(
             quantization = fp8_w8a8_moe_quant_config(
                 *scales, per_act_token_quant=by_channel, per_out_ch_quant=by_channel, block_shape=block
             )
-        elif by_channel:
+        else:
             quantization = int8_w8a8_moe_quant_config(
                 *scales, None, None, per_act_token_quant=True, per_out_ch_quant=True
             )
-        else:
-            plain(out, x, weights, ids, gate_up, down, shared)
-            return
-    # vLLM learns of another rank's experts from a map, so all of those become one more expert that is absent.
+    # vLLM skips the experts that its map marks as absent. So all other ranks' experts become one more, absent expert.
     count = len(gate_up.values)
-    present = torch.nn.functional.pad(torch.arange(count, dtype=torch.int32, device=x.device), (0, 1), value=-1)
+    expert_map = torch.nn.functional.pad(torch.arange(count, dtype=torch.int32, device=x.device), (0, 1), value=-1)
     routed = fused_experts(
         *(x.contiguous(), gate_up.values, down.values, weights, torch.where(ids < 0, count, ids).int()),
         global_num_experts=count + 1,
-        expert_map=present,
+        expert_map=expert_map,
         quant_config=quantization,
     )
-    out.copy_(routed if shared is None else routed + shared)
+    return routed if shared is None else routed + shared
 
 
-def register(backend: CudaBackend, **_: Any) -> None:
-    plain = dict(backend.kernels)
-    backend.kernels |= {"normalize": normalize, "activate": activate}
-    backend.kernels |= {kernel.__name__: partial(kernel, plain[kernel.__name__]) for kernel in (linear, experts)}
+def register(backend: Backend, **_: Any) -> None:
+    """Adds the kernels to the backend."""
+    backend.add_kernel(Backend.normalize, _normalize, when=_is_rms)
+    backend.add_kernel(Backend.add_normalize, _add_normalize, when=_is_rms)
+    backend.add_kernel(Backend.activate, _activate, when=_is_gated)
+    backend.add_kernel(Backend.linear, _linear, when=_takes_linear)
+    backend.add_kernel(Backend.experts, _experts, when=_takes_experts)

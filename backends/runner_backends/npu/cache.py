@@ -11,39 +11,54 @@ NZ_LANES = 16
 
 @frozen(eq=False)
 class NpuCache(KVCache):
-    """A latent cache has its rope keys apart. In NZ, each tensor is [blocks, 1, size / 16, block size, 16]."""
+    """A cache in Ascend's plain layout (ND), or in NZ: [blocks, 1, size / 16, block size, 16]."""
 
     rope: Tensor | None = None
-    stride: int = 1  # of our blocks, for each of the scheduler's
+    """A latent cache's rope keys. `keys` and `values` are then both the latent."""
+    stride: int = 1
+    """How many of these tensors' blocks make one of the scheduler's."""
 
     @property
     def is_nz(self) -> bool:
+        """Whether the tensors are in NZ."""
         return self.keys.dim() == 5
 
     @property
-    def block_size(self) -> int:
-        return self.keys.shape[3 if self.is_nz else 1]
-
-    @property
     def heads(self) -> int:
+        """The number of KV heads."""
         return 1 if self.is_nz else self.keys.shape[2]
 
     @property
+    def block_size(self) -> int:
+        """The number of tokens in a block."""
+        return self.keys.shape[3 if self.is_nz else 1]
+
+    @property
+    def key_size(self) -> int:
+        """The size of one head's key, with its rope part."""
+        return self._size(self.keys) + (0 if self.rope is None else self._size(self.rope))
+
+    @property
     def value_size(self) -> int:
-        return self.values[0].numel() // (self.block_size * self.heads)
+        """The size of one head's value."""
+        return self._size(self.values)
+
+    def _size(self, tensor: Tensor) -> int:
+        return tensor.shape[2] * NZ_LANES if self.is_nz else tensor.shape[3]
 
     def table(self, blocks: Tensor) -> Tensor:
-        """Block 0 is reserved, and stands in for what is not allocated."""
+        """The scheduler's block ids as the operators take them. Block 0 stands in for one that is not allocated."""
         return (blocks.clamp(min=0) * self.stride).int()
 
     def slots(self, slots: Tensor) -> Tensor:
-        """A slot must not be negative, so padding is written to block 0."""
+        """The scheduler's slots as the operators take them. They take no negative one, so padding goes to block 0."""
         size = self.block_size
         spare = torch.arange(len(slots), device=slots.device) % size
         return torch.where(slots < 0, spare, slots + slots // size * size * (self.stride - 1))
 
     def gather(self, blocks: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
-        """Keys and values, [..., heads, size], at these places in `table`'s blocks."""
+        """See `KVCache.gather`."""
+        blocks = blocks * self.stride
 
         def read(cache: Tensor) -> Tensor:
             return cache[blocks, 0, :, offsets].flatten(-2)[..., None, :] if self.is_nz else cache[blocks, offsets]
@@ -52,8 +67,25 @@ class NpuCache(KVCache):
         values = keys if self.values is self.keys else read(self.values)
         return keys if self.rope is None else torch.cat([keys, read(self.rope)], dim=-1), values
 
+    def scatter(self, blocks: Tensor, offsets: Tensor, keys: Tensor, values: Tensor | None) -> None:
+        """See `KVCache.scatter`."""
+        self.write(blocks * self.stride * self.block_size + offsets, keys, values)
+
+    def write(self, slots: Tensor, keys: Tensor, values: Tensor | None) -> None:
+        """Stores tokens in slots that are numbered as `slots` returns them."""
+        second = self.values
+        if self.rope is not None:
+            (keys, values), second = keys.tensor_split([self.value_size], dim=2), self.rope
+        if values is None:
+            torch.ops.npu.npu_scatter_nd_update_(self.keys.flatten(0, 1), slots[:, None], keys.contiguous())
+            return
+        caches = [tensor.flatten(1, 2) if self.is_nz else tensor for tensor in (self.keys, second)]
+        mode = "PA_NZ" if self.is_nz else "Norm"
+        torch.ops.npu.npu_scatter_pa_kv_cache(keys.contiguous(), values.contiguous(), *caches, slots, cache_mode=mode)
+
 
 def lay_out(pages: Tensor, key_size: int, value_size: int, rope_pages: Tensor | None, *, nz: bool) -> NpuCache:
+    """Views the memory of `pages` in Ascend's layout. Only a latent cache with `rope_pages` can be in NZ."""
     blocks, heads, block_size, entry = pages.shape
     if not pages.is_contiguous():
         raise Refusal("the npu backend needs each layer's cache in one piece, so under dcp all layers must be sharded")
@@ -66,28 +98,15 @@ def lay_out(pages: Tensor, key_size: int, value_size: int, rope_pages: Tensor | 
         return NpuCache(keys, keys)
     if not entry == 2 * key_size == 2 * value_size:
         raise Refusal(f"the npu backend needs keys and values of one size, not {key_size} and {value_size}")
-    # A page stays in one piece for connectors: its keys are an even block of ours, and its values the next.
+    # A connector needs each page in one piece. So a page's keys are an even block here, and its values the next.
     halves = pages.view(2 * blocks, block_size, heads, key_size)
     return NpuCache(halves[:-1], halves[1:], stride=2)
 
 
-def write(cache: NpuCache, keys: Tensor, values: Tensor | None, slots: Tensor) -> None:
-    slots, second = cache.slots(slots), cache.values
-    if cache.rope is not None:
-        (keys, values), second = keys.tensor_split([cache.value_size], dim=2), cache.rope
-    if values is None:
-        torch.ops.npu.npu_scatter_nd_update_(cache.keys.flatten(0, 1), slots[:, None], keys.contiguous())
-        return
-    caches = [tensor.flatten(1, 2) if cache.is_nz else tensor for tensor in (cache.keys, second)]
-    mode = "PA_NZ" if cache.is_nz else "Norm"
-    torch.ops.npu.npu_scatter_pa_kv_cache(keys.contiguous(), values.contiguous(), *caches, slots, cache_mode=mode)
-
-
-def read_keys(cache: NpuCache, blocks: Tensor, start: int, end: int) -> Tensor:
+def read_latents(cache: NpuCache, blocks: Tensor, start: int, end: int) -> Tensor:
+    """A run of one request's keys, from a latent cache that is not in NZ."""
+    assert cache.rope is not None
     table = cache.table(blocks)
-    if cache.rope is None or cache.is_nz:
-        positions = torch.arange(start, end, device=blocks.device)
-        return cache.gather(table[positions // cache.block_size], positions % cache.block_size)[0]
     parts = [tensor.new_empty(end - start, *tensor.shape[2:]) for tensor in (cache.keys, cache.rope)]
     count, offset = (table.new_full((1,), number) for number in (end - start, start))
     torch.ops.npu.npu_gather_pa_kv_cache(cache.keys, cache.rope, table[None], count, *parts, seq_offset=offset)
@@ -95,7 +114,7 @@ def read_keys(cache: NpuCache, blocks: Tensor, start: int, end: int) -> Tensor:
 
 
 def convert_to_nz(cache: NpuCache, blocks: Tensor) -> None:
-    """For blocks that hold what a node with an ND cache sent."""
+    """Rearranges, in place, blocks that a node with an ND cache has sent."""
     assert cache.rope is not None
     for tensor in (cache.keys, cache.rope):
         tensor[blocks] = tensor[blocks].view(len(blocks), 1, cache.block_size, -1, NZ_LANES).transpose(2, 3)

@@ -8,17 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runner_backends.accelerator.graphs import CapturedLaunches, DevicePool
+from runner_backends import AcceleratorGraph, AcceleratorGraphPool
 from runner_graph import update_tasks
 from runner_strategies import Refusal
 
 HostLists = Callable[[], dict[str, list[int]]]
 
 
-class AclGraph(CapturedLaunches):
+class AclGraph(AcceleratorGraph):
+    """A graph whose attention launches each wait for an update."""
+
     def __init__(self, runtime: Any, update_stream: Any) -> None:
         super().__init__(runtime.NPUGraph())
-        self.launches = 0  # that wait for an update
+        self.launches = 0  # how many wait for an update
         self.updates: list[Callable[[], None]] = []
         self._runtime = runtime
         self._update_stream = update_stream
@@ -37,11 +39,13 @@ class AclGraph(CapturedLaunches):
 
 @cache
 def _streams(runtime: Any) -> tuple[Any, Any]:
-    """For capture and for updates, once in a process: with an update stream each, target and drafter deadlock."""
+    """The process's capture stream and update stream. A target and a drafter deadlock if each has its own."""
     return runtime.Stream(), runtime.Stream()
 
 
 class AclGraphs:
+    """Makes graph pools, and records attention launches in the graph that is being captured."""
+
     def __init__(self, runtime: Any, weak: Callable[[Tensor], Tensor]) -> None:
         self._runtime = runtime
         self._weak = weak
@@ -49,7 +53,8 @@ class AclGraphs:
         self._newest: Callable[[], AclGraph | None] = lambda: None  # weak, or its pool would outlive its use
         self._workspaces: list[Tensor] = []  # of the pool being filled; all layers use the last
 
-    def pool(self) -> DevicePool:
+    def pool(self) -> AcceleratorGraphPool:
+        """A new pool. All attention launches in its graphs share a workspace."""
         workspaces: list[Tensor] = []
 
         def new_graph() -> AclGraph:
@@ -57,7 +62,7 @@ class AclGraphs:
             self._newest, self._workspaces = weakref.ref(graph), workspaces
             return graph
 
-        return DevicePool(self._runtime, self._capture_stream, new_graph, self._weak)
+        return AcceleratorGraphPool(self._runtime, self._capture_stream, new_graph, self._weak)
 
     def attention(
         self, operands: tuple[Tensor, ...], settings: dict[str, Any], lists: HostLists, out: list[Tensor]

@@ -1,4 +1,7 @@
-"""The MLA prolog: one operator for the sizes that it takes, and its parts for the others."""
+"""The MLA prolog as one operator, for the sizes that it takes."""
+
+from functools import partial
+from typing import Any
 
 import torch
 from attrs import evolve, frozen
@@ -6,7 +9,7 @@ from torch import Tensor
 
 from runner_backends.npu.attention import LATENT, ROPE
 from runner_backends.npu.cache import NpuCache
-from runner_strategies import AnyWeight, Backend, LatentProlog, Prepare, Weight
+from runner_strategies import AnyWeight, KVCache, LatentProlog, Prepare, Weight
 
 QUERY_RANKS = 1536, 2048
 HIDDEN_SIZES = 1024, 2048, 3072, 4096, 5120, 6144, 7168, 7680, 8192
@@ -14,31 +17,49 @@ HIDDEN_SIZES = 1024, 2048, 3072, 4096, 5120, 6144, 7168, 7680, 8192
 
 @frozen(eq=False, kw_only=True)
 class FusedProlog(LatentProlog):
-    """Here `down` gives only the latent and the rope key."""
+    """The weights as the operator wants them. Here `down` gives only the latent and the rope key."""
 
     query_down: AnyWeight
-    key_up: AnyWeight  # [heads, plain size, latent rank]
-    gains: tuple[Tensor, Tensor]  # of the two norms, in bfloat16
+    """Hidden state -> query rank."""
+    key_up: AnyWeight
+    """[heads, nope size, latent rank]. `absorb` is a transposed view of it."""
+    gains: tuple[Tensor, Tensor]
+    """The gains of the query's norm and the latent's, in bfloat16."""
+
+    def project_down(self, backend: Any, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """Two products instead of one. The portable default needs this for a cache that the operator cannot write."""
+        return backend.linear(hidden, self.query_down), backend.linear(hidden, self.down)
+
+
+def _rows(weight: Weight, rows: slice) -> Weight:
+    return evolve(weight, values=weight.values[:, rows])
+
+
+def _transposed(weight: Weight, copy: bool) -> Weight:
+    return evolve(weight, values=weight.values.mT.contiguous() if copy else weight.values.mT)
 
 
 def fused(prolog: LatentProlog, prepare: Prepare) -> FusedProlog | None:
-    down, query_up, absorb = (weight.values for weight in (prolog.down, prolog.query_up, prolog.absorb))
-    if prolog.query_norm is None or not prolog.rotary.interleaved or {down.dtype, query_up.dtype} != {torch.bfloat16}:
+    """The prolog prepared for the operator, or None if the operator does not take its types or sizes."""
+    down, query_up, absorb = prolog.down, prolog.query_up, prolog.absorb
+    if not (isinstance(down, Weight) and isinstance(query_up, Weight) and isinstance(absorb, Weight)):
+        return None
+    if not all(weight.is_simple and weight.values.dtype == torch.bfloat16 for weight in (down, query_up)):
+        return None
+    if prolog.query_norm is None or not prolog.rotary.interleaved:
         return None
     query_rank, heads = len(prolog.query_norm.gain), prolog.heads
-    if query_rank not in QUERY_RANKS or down.shape[2] not in HIDDEN_SIZES or heads > 128 or heads & (heads - 1):
+    if query_rank not in QUERY_RANKS or down.inputs not in HIDDEN_SIZES or heads > 128 or heads & (heads - 1):
         return None
-    if absorb.shape[1:] != (LATENT, 128) or down.shape[1] != query_rank + LATENT + ROPE:
+    if (absorb.outputs, absorb.inputs) != (LATENT, 128) or down.outputs != query_rank + LATENT + ROPE:
         return None
-    assert isinstance(prolog.query_up, Weight)
-    assert isinstance(prolog.absorb, Weight)
-    key_up = prepare(evolve(prolog.absorb, values=absorb.mT.contiguous()))
+    key_up = absorb.derive(partial(_transposed, copy=True))
     return FusedProlog(
-        query_down=prepare(Weight(down[:, :query_rank]), always_pack=True),
-        down=prepare(Weight(down[:, query_rank:]), always_pack=True),
-        query_up=prepare(prolog.query_up, always_pack=True),
-        key_up=key_up,
-        absorb=evolve(prolog.absorb, values=key_up.values.mT),
+        query_down=prepare(down.derive(partial(_rows, rows=slice(query_rank))), always_pack=True),
+        down=prepare(down.derive(partial(_rows, rows=slice(query_rank, None))), always_pack=True),
+        query_up=prepare(query_up, always_pack=True),
+        key_up=prepare(key_up),
+        absorb=key_up.derive(partial(_transposed, copy=False)),
         gains=(prolog.query_norm.gain.bfloat16(), prolog.latent_norm.gain.bfloat16()),
         query_norm=prolog.query_norm,
         latent_norm=prolog.latent_norm,
@@ -47,9 +68,15 @@ def fused(prolog: LatentProlog, prepare: Prepare) -> FusedProlog | None:
     )
 
 
+def takes(prolog: LatentProlog, cache: KVCache) -> bool:
+    """Whether `run` takes these operands."""
+    return isinstance(prolog, FusedProlog) and type(cache) is NpuCache
+
+
 def run(
     hidden: Tensor, positions: Tensor, prolog: FusedProlog, cache: NpuCache, slots: Tensor
 ) -> tuple[Tensor, Tensor]:
+    """`Backend.latent_prolog`, in one launch."""
     assert prolog.query_norm is not None
     assert cache.rope is not None
     cos, sin = (half.repeat(1, 2) for half in prolog.rotary.table[positions].to(hidden.dtype).chunk(2, dim=1))
@@ -64,19 +91,3 @@ def run(
         query_norm_flag=True,
     )
     return torch.cat([query, rope], dim=2), source
-
-
-def composed(
-    backend: Backend, hidden: Tensor, positions: Tensor, prolog: LatentProlog, cache: NpuCache, slots: Tensor
-) -> tuple[Tensor, Tensor]:
-    rank, rope = cache.value_size, prolog.rotary.table.shape[1]
-    low_query, latent, rope_key = backend.linear(hidden, prolog.down).tensor_split([-rank - rope, -rope], dim=1)
-    source = hidden if prolog.query_norm is None else backend.normalize(low_query, prolog.query_norm)
-    query = backend.linear(source, prolog.query_up).unflatten(1, (prolog.heads, -1))
-    ropes = torch.cat([rope_key[:, None], query[..., -rope:]], dim=1)  # the key goes as one more head
-    backend.rotate(ropes, positions, prolog.rotary)
-    entry = torch.cat([backend.normalize(latent, prolog.latent_norm)[:, None], ropes[:, :1]], dim=2)
-    backend.write_kv(cache, entry, None, slots)
-    absorbed = hidden.new_empty(len(hidden), prolog.heads, rank)
-    backend.linear_per_head(query[..., :-rope], prolog.absorb, absorbed)
-    return torch.cat([absorbed, ropes[:, 1:]], dim=2), source

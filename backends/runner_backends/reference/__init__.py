@@ -1,3 +1,9 @@
-from runner_backends.reference.backend import ReferenceBackend
+"""The backend that the others are compared with."""
+
+from runner_backends import HostBackend
 
 __all__ = ["ReferenceBackend"]
+
+
+class ReferenceBackend(HostBackend):
+    """Plain torch, short enough to check by eye."""

@@ -6,17 +6,24 @@ from torch import Tensor
 
 from runner_plugins.attention.mla.metadata import MLAMetadata, PrefillPart, Span
 from runner_plugins.attention.mla.weights import Prepared
-from runner_strategies import AnyWeight, Backend, CacheLayer, LatentSite, Partial, Scoring, Sequences
+from runner_strategies import AnyWeight, Backend, CacheLayer, LatentProlog, LatentSite, Partial, Scoring, Sequences
 
 
 class RopePages(CacheLayer):
     """The rope keys' own pages, for a backend that keeps them apart from the latents."""
 
     def bind(self, pages: Tensor) -> None:
+        """Keeps the pages for the layer that attends, which is bound later."""
         self.pages = pages
 
 
 class MLALayer(CacheLayer):
+    """One layer of latent attention.
+
+    Short queries are absorbed: they move into the latent's space, and read the cache as it is. Long prefills are
+    expanded: the cached latents become ordinary keys and values. `fused` uses the backend's `latent_prolog`.
+    """
+
     def __init__(self, site: LatentSite, backend: Backend, weights: Prepared, *, fused: bool) -> None:
         super().__init__(site.name)
         self._rope = None if site.rope_name is None else RopePages(site.rope_name)
@@ -28,10 +35,12 @@ class MLALayer(CacheLayer):
         self._fused = fused
 
     def bind(self, pages: Tensor) -> None:
+        """Takes its cache, whose entry is the latent and then the rope key."""
         rope_pages = None if self._rope is None else self._rope.pages
         self._cache = self.backend.kv_cache(pages, self.sizes.rank + self.sizes.rope, self.sizes.rank, rope_pages)
 
     def receive(self, blocks: Tensor) -> None:
+        """Lets the backend convert blocks that a prefill node has sent."""
         self.backend.adopt_blocks(self._cache, blocks)
 
     def attend(self, hidden: Tensor, positions: Tensor, out: Tensor) -> None:
@@ -44,39 +53,24 @@ class MLALayer(CacheLayer):
         if self._fused:
             query, source = self.access.writer.latent_prolog(hidden, positions, prolog, self._cache, sequences.slots)
         else:
-            heads, source = self._project(hidden, positions, prolog.down, prolog.query_up, sequences.slots)
-            query = self._absorb(heads)
+            query, source = self._project_and_cache(prolog, hidden, positions, sequences.slots)
+            query = prolog.absorb_query(self.backend, query)
         self._attend_absorbed(query, sequences, self.select(hidden, source, positions), out)
 
     def select(self, hidden: Tensor, query_source: Tensor, positions: Tensor) -> Tensor | None:
         """The cached positions that each token attends to, or None for all."""
         return None
 
-    def _absorb(self, heads: Tensor) -> Tensor:
-        """Queries move into the latent space, so all heads read the one cached entry of each token."""
-        sizes = self.sizes
-        query = heads.new_empty(len(heads), sizes.heads, sizes.rank + sizes.rope)
-        self.backend.linear_per_head(heads[..., : sizes.nope], self.weights.prolog.absorb, query[..., : sizes.rank])
-        query[..., sizes.rank :] = heads[..., sizes.nope :]
-        return query
-
     def _attend_absorbed(self, query: Tensor, sequences: Sequences, selected: Tensor | None, out: Tensor) -> None:
         latents = self.access.reader.paged_attention(query, self._cache, sequences, self._scoring, selected=selected)
         self.backend.linear_per_head(latents.out, self.weights.value_up, out)
 
-    def _project(
-        self, hidden: Tensor, positions: Tensor, down: AnyWeight, query_up: AnyWeight, slots: Tensor
+    def _project_and_cache(
+        self, prolog: LatentProlog, hidden: Tensor, positions: Tensor, slots: Tensor
     ) -> tuple[Tensor, Tensor]:
         """Caches each token's latent. Returns the rotated query, and what `query_up` was applied to."""
-        backend, prolog, sizes = self.backend, self.weights.prolog, self.sizes
-        low = backend.linear(hidden, down)
-        low_query, latent, rope = low.tensor_split([-sizes.rank - sizes.rope, -sizes.rope], dim=1)
-        source = hidden if prolog.query_norm is None else backend.normalize(low_query, prolog.query_norm)
-        query = backend.linear(source, query_up).unflatten(1, (sizes.heads, -1))
-        backend.rotate(query[..., sizes.nope :], positions, prolog.rotary)
-        backend.rotate(rope[:, None], positions, prolog.rotary)
-        entry = torch.cat([backend.normalize(latent, prolog.latent_norm), rope], dim=1)
-        self.access.writer.write_kv(self._cache, entry[:, None], None, slots)
+        query, entries, source = prolog.project_and_rotate(self.backend, hidden, positions)
+        self.access.writer.write_kv(self._cache, entries, None, slots)
         return query, source
 
     def _attend_with_prefill(
@@ -85,21 +79,25 @@ class MLALayer(CacheLayer):
         """Latents become ordinary keys and values, which costs less when many queries share them."""
         expansion = self.weights.expansion
         assert expansion is not None, "a layer without prefill weights must get no prefill part"
-        queries, _ = self._project(hidden, positions, expansion.down, expansion.query_up, slots)
+        queries, _ = self._project_and_cache(expansion, hidden, positions, slots)
         if absorbed := part.requests[0].tokens.start:
-            self._attend_absorbed(self._absorb(queries[:absorbed]), part.absorbed, None, out[:absorbed])
+            query = expansion.absorb_query(self.backend, queries[:absorbed])
+            self._attend_absorbed(query, part.absorbed, None, out[:absorbed])
         out[part.requests[-1].tokens.stop :] = 0  # padding
-        everything = evolve(self._scoring, causal=False)
+        unmasked = evolve(self._scoring, causal=False)
         for request in part.requests:
             query = queries[request.tokens]
-            result = self._over(query, request.blocks, request.new, expansion.latent_up, self._scoring)
+            result = self._attend_expanded(query, request.blocks, request.new, expansion.latent_up, self._scoring)
             for chunk in request.context:
                 result = self.backend.merge(
-                    result, self._over(query, request.blocks, chunk, expansion.latent_up, everything)
+                    result, self._attend_expanded(query, request.blocks, chunk, expansion.latent_up, unmasked)
                 )
             out[request.tokens] = result.out
 
-    def _over(self, query: Tensor, blocks: Tensor, span: Span, latent_up: AnyWeight, scoring: Scoring) -> Partial:
+    def _attend_expanded(
+        self, query: Tensor, blocks: Tensor, span: Span, latent_up: AnyWeight, scoring: Scoring
+    ) -> Partial:
+        """Attention of one request over a run of its positions."""
         sizes = self.sizes
         latent, rope = self.access.reader.read_keys(self._cache, blocks, *span).split([sizes.rank, sizes.rope], dim=2)
         expanded = self.backend.linear(latent, latent_up).view(len(latent), sizes.heads, -1)

@@ -1,40 +1,64 @@
-"""One layer's weights, as each path wants them."""
+"""One layer's weights, as absorbed attention and expanded attention want them."""
 
-from attrs import astuple, evolve, frozen
+from functools import partial
+
+import torch
+from attrs import evolve, frozen
+from torch import Tensor
 
 from runner_strategies import AnyWeight, Backend, LatentProlog, LatentSite, LatentSizes, Prepare, Weight
 
 
-@frozen(eq=False)
-class Expansion:
-    """What only expanded prefill reads."""
+@frozen(eq=False, kw_only=True)
+class Expansion(LatentProlog):
+    """Expanded prefill's own prolog. It is never fused, so its weights follow the profile's packing policy."""
 
-    down: AnyWeight
-    query_up: AnyWeight
     latent_up: AnyWeight
+    """Latent -> each head's nope key and value."""
 
 
 @frozen(eq=False)
 class Prepared:
+    """A layer's weights, ready for the backend."""
+
     sizes: LatentSizes
+    """The layer's sizes on this rank."""
     prolog: LatentProlog
-    value_up: AnyWeight  # per head: latent to value
+    """The prolog of a step that expands no request."""
+    value_up: AnyWeight
+    """For each head, latent -> value."""
     expansion: Expansion | None
+    """None in a layer that never expands."""
 
     @property
     def prefill_only_bytes(self) -> int:
-        weights = astuple(self.expansion, recurse=False) if self.expansion else ()
+        """The memory that dropping `expansion` frees."""
+        if self.expansion is None:
+            return 0
+        weights = self.expansion.down, self.expansion.query_up, self.expansion.latent_up
         own = [weight for weight in weights if weight not in (self.prolog.down, self.prolog.query_up)]
         return sum(tensor.nbytes for weight in own for tensor in (weight.values, weight.scales) if tensor is not None)
 
 
+def _by_head(latent_up: Weight, sizes: LatentSizes, dtype: torch.dtype) -> Tensor:
+    """[heads, nope + value, rank]. It is dequantised, because absorbing sums over outputs whose scales differ."""
+    return latent_up.dequantized().to(dtype).view(sizes.heads, -1, sizes.rank)
+
+
+def _absorb(latent_up: Weight, sizes: LatentSizes, dtype: torch.dtype) -> Weight:
+    return Weight(_by_head(latent_up, sizes, dtype)[:, : sizes.nope].mT.contiguous(), use="per_head")
+
+
+def _value_up(latent_up: Weight, sizes: LatentSizes, dtype: torch.dtype) -> Weight:
+    return Weight(_by_head(latent_up, sizes, dtype)[:, sizes.nope :].contiguous(), use="per_head")
+
+
 def prepare_weights(site: LatentSite, backend: Backend, prepare: Prepare, *, fused: bool, expands: bool) -> Prepared:
-    """Changes nothing in `site`, and keeps of it only what a path reads."""
+    """Derives and packs the weights that the layer will read. `site` is not changed, and may be freed afterwards."""
     sizes = site.sizes
-    # Absorbing sums over what the checkpoint's scales run along, so these two are not kept at 8 bits.
-    by_head = site.latent_up.dequantized().to(site.dtype).view(sizes.heads, -1, sizes.rank)
-    absorb = Weight(by_head[:, : sizes.nope].mT.contiguous(), use="per_head")
-    value_up = Weight(by_head[:, sizes.nope :].contiguous(), use="per_head")
+    absorb, value_up = (
+        site.latent_up.derive(partial(step, sizes=sizes, dtype=site.dtype)) for step in (_absorb, _value_up)
+    )
     prolog = LatentProlog(
         down=site.down,
         query_norm=site.query_norm,
@@ -48,5 +72,16 @@ def prepare_weights(site: LatentSite, backend: Backend, prepare: Prepare, *, fus
         prolog = backend.prepare_prolog(prolog, prepare)
     else:
         prolog = evolve(prolog, down=prepare(site.down), query_up=prepare(site.query_up), absorb=prepare(absorb))
-    expansion = Expansion(prepare(site.down), prepare(site.query_up), prepare(site.latent_up)) if expands else None
+    expansion = None
+    if expands:
+        expansion = Expansion(
+            down=prepare(site.down),
+            query_norm=prolog.query_norm,
+            query_up=prepare(site.query_up),
+            absorb=prolog.absorb,
+            latent_norm=prolog.latent_norm,
+            rotary=prolog.rotary,
+            heads=sizes.heads,
+            latent_up=prepare(site.latent_up),
+        )
     return Prepared(sizes, prolog, prepare(value_up), expansion)

@@ -7,6 +7,8 @@ from runner_strategies import Backend, CacheLayer, IndexerSite, Prepare, Sequenc
 
 
 class Indexer(CacheLayer):
+    """Scores the cached tokens with small keys of its own, and selects the best for each query."""
+
     def __init__(self, site: IndexerSite, backend: Backend, prepare: Prepare) -> None:
         super().__init__(site.name)
         self._backend = backend
@@ -15,10 +17,14 @@ class Indexer(CacheLayer):
         self._size = len(site.key_norm.gain)
 
     def bind(self, pages: Tensor) -> None:
+        """Takes its cache, whose entry is one key."""
         self._cache = self._backend.kv_cache(pages, self._size, self._size)
 
     def select(self, hidden: Tensor, query_source: Tensor, positions: Tensor, out: Tensor) -> None:
-        """The model also scales the scores, which cannot change their order."""
+        """Caches the tokens' index keys, and fills `out` with the positions that each token attends to.
+
+        The model also scales the scores. That cannot change their order, so it is left out.
+        """
         backend = self._backend
         sequences: Sequences = self.slot.value.sequences
         key, gains = backend.linear(hidden, self._key_and_gains).tensor_split([self._size], dim=1)
@@ -31,10 +37,15 @@ class Indexer(CacheLayer):
 
 
 class SFALayer(MLALayer):
-    indexer: Indexer | None  # None in a layer that shares the index of one before it
-    selection: Tensor  # [most tokens, k] int32, one buffer for all of a model's layers
+    """Latent attention in which each token attends only to the positions that an indexer selects."""
+
+    indexer: Indexer | None
+    """None in a layer that reuses the selection of an earlier layer."""
+    selection: Tensor
+    """[most tokens, k] in int32: one buffer for all of a model's layers."""
 
     def select(self, hidden: Tensor, query_source: Tensor, positions: Tensor) -> Tensor:
+        """[T, k]: this layer's own selection, or else the one that is still in the buffer."""
         selected = self.selection[: len(hidden)]
         if self.indexer is not None:
             self.indexer.select(hidden, query_source, positions, selected)

@@ -21,7 +21,7 @@ def _words(path: Path) -> list[str]:
 
 
 def _cgroups() -> Iterator[tuple[Path, str]]:
-    """This process's, and all above them. In a container, only the upper ones may be visible."""
+    """This process's cgroups, and all those above them. A container may show only the upper ones."""
     for line in MEMBERSHIPS.read_text().splitlines() if MEMBERSHIPS.exists() else ():
         _, controllers, path = line.split(":", 2)
         if "" not in (kinds := controllers.split(",")) and "memory" not in kinds:
@@ -41,7 +41,7 @@ def _cgroup_limits() -> Iterator[tuple[int, int]]:
 
 
 def _address_space_left(process: psutil.Process) -> Iterator[int]:
-    """Under `ulimit -v` and `ulimit -d`, which each rank has to itself."""
+    """What `ulimit -v` and `ulimit -d` leave. Ranks do not share these limits."""
     used = process.memory_info()
     for resource, taken in ((psutil.RLIMIT_AS, used.vms), (psutil.RLIMIT_DATA, used.data)):
         if (limit := process.rlimit(resource)[0]) != psutil.RLIM_INFINITY:
@@ -49,7 +49,7 @@ def _address_space_left(process: psutil.Process) -> Iterator[int]:
 
 
 def host_memory(ranks: int = 1) -> DeviceMemory:
-    """An equal share for each of the `ranks` on this machine."""
+    """This rank's memory: an equal share for each of the `ranks` on this machine."""
     machine, process = psutil.virtual_memory(), psutil.Process()
     limits = [(machine.total, machine.available), *_cgroup_limits()]
     total, free = (min(sizes) // ranks for sizes in zip(*limits, strict=True))

@@ -1,0 +1,1 @@
+"""The runtime of backends that compute on the host's processor."""

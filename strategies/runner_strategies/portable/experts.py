@@ -1,0 +1,53 @@
+"""A mixture of experts."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from runner_strategies.operands import Routing
+from runner_strategies.portable.layers import product
+from runner_strategies.weights import Weight
+
+
+def route(weights: Tensor, ids: Tensor, logits: Tensor, routing: Routing) -> None:
+    """Fills in each token's top experts and their weights, looking only within its best groups."""
+    scores, bias = logits.sigmoid() if routing.sigmoid else logits.softmax(-1), routing.bias
+    choice = (scores if bias is None else scores + bias).unflatten(1, (routing.groups, -1))
+    if routing.top_groups < routing.groups:
+        group_scores = choice.amax(-1) if bias is None else choice.topk(2).values.sum(-1)
+        dropped = group_scores.topk(routing.groups - routing.top_groups, largest=False).indices
+        choice = choice.scatter(1, dropped[..., None].expand(-1, -1, choice.shape[2]), -torch.inf)
+    ids.copy_(choice.flatten(1).topk(routing.top_k).indices)
+    chosen = scores.gather(1, ids)
+    if routing.renormalize:
+        chosen = chosen / (chosen.sum(-1, keepdim=True) + 1e-20)
+    weights.copy_(routing.scale * chosen)
+    if routing.local_ids is not None:
+        ids.copy_(routing.local_ids[ids])
+
+
+def _swiglu(x: Tensor, gate_up: Weight, down: Weight, expert: int, dtype: torch.dtype) -> Tensor:
+    gate, up = product(x, gate_up, expert, dtype).chunk(2, dim=-1)
+    return product(F.silu(gate) * up, down, expert, dtype)
+
+
+def experts_on_host(
+    out: Tensor, x: Tensor, weights: Tensor, ids: Tensor, gate_up: Weight, down: Weight, shared: Tensor | None
+) -> None:
+    """Runs each expert on the tokens that chose it, in float32."""
+    total = torch.zeros_like(x, dtype=torch.float32) if shared is None else shared.float().clone()
+    for expert in ids[ids >= 0].unique().tolist():
+        tokens, choices = torch.where(ids == expert)
+        total[tokens] += _swiglu(x[tokens], gate_up, down, expert, torch.float32) * weights[tokens, choices, None]
+    out.copy_(total)
+
+
+def experts_static(
+    out: Tensor, x: Tensor, weights: Tensor, ids: Tensor, gate_up: Weight, down: Weight, shared: Tensor | None
+) -> None:
+    """Runs every expert on every token, in the type of `x`. An expert that was not chosen has a weight of 0."""
+    total = torch.zeros_like(x, dtype=torch.float32) if shared is None else shared.float().clone()
+    for expert in range(len(gate_up.values)):
+        weight = torch.where(ids == expert, weights, 0).sum(1, keepdim=True)
+        total += _swiglu(x, gate_up, down, expert, x.dtype) * weight
+    out.copy_(total)

@@ -217,6 +217,13 @@ def test_an_attention_layer_calls_its_impl(e, config, monkeypatch):
         assert torch.equal(layer(query, key, key), query + 1)
 
 
+def test_a_layer_calls_its_quant_method(e, monkeypatch):
+    model, x = e.worker.get_model().model, torch.zeros(3, dtype=torch.long)
+    for layer, method in ((model.embed_tokens, "embedding"), (model.layers[0].self_attn.qkv_proj, "apply")):
+        monkeypatch.setattr(layer, "quant_method", Mock(**{f"{method}.return_value": (result := torch.ones(3, 2))}))
+        assert tree_leaves(layer(x))[0] is result
+
+
 def test_the_scheduler_lets_a_subclass_stop_a_request(e, core, monkeypatch):
     def stop(request, new_token_ids, is_stale=False):
         request.status = RequestStatus.FINISHED_ERROR

@@ -1,1 +1,1 @@
-"""A small plugin for each of the five hooks. Copy the one that is nearest to yours."""
+"""A small plugin for each seam. Copy the one that is nearest to yours."""

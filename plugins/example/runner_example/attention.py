@@ -6,7 +6,6 @@ from runner_strategies import (
     Batch,
     CacheLayer,
     HeadSite,
-    LatentSite,
     ModelTraits,
     Prepare,
     Sequences,
@@ -30,17 +29,16 @@ class Layer(CacheLayer):
 
 
 class MeteredGQA(Attention):
-    """Grouped-query attention that counts the cached tokens it reads, for `runner_stats`."""
+    """Grouped-query attention that counts the cached tokens it reads, for `runner_stats` and `/metrics`."""
 
-    vllm_adapter = "runner_plugins.gqa.vllm_adapter"  # finds each HeadSite in vLLM's model
+    vllm_adapter = "runner_plugins.attention.gqa.vllm_adapter"  # finds each HeadSite in vLLM's model
     tokens_read = 0
 
     @hookimpl
     def serves_attention(self, model: ModelTraits) -> str | None:
         return None if model.config.get("kv_lora_rank") else "it caches keys and values per head"
 
-    def make_layers(self, site: HeadSite | LatentSite, prepare: Prepare) -> list[CacheLayer]:
-        assert isinstance(site, HeadSite)
+    def make_layers(self, site: HeadSite, prepare: Prepare) -> list[CacheLayer]:
         return [Layer(site, self.backend)]
 
     @hookimpl

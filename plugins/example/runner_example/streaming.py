@@ -35,7 +35,7 @@ class StreamingMetadata:
 
 @operation
 def visible_positions(backend: Backend, sequences: Sequences, sinks: int, window: int) -> Tensor:
-    """The positions that each token attends to, then -1. This is an operation, so a backend may have a kernel for it."""
+    """The positions that each token attends to, then -1. As an operation, it may have a kernel in a backend."""
     tokens, ends = torch.arange(len(sequences.slots), device=backend.device), sequences.query_starts.device[1:]
     request = (tokens[:, None] >= ends).sum(1).clamp(max=len(ends) - 1)
     lengths = sequences.kv_lens.device[request] - (ends[request] - 1 - tokens)  # of the text up to each token

@@ -61,9 +61,11 @@ def test_a_wrong_answer_is_refused(kind, key, message):
 
 
 def test_a_plugin_brings_recurrent_layers():
-    config = Lfm2Config(**{**BASE, "num_hidden_layers": 3}, layer_types=["conv", "full_attention", "conv"])
+    # A published config.json has these keys too, which vLLM reads and transformers does not.
+    published = {"conv_dim": 64, "block_dim": 64, "num_hidden_layers": 3, "block_auto_adjust_ff_dim": False}
+    config = Lfm2Config(**{**BASE, **published}, layer_types=["conv", "full_attention", "conv"])
     model = save(randomize(AutoModelForCausalLM.from_config(config, dtype=torch.float32)))
-    flags = {"enable_prefix_caching": False, "num_gpu_blocks_override": 16}
+    flags = {"enable_prefix_caching": False, "num_gpu_blocks_override": 16, "max_model_len": 112}
     refused("Mamba-style model Lfm2ForCausalLM", model, **flags)
     with installed_plugins("seam_plugins", conv="ShortConvolution"), engine(model, poison=False, **flags) as e:
         assert_matches(model, e.generate(prompts(1, 70, 30, 25), greedy(30)))
@@ -95,7 +97,10 @@ def test_every_weight_can_be_rebuilt_from_its_origin(format, monkeypatch):
 
     def keep_parameters(loader, model, max_len):
         for name, layer in model.named_modules():
-            loaded[name] = {key: value.data.clone() for key, value in layer.named_parameters(recurse=False)}
+            tensors = {
+                key: getattr(layer, key, None) for key in ("weight", *dict(layer.named_parameters(recurse=False)))
+            }
+            loaded[name] = {key: value.data.clone() for key, value in tensors.items() if torch.is_tensor(value)}
         start_model(loader, model, max_len)
 
     monkeypatch.setattr(VllmLoader, "start_model", keep_parameters)

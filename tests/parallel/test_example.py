@@ -10,6 +10,7 @@ import pytest
 
 from support.checkpoints import tiny, with_tokenizer
 from support.cluster import ENVIRONMENT, FLAGS, all_stats, fetch
+from support.int4 import grouped_int4
 from support.oracle import logits_of
 from support.processes import BIN, Server, run, runner_core
 
@@ -34,16 +35,28 @@ def test_it_conforms(site):
 
 
 def counters(server, name):
+    return samples(server, f"{name}_total")
+
+
+def samples(server, name):
     """By their labels' values, in the order of the labels' names."""
-    found = re.findall(rf"^runner_core_{name}_total{{(.*)}} (\S+)$", fetch(f"{server.url}/metrics"), re.MULTILINE)
+    found = re.findall(rf"^runner_core_{name}{{(.*)}} (\S+)$", fetch(f"{server.url}/metrics"), re.MULTILINE)
     return {tuple(re.findall('"(.*?)"', labels)): float(value) for labels, value in found}
 
 
-@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.slow), 2])
-def test_it_serves_with_metrics_and_traces(ranks, site, tmp_path):
-    model, prompts = with_tokenizer(tiny("llama", seed=8)), [[*range(10, 27)] * 2, [*range(50, 53)] * 3, [9] * 5]
+@pytest.mark.parametrize(
+    ("ranks", "backend", "is_4_bit"), [pytest.param(1, "cpu", False, marks=pytest.mark.slow), (2, "numpy", True)]
+)
+def test_it_serves_with_metrics_and_traces(ranks, backend, is_4_bit, site, tmp_path):
+    model = oracle = with_tokenizer(tiny("llama", seed=8))
+    if is_4_bit:  # o_proj stays in float32, for the backend's kernel
+        model, oracle = grouped_int4(model, skip=("o_proj",))
+    prompts = [[*range(10, 27)] * 2, [*range(50, 53)] * 3, [9] * 5]
+    (profile := tmp_path / "profile.toml").write_text(
+        f'backend = "{backend}"\n{(EXAMPLE / "profile.toml").read_text()}'
+    )
     tracing = {"profiler": "torch", "torch_profiler_dir": str(tmp_path), "torch_profiler_use_gzip": False}
-    flags = "--profile", EXAMPLE / "profile.toml", "--profiler-config", json.dumps(tracing), "-tp", ranks
+    flags = "--profile", profile, "--profiler-config", json.dumps(tracing), "-tp", ranks
     forking = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}
     with Server(
         BIN / "runner-core", "serve", model, *FLAGS, *flags, **ENVIRONMENT, **forking, PYTHONPATH=site
@@ -52,7 +65,7 @@ def test_it_serves_with_metrics_and_traces(ranks, site, tmp_path):
         def complete(prompts):
             options = {"max_tokens": 24, "temperature": 0, "extra_body": {"return_token_ids": True, "ignore_eos": True}}
             for prompt, choice in zip(prompts, create(model="tiny", prompt=prompts, **options).choices, strict=True):
-                expected = logits_of(model, prompt + choice.token_ids)[len(prompt) - 1 : -1].argmax(-1)
+                expected = logits_of(oracle, prompt + choice.token_ids)[len(prompt) - 1 : -1].argmax(-1)
                 assert choice.token_ids == expected.tolist()
 
         create = server.wait().client.completions.create
@@ -66,7 +79,9 @@ def test_it_serves_with_metrics_and_traces(ranks, site, tmp_path):
         assert [own["eager_steps"] for own in stats] == [eager] * ranks
         for rank, own in enumerate(stats):
             assert set(NAMES) < set(own["plugins"])
-            assert own["plugin_stats"]["metered_gqa"]["tokens_read"] > 0
+            assert (own["backend"], "grouped_int4" in own["plugins"]) == (backend, is_4_bit)
+            gauge = samples(server, "plugin_stat")["0", "tokens_read", "metered_gqa", str(rank)]
+            assert gauge == own["plugin_stats"]["metered_gqa"]["tokens_read"] > 0
             assert own["drafted"] > 0
             target = "0", "target", str(rank)
             for name in ("graph_replays", "pass_tokens", "padding_tokens"):

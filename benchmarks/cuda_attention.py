@@ -24,7 +24,7 @@ randn = partial(torch.randn, dtype=torch.bfloat16, device="cuda")
 
 
 def milliseconds(function):
-    """Replayed from a graph, as in a step."""
+    """The median time of a call, replayed from a graph as in a step."""
     function()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         function()
@@ -38,7 +38,7 @@ def bandwidth():
 
 
 def pytorch_best(query, keys, values, scale):
-    """On keys that lie in one piece, which spares it the block table."""
+    """The name and time of PyTorch's fastest kernel. Its keys are contiguous, so it reads no block table."""
     times, causal = {}, query.shape[2] > 1
     if not causal:  # the heads of a group become the queries of one
         query = query.view(len(query), keys.shape[1], -1, query.shape[3])
@@ -52,6 +52,7 @@ def pytorch_best(query, keys, values, scale):
 
 
 def measure(backend, sizes, requests, new, context):
+    """Our time, PyTorch's best kernel and its time, and the bytes of cache that attention reads."""
     heads, kv_heads, key_size, value_size = sizes
     blocks, scoring = requests * context // BLOCK, Scoring(scale=key_size**-0.5)
     pages = randn(blocks + 1, kv_heads, BLOCK, key_size if key_size > value_size else 2 * key_size)

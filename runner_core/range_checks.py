@@ -1,4 +1,4 @@
-"""Reporting a slot, length or block that is out of range. Kernels clamp or trust them, to be fast."""
+"""Reports a slot, length or block that is out of range. For speed, kernels only clamp or trust such values."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +15,8 @@ UNBOUNDED = -(1 << 63)
 class CheckedCache:
     """Stands between the plugins and the backend, as a cache's writer and reader.
 
-    A check waits for the device, so it is made only when `is_due`. In a graph, only the host can make one.
+    A check waits for the device, so it is made only when `is_due` says so. Inside a graph a check is a callback
+    node, which only a host backend has.
     """
 
     def __init__(self, backend: Backend, plugin: str, pages: Tensor, is_due: Callable[[], bool]) -> None:
@@ -25,16 +26,19 @@ class CheckedCache:
         self._is_due = is_due
 
     def write_kv(self, cache: KVCache, keys: Tensor, values: Tensor | None, slots: Tensor) -> None:
+        """Checks the slots, and calls the backend."""
         self._check_slots("write_kv", slots, len(keys))
         self._backend.write_kv(cache, keys, values, slots)
 
     def latent_prolog(
         self, hidden: Tensor, positions: Tensor, prolog: LatentProlog, cache: KVCache, slots: Tensor
     ) -> tuple[Tensor, Tensor]:
+        """Checks the slots, and calls the backend."""
         self._check_slots("latent_prolog", slots, len(hidden))
         return self._backend.latent_prolog(hidden, positions, prolog, cache, slots)
 
     def read_keys(self, cache: KVCache, blocks: Tensor, start: int, end: int) -> Tensor:
+        """Checks the positions and the blocks, and calls the backend."""
         if not 0 <= start <= end <= (room := len(blocks) * self._block_size):
             raise PluginError(self._plugin, "read_keys", f"positions {start} to {end} are not within 0 to {room}")
         self._check("read_keys", "block", blocks, -1, self._blocks - 1)
@@ -43,6 +47,7 @@ class CheckedCache:
     def paged_attention(
         self, query: Tensor, cache: KVCache, sequences: Sequences, scoring: Scoring, **options: Any
     ) -> Partial:
+        """Checks the blocks, the lengths and any selected positions, and calls the backend."""
         room = self._check_sequences("paged_attention", sequences, len(query))
         if (selected := options.get("selected")) is not None:
             self._check("paged_attention", "selected position", selected, -1, room - 1)
@@ -57,6 +62,7 @@ class CheckedCache:
         out: Tensor,
         scores: Tensor | None = None,
     ) -> None:
+        """Checks the blocks and the lengths, and calls the backend."""
         self._check_sequences("select_tokens", sequences, len(query))
         self._backend.select_tokens(query, weights, cache, sequences, out, scores)
 

@@ -14,6 +14,7 @@ from runner_strategies import (
     Activation,
     Backend,
     Choice,
+    InputQuantization,
     KVCache,
     LatentProlog,
     Lengths,
@@ -33,7 +34,10 @@ EIGHT_BIT_TOLERANCE = 6e-2  # a backend may quantise activations too
 
 
 class Bench:
-    """Seeded operands on one backend. Both sides get numbers that `rounding` holds exactly."""
+    """Makes seeded operands on one backend, in `dtype`.
+
+    Values are first rounded to the type `rounding`, so that the backend and the reference get equal numbers.
+    """
 
     def __init__(self, backend: Backend, dtype: torch.dtype, rounding: torch.dtype) -> None:
         self.backend, self.dtype, self._rounding = backend, dtype, rounding
@@ -41,27 +45,41 @@ class Bench:
         self._random = torch.Generator().manual_seed(0)
 
     def on_device(self, tree: Any) -> Any:
+        """A tensor, or a record of tensors, moved to the backend's device."""
         return map_tensors(tree, lambda tensor: tensor.to(self.backend.device))
 
     def noise(self, *shape: int, scale: float = 1.0) -> Tensor:
+        """Normally distributed values."""
         values = (torch.randn(shape, generator=self._random) * scale).to(self._rounding)
         return values.to(self.backend.device, self.dtype)
 
     def weight(self, outputs: int, inputs: int, matrices: int = 1, eight_bit: bool = False) -> Weight:
+        """A weight whose products are near 1 in size. With `eight_bit`, it is int8 with a scale for each output."""
         if not eight_bit:
             return Weight(self.noise(matrices, outputs, inputs, scale=inputs**-0.5))
         values = self.noise(matrices, outputs, inputs, scale=40).clamp(-127, 127).to(torch.int8)
         return Weight(values, self.noise(matrices, outputs, 1).float().abs() / 40 / inputs**0.5, (1, inputs))
 
+    def four_bit_weight(self, outputs: int, inputs: int, matrices: int = 1) -> Weight:
+        """Two values in each byte, with a scale and a zero point for each group of 32 inputs."""
+        values = torch.randint(256, (matrices, outputs, inputs // 2), generator=self._random, dtype=torch.uint8)
+        scales = self.noise(matrices, outputs, inputs // 32).float().abs() / 5 / inputs**0.5
+        zero_points = (8 + self.noise(*scales.shape).float()).round()
+        return Weight(self.on_device(values), scales, (1, 32), bits=4, zero_points=zero_points)
+
     def norm(self, size: int) -> Norm:
+        """An RMS norm."""
         return Norm(self.noise(size).float(), 1e-6)
 
     def rotary(self, size: int, interleaved: bool) -> Rotary:
+        """A rope table that covers every position of `REQUESTS`."""
         angles = torch.arange(3 * BLOCK)[:, None] * 1000 ** -torch.linspace(0, 1, size // 2)
         table = torch.cat([angles.cos(), angles.sin()], dim=1).to(self._rounding)
         return Rotary(table.to(self.backend.device, self.dtype), interleaved)
 
     def cache(self, heads: int, key_size: int, value_size: int, latent: bool) -> KVCache:
+        """An empty cache in the backend's layout, with three blocks for each request."""
+
         def pages(size: int) -> Tensor:
             return torch.zeros(3 * len(REQUESTS) + 1, heads, BLOCK, size, dtype=self.dtype, device=self.backend.device)
 
@@ -70,7 +88,10 @@ class Bench:
         return self.backend.kv_cache(pages(key_size if latent else key_size + value_size), key_size, value_size)
 
     def sequences(self) -> tuple[Sequences, Tensor]:
-        """With a slot and a position for every cached token, and then for padding. The last block is in use."""
+        """`REQUESTS`, and their positions. Slots and positions cover every cached token, and then some padding.
+
+        The cache's last block is in use, so a negative slot that wraps around to it spoils the result.
+        """
         table = torch.arange(3 * len(REQUESTS), 0, -1, dtype=torch.int32).view(-1, 3)
         lengths = torch.tensor([sum(request) for request in REQUESTS])
         rows, positions = (
@@ -85,6 +106,7 @@ class Bench:
         )
 
     def filled(self, heads: int, key_size: int, value_size: int, latent: bool) -> tuple[KVCache, Sequences]:
+        """A cache to which the backend has written every token of `REQUESTS`."""
         cache, (sequences, _) = self.cache(heads, key_size, value_size, latent), self.sequences()
         keys, values = (self.noise(len(sequences.slots), heads, size) for size in (key_size, value_size))
         self.backend.write_kv(cache, keys, None if latent else values, sequences.slots)
@@ -99,8 +121,8 @@ def _written_keys(bench: Bench, latent: bool) -> list[Tensor]:
 def _paged(bench: Bench, sizes: tuple[int, int, int], shard: bool = False, **scoring: Any) -> list[Tensor]:
     cache, sequences = bench.filled(*sizes, latent=sizes[1] > sizes[2])
     if shard:
-        seen = torch.tensor([150, 60, 61, 61, 0, 0, 1, 2, 2, *[0] * PADDING])
-        sequences = evolve(sequences, visible=Lengths(bench.on_device(seen)))
+        visible_lens = torch.tensor([150, 60, 61, 61, 0, 0, 1, 2, 2, *[0] * PADDING])
+        sequences = evolve(sequences, visible=Lengths(bench.on_device(visible_lens)))
     query = bench.noise(TOKENS + PADDING, 8, sizes[1])
     result = bench.backend.paged_attention(query, cache, sequences, Scoring(scale=sizes[1] ** -0.5, **scoring))
     return [result.out[:TOKENS], *[result.lse[:TOKENS].clamp(min=-20) for _ in range(shard)]]
@@ -117,7 +139,7 @@ def _expanded(bench: Bench) -> list[Tensor]:
 
 
 def _indexer(bench: Bench, with_scores: bool) -> list[Tensor]:
-    """Near ties may fall either way, so it is judged by the scores of what it selects."""
+    """Backends may break near ties differently, so this compares the scores of what they select."""
     backend, count = bench.backend, 32
     cache, sequences = bench.filled(1, 128, 128, True)
     query, gains = bench.noise(TOKENS + PADDING, 16, 128), bench.noise(TOKENS + PADDING, 16)
@@ -143,9 +165,9 @@ def _sparse(bench: Bench) -> list[Tensor]:
 
 
 def _prolog(bench: Bench) -> list[Tensor]:
-    """Judged through attention, since a backend may order the rope lanes as it likes."""
+    """A backend may reorder the rope lanes, so this compares attention over what the prolog wrote."""
     backend, cache, (sequences, positions) = bench.backend, bench.cache(1, 576, 512, True), bench.sequences()
-    plain = LatentProlog(
+    unpacked = LatentProlog(
         down=bench.weight(1536 + 576, 1024),
         query_norm=bench.norm(1536),
         query_up=bench.weight(2 * 192, 1536),
@@ -154,7 +176,7 @@ def _prolog(bench: Bench) -> list[Tensor]:
         rotary=bench.rotary(64, True),
         heads=2,
     )
-    prolog, hidden = backend.prepare_prolog(plain, bench.prepare), bench.noise(len(positions), 1024)
+    prolog, hidden = backend.prepare_prolog(unpacked, bench.prepare), bench.noise(len(positions), 1024)
     query, source = backend.latent_prolog(hidden, positions, prolog, cache, sequences.slots)
     return [source, backend.paged_attention(query[:TOKENS], cache, sequences, Scoring(scale=0.05)).out]
 
@@ -184,6 +206,21 @@ def _products(bench: Bench, eight_bit: bool) -> list[Tensor]:
     ]
 
 
+def _other_formats(bench: Bench) -> list[Tensor]:
+    """A kernel that cannot read such weights must decline them."""
+    backend, x, prepare = bench.backend, bench.noise(9, 64), bench.prepare
+    coarse = InputQuantization(torch.int8, bench.on_device(torch.tensor(2.0)))
+    table = evolve(bench.four_bit_weight(9, 64), use="lookup")
+    routed = backend.route(bench.noise(9, 4).float(), Routing(top_k=4))
+    gate_up, down = prepare(bench.four_bit_weight(64, 64, 4)), prepare(bench.four_bit_weight(64, 32, 4))
+    return [
+        backend.linear(x, prepare(bench.four_bit_weight(96, 64))),
+        backend.linear(x, prepare(evolve(bench.weight(96, 64, eight_bit=True), input_quantization=coarse))),
+        backend.embed(bench.on_device(torch.tensor([8, 0, 3])), prepare(table)),
+        backend.experts(x, *routed, gate_up, down, None),
+    ]
+
+
 def _sampling(bench: Bench) -> list[Tensor]:
     logits, rows = bench.noise(6, 1000, scale=3).float(), torch.arange(6)
     top_p, min_p = torch.tensor([[1, 1, 0.8, 1, 0.5, 1], [0, 0, 0, 0.1, 0, 0]])
@@ -201,7 +238,7 @@ def _peaks(bench: Bench) -> list[Tensor]:
 
 
 GQA, LATENT = (2, 128, 128), (1, 576, 512)
-# Ascend's documentation and its practice disagree on the three that name an option or a slot.
+# Ascend's documentation forbids what the checks that name an option or a slot do, though it works in practice.
 CHECKS: dict[str, Callable[[Bench], list[Tensor]]] = {
     "a cache write with negative slots": partial(_written_keys, latent=False),
     "a latent cache write with negative slots": partial(_written_keys, latent=True),
@@ -218,6 +255,7 @@ CHECKS: dict[str, Callable[[Bench], list[Tensor]]] = {
     "norms, activations and rope": _rows,
     "linear layers and experts": partial(_products, eight_bit=False),
     "8-bit linear layers and experts": partial(_products, eight_bit=True),
+    "4-bit weights and rounded inputs": _other_formats,
     "sampling": _sampling,
     "the peaks of logits that hold NaN or infinity": _peaks,
 }
@@ -225,9 +263,14 @@ CHECKS: dict[str, Callable[[Bench], list[Tensor]]] = {
 
 @torch.inference_mode()
 def wrong_operations(backend: Backend, reference: Backend) -> Iterator[str]:
-    """In the backend's first type, and in float16."""
+    """Describes each check that the backend fails, in its first type and in float16."""
+    # A backend that overrides these methods predates such weights, and cannot decline them. It is never given one.
+    overrides_products = (
+        backend.overrides(Backend.linear) or backend.overrides(Backend.experts) or backend.overrides(Backend.embed)
+    )
+    checks = {name: check for name, check in CHECKS.items() if not (check is _other_formats and overrides_products)}
     for dtype in dict.fromkeys([backend.dtypes[0], torch.float16]):
-        for name, check in CHECKS.items():
+        for name, check in checks.items():
             tolerance = EIGHT_BIT_TOLERANCE if name.startswith("8-bit") else TOLERANCES[dtype]
             try:
                 results = zip(

@@ -31,7 +31,7 @@ def operation(default: Function) -> Function:
     @wraps(default)
     def dispatch(*arguments: Any, **keywords: Any) -> Any:
         backend: KernelTable = arguments[0]
-        for candidate in backend._kernels.get(dispatch, ()):
+        for candidate in backend._kernels_by_operation.get(dispatch, ()):
             if candidate.accepts is None or candidate.accepts(arguments, keywords):
                 return candidate.run(*arguments, **keywords)
         backend.portable_operations.add(dispatch)
@@ -105,12 +105,13 @@ class KernelTable:
 
         `function` takes the backend and then the operands. `when` is as for `kernel`.
         """
-        others = [old for old in self._kernels.get(implements, ()) if (old.run, old.when) != (function, when)]
-        self._kernels[implements] = [_Kernel(function, when, _test_of(implements, when)), *others]
+        table = self._kernels_by_operation
+        others = [old for old in table.get(implements, ()) if (old.run, old.when) != (function, when)]
+        table[implements] = [_Kernel(function, when, _test_of(implements, when)), *others]
 
     def has_kernel(self, implements: Operation) -> bool:
         """Whether some operands of this operation run natively."""
-        return implements in self._kernels or self.overrides(implements)
+        return implements in self._kernels_by_operation or self.overrides(implements)
 
     def overrides(self, implements: Operation) -> bool:
         """Whether the backend replaces the operation's method outright, as those written for release 0.1 do."""
@@ -119,7 +120,7 @@ class KernelTable:
         return is_method and getattr(type(self), name) is not implements
 
     @cached_property
-    def _kernels(self) -> dict[Operation, list[_Kernel]]:
+    def _kernels_by_operation(self) -> dict[Operation, list[_Kernel]]:
         table: dict[Operation, list[_Kernel]] = {}
         for implements, found in self._marked_methods():
             table.setdefault(implements, []).append(found)

@@ -12,6 +12,8 @@ from runner_strategies import Refusal
 class AcceleratorGraph:
     """A `DeviceGraph` that wraps the runtime's own graph, such as a `torch.cuda.CUDAGraph`."""
 
+    native: Any
+    """The runtime's graph."""
     callbacks = 0
     """The device runs all of it, so no node runs Python."""
 
@@ -28,6 +30,9 @@ class AcceleratorGraphPool:
 
     It captures on `stream`, into a graph from `new_graph`. `weak` makes a view that does not own a tensor's memory.
     """
+
+    size: int
+    """The bytes that the runtime has reserved during this pool's captures."""
 
     def __init__(
         self, runtime: Any, stream: Any, new_graph: Callable[[], AcceleratorGraph], weak: Callable[[Tensor], Tensor]

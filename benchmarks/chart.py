@@ -1,4 +1,4 @@
-"""The README's chart."""
+"""Draws the README's chart."""
 
 import numpy as np
 from matplotlib import rc_context

@@ -1,4 +1,7 @@
-"""One engine in a process of its own, which answers JSON lines. Runs in a peer's environment too."""
+"""Runs one engine in its own process, and answers method calls that arrive as JSON lines.
+
+It also runs in a peer's environment, where runner-core is not installed.
+"""
 
 import json
 import os
@@ -12,6 +15,8 @@ THROUGHPUT = Path(__file__).parents[1] / "runner_core/bridge/throughput.py"
 
 
 class Vllm:
+    """An engine behind `vllm.LLM`, with our runner or another."""
+
     def __init__(self, **arguments):
         from vllm import LLM
 
@@ -26,12 +31,12 @@ class Vllm:
         return self._timing["decode_rate"](self.llm, prompts, new_tokens, **sampling)
 
     def decode_only(self, batch_sizes, prompt_tokens, new_tokens, **sampling):
-        """As `throughput`, but always on the same prompts, which the prefix cache then saves from prefill."""
+        """Like `throughput`, but for decode only. It reuses its prompts, so the prefix cache saves their prefill."""
         batches = (self._prompts(requests, prompt_tokens) for requests in batch_sizes)
         return {f"decode, {len(batch)}": self.decode_rate(batch, new_tokens, **sampling) for batch in batches}
 
     def generate(self, prompts, **sampling):
-        """Prompts are token ids."""
+        """Returns the token ids generated for each prompt. Prompts are token ids too."""
         from vllm import SamplingParams
 
         params = SamplingParams(**{"temperature": 0, "ignore_eos": True, "detokenize": False, **sampling})
@@ -48,7 +53,7 @@ class Vllm:
         return self.llm.collective_rpc("runner_stats")
 
     def worker_mib(self):
-        """The peak of the engine's own process."""
+        """Returns the peak resident memory of the engine's process."""
         import psutil
 
         statuses = [Path(f"/proc/{child.pid}/status").read_text() for child in psutil.Process().children()]

@@ -31,7 +31,7 @@ V2_LITE = {
     "topk_group": 1,
     "max_position_embeddings": 32_768,
 }
-# DeepSeek V3's attention block, with next to nothing around it.
+# DeepSeek V3's attention block, with a tiny MLP and vocabulary.
 V3_ATTENTION = {
     **LATENT,
     "q_lora_rank": 1536,
@@ -48,6 +48,7 @@ INDEXER = {"index_topk": 2048, "index_n_heads": 64, "index_head_dim": 128}
 
 
 def checkpoint(name, model_type, **settings):
+    """Returns the folder of a model with random weights, which is made on first use."""
     if not ((folder := CACHE / "models" / name) / "config.json").exists():
         torch.manual_seed(0)
         config = AutoConfig.for_model(model_type, **settings)
@@ -56,7 +57,7 @@ def checkpoint(name, model_type, **settings):
 
 
 def peak_bytes(function):
-    """The most that torch holds at once during a call, beyond what it held before."""
+    """Returns the most bytes that torch holds at once during a call, beyond what it held before."""
     with torch.profiler.profile(profile_memory=True) as profile:
         function()
     changes = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
@@ -116,7 +117,7 @@ def peers(rounds):
     }
     results = {}
     with ours(model, **limits) as engine:
-        for name, start in rivals.items():  # they do not all fit in memory at once
+        for name, start in rivals.items():  # the peers do not all fit in memory at once
             with ExitStack() as stack:
                 runs = {f"ours beside {name}": engine, name: stack.enter_context(start())}
                 runs = {key: partial(contestant, "throughput", **workload) for key, contestant in runs.items()}

@@ -26,10 +26,12 @@ SETTINGS = {
 
 
 class Row(NamedTuple):
+    """One row of the table of results."""
+
     phase: str
     requests: int
     prompt_tokens: int
-    targets: tuple[float, float]  # our ratio to each peer
+    targets: tuple[float, float]  # the goal for our ratio to each peer
 
     @property
     def key(self):
@@ -52,7 +54,7 @@ WORKLOADS = {
 
 @contextmanager
 def started(name, model, setting):
-    """Gives a function from the names of one workload's rows to their rates."""
+    """Starts an engine. Yields a function that takes the names of one workload's rows, and returns their rates."""
 
     def rates(run, names, new_tokens=NEW_TOKENS):
         row, with_prefill = ROWS[names[0]], any(ROWS[name].phase == "prefill" for name in names)
@@ -69,12 +71,16 @@ def started(name, model, setting):
 
 
 def warm_up(rates):
-    """Waits for the engine to start, too."""
+    """Waits for the engine to start, and runs a short workload."""
     rates(["decode, 1 request"], 16)
 
 
 def best_settings(peer):
-    """For each row. They are tried once for each kind of machine, on the smaller model with shorter answers."""
+    """Returns the peer's fastest setting for each row.
+
+    Settings are tried once for each kind of machine, on the smaller model with shorter answers, and the results are
+    cached.
+    """
     if not (kept := CACHE / "settings" / f"{peer} on {MACHINE}.json".replace("/", "-")).exists():
         trials = []
         for setting in SETTINGS[peer]:
@@ -88,7 +94,10 @@ def best_settings(peer):
 
 
 def contest(model, chosen, rounds):
-    """{engine: {row: median rate}}, with the machine's limits as one more engine. All take turns at each workload."""
+    """Returns {engine: {row: median rate}}. The engines take turns at each workload.
+
+    The machine's limits are measured in the same rounds, and appear as the engine "limits".
+    """
     with ExitStack() as stack:
         running, runs = {}, {("limits", "", 0): limits.measure}
         for index, names in enumerate(WORKLOADS.values()):
@@ -96,7 +105,7 @@ def contest(model, chosen, rounds):
                 setting = chosen[engine][name] if engine in chosen else {}
                 if (key := (engine, json.dumps(setting))) not in running:
                     running[key] = stack.enter_context(started(engine, model, setting))
-                # A setting that is run for prefill decodes too, and counts there if it turns out faster.
+                # A prefill run also decodes. Its decode rate counts if it beats that of the setting chosen for decode.
                 runs[*key, index] = partial(running[key], names[: names.index(name) + 1])
         for rates in running.values():
             warm_up(rates)
@@ -107,7 +116,7 @@ def contest(model, chosen, rounds):
 
 
 def bound(model, row, machine):
-    """Tokens a second, if memory and arithmetic both ran at their limits and nothing else took time."""
+    """Returns the tokens per second if memory and arithmetic both ran at their limits and nothing else took time."""
     config = AutoConfig.from_pretrained(model)
     width, layers, head = config.hidden_size, config.num_hidden_layers, config.hidden_size * config.vocab_size
     kv_width = config.num_key_value_heads * config.head_dim

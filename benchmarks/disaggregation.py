@@ -30,6 +30,7 @@ def serve(stack, role, classify):
 
 
 def load(url):
+    """Sends the workload to a proxy. Returns tokens per second, and the median time to the first token."""
     client = openai.OpenAI(base_url=f"{url}/v1", api_key="none")
 
     def ask(new_tokens):

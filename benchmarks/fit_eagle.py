@@ -25,12 +25,12 @@ class Head(nn.Module):
 
 
 def fit(target_name, texts, folder, seconds):
-    """`texts` are token lists of one length."""
+    """Trains a head for `seconds`, and saves it in `folder`. `texts` are lists of token ids, all of the same length."""
     torch.manual_seed(0)
     target = AutoModelForCausalLM.from_pretrained(target_name, dtype=torch.float32).requires_grad_(False)
     tokens = torch.tensor(texts)
     features = torch.cat([target.model(part, use_cache=False).last_hidden_state for part in tokens.split(8)])
-    # The loss looks only at tokens that occur, which makes a step several times cheaper.
+    # The loss covers only the tokens that occur in the texts, which makes a step several times cheaper.
     seen, labels = tokens.unique(return_inverse=True)
     vocabulary = target.lm_head.weight[seen]
     config = LlamaConfig(**{**target.config.to_dict(), "num_hidden_layers": 1}, attn_implementation="sdpa")
@@ -40,7 +40,8 @@ def fit(target_name, texts, folder, seconds):
         optimizer.param_groups[0]["lr"] = 2e-3 * min(20 * progress + 0.01, 1 - progress)
         batch = random.sample(range(len(texts)), TEXTS_IN_A_STEP)
         before = features[batch, :-2]
-        noisy = before + 0.3 * torch.randn_like(before)  # later drafts start from the head's own, rougher, output
+        # Add noise, because later drafts start from the head's own output, which is less exact than the target's.
+        noisy = before + 0.3 * torch.randn_like(before)
         predicted = head(target.model.embed_tokens(tokens[batch, 1:-1]) * scale, noisy, target.model.rotary_emb)
         loss = nn.functional.smooth_l1_loss(predicted, features[batch, 1:-1])
         loss += 0.1 * nn.functional.cross_entropy((predicted @ vocabulary.T).flatten(0, 1), labels[batch, 2:].flatten())

@@ -1,4 +1,4 @@
-"""Engines side by side: each waits in its own process while the others take their turn."""
+"""Compares engines side by side. Each one waits in its own process while the others take their turn."""
 
 import argparse
 import json
@@ -19,7 +19,7 @@ LOCAL = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_I
 CORES = len(os.sched_getaffinity(0))
 MACHINE = f"{CORES} cores of {cpuinfo.get_cpu_info()['brand_raw']}"
 SMALL, LARGER = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
-# Leaves SmolLM2 with next to no weights.
+# These config overrides leave SmolLM2 with almost no weights.
 NEXT_TO_NOTHING = {"num_hidden_layers": 1, "hidden_size": 18, "intermediate_size": 16, "head_dim": 2}
 
 
@@ -28,6 +28,8 @@ def run(*command):
 
 
 class Contestant:
+    """An engine that runs in contestant.py. Calling this object with a method's name runs that method there."""
+
     def __init__(self, kind, arguments, python=sys.executable, environment=None):
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
         self._process = subprocess.Popen(
@@ -47,6 +49,7 @@ class Contestant:
         raise RuntimeError(f"an engine stopped:\n{self._log.read()[-3000:]}")
 
     def wait(self):
+        """Waits until the engine has started."""
         if not self._ready:
             self._answer()
             self._ready = True
@@ -66,11 +69,15 @@ class Contestant:
 
 
 def ours(model, profile=None, environment=None, **arguments):
+    """Starts an engine with runner-core."""
     return Contestant("vllm", runner_core.engine_args(profile, model=str(model), **arguments), environment=environment)
 
 
 def interleaved(runs, rounds):
-    """`runs` maps a name to a function that gives {row: rate}. Returns {name: {row: median rate}}."""
+    """Runs each of `runs` in turn, `rounds` times, and returns {name: {row: median rate}}.
+
+    `runs` maps a name to a function that returns {row: rate}.
+    """
     results = {name: [] for name in runs}
     for _ in range(rounds):
         for name, run in runs.items():
@@ -79,7 +86,7 @@ def interleaved(runs, rounds):
 
 
 def best_of(results, prefix):
-    """For each row, the highest rate among the settings whose name starts with `prefix`."""
+    """Returns each row's highest rate among the settings whose name starts with `prefix`."""
     settings = [rates for name, rates in results.items() if name.startswith(prefix)]
     return {row: max(rates[row] for rates in settings) for row in settings[0]}
 
@@ -90,7 +97,7 @@ def report(title, headings, rows):
 
 
 def compare(title, subject, others):
-    """A row of rates for each workload, with the first column's ratio to each of the others."""
+    """Prints each workload's rates, with the ratio of `subject` to each of the `others`."""
     (name, rates), shared = subject, next(iter(others.values()))
     rows = [
         [row, rates[row], *(f"{other[row]:.1f} ({rates[row] / other[row]:.2f}x)" for other in others.values())]
@@ -101,7 +108,7 @@ def compare(title, subject, others):
 
 
 def run_parts(description, parts):
-    """The command line of a benchmark whose `parts` are functions of the number of rounds."""
+    """Parses a benchmark's command line, and runs its `parts`. Each is a function of the number of rounds."""
     by_name = {part.__name__: part for part in parts}
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--only", choices=by_name)

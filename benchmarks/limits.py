@@ -1,4 +1,4 @@
-"""What this machine's memory and arithmetic can do."""
+"""Measures this machine's memory bandwidth and peak arithmetic rate, with limits.c."""
 
 import os
 from functools import cache

@@ -1,4 +1,4 @@
-"""The memory plan beside the real peak, for workloads that each strain another part of it."""
+"""Compares the memory plan with the real peak. Each workload stresses a different part of the plan."""
 
 import json
 import os
@@ -28,14 +28,17 @@ def _status(key):
 
 
 def _take_peak():
-    """The most resident memory since the last call."""
+    """Returns the peak resident MiB since the last call, and resets the peak."""
     peak = _status("VmHWM")
     Path("/proc/self/clear_refs").write_text("5")
     return peak
 
 
 def _measure(name):
-    """In a process of its own. A first, empty engine loads the code, which no plan counts."""
+    """Runs one workload, and prints its plan and peaks. It needs a process of its own.
+
+    An almost empty engine runs first to load the code, because the plan does not count code.
+    """
     from vllm import LLM, SamplingParams
 
     import runner_core

@@ -10,7 +10,7 @@ from huggingface_hub import snapshot_download
 
 from harness import CACHE, LARGER, NEXT_TO_NOTHING, SMALL, compare, interleaved, ours, report, run_parts
 
-TURNS = 7  # for each round: these runs are short, and the differences small
+TURNS = 7  # repeats in each round, because these runs are short and the differences are small
 
 
 def _decode(engine, requests=1, prompt_tokens=128, new_tokens=64, **sampling):
@@ -57,7 +57,7 @@ def sampling(rounds):
 
 
 def _eight_bit_copy(model, format):
-    """As in published checkpoints, the embedding and output layer keep their 16 bits."""
+    """Returns a quantised copy. As in published checkpoints, its embedding and output layer stay in 16 bits."""
     if not (folder := CACHE / "models" / f"{Path(model).name}-{format}").exists():
         sys.path.append(str(Path(__file__).parents[1] / "tests"))
         from support.quantized import quantized

@@ -1,4 +1,4 @@
-"""Servers on loopback, which end with the `ExitStack` that they are given."""
+"""Starts servers on loopback. Each one stops when the `ExitStack` that it was given closes."""
 
 import os
 import subprocess
@@ -23,7 +23,7 @@ def launch(stack, command, environment=None):
 
 
 def address(launched):
-    """Waits until it answers."""
+    """Waits until a launched server is healthy, and returns its URL."""
     process, url = launched
     while not is_up(url):
         if process.poll() is not None:

@@ -1,4 +1,4 @@
-"""SmolLM2-135M behind a server: latency under `vllm bench serve` beside vLLM's own CPU runner, and what it takes."""
+"""SmolLM2-135M as a server: its latency beside vLLM's own CPU runner, its peak memory, and its idle CPU use."""
 
 import io
 import json
@@ -16,20 +16,20 @@ from harness import LOCAL, NEXT_TO_NOTHING, SMALL, interleaved, report, run_part
 from peers import vllm_cpu_installation
 from servers import RUNNER_CORE, address, launch
 
-REQUESTS = {1: 6, 8: 24, 32: 64}  # by clients
+REQUESTS = {1: 6, 8: 24, 32: 64}  # number of clients -> number of requests
 FIGURES = [f"{statistic}_{latency}_ms" for latency in ("ttft", "tpot") for statistic in ("median", "p99")]
 KV_MIB, WEIGHTS_MIB, IDLE_SECONDS = 256, 256.5, 20
 
 
 def bench_serve(url, clients):
-    """The command, in this process: importing it takes longer than some of the runs."""
+    """Runs `vllm bench serve` in this process, because importing it takes longer than some of the runs."""
     from vllm.benchmarks import serve
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
     serve.add_cli_args(parser := FlexibleArgumentParser())
     flags = f"""--base-url {url} --model {SMALL} --dataset-name random --random-input-len 128 --random-output-len 64
         --ignore-eos --temperature 0 --max-concurrency {clients} --num-prompts {REQUESTS[clients]} --disable-tqdm
-        --seed {random.randrange(1 << 30)}"""  # new prompts, which the prefix cache does not know
+        --seed {random.randrange(1 << 30)}"""  # a new seed gives new prompts, which miss the prefix cache
     with redirect_stdout(io.StringIO()):
         result = serve.main(parser.parse_args(flags.split()))
     if result["completed"] != REQUESTS[clients]:
@@ -42,7 +42,8 @@ def latency(rounds):
     their_server = programs / "python", "-m", "vllm.entrypoints.openai.api_server"  # its `vllm` command does not start
     with ExitStack() as stack:
         own = launch(stack, [*RUNNER_CORE, "serve", SMALL])
-        # Compiled is its faster setting. Without instructions for it, bfloat16 can win for one client only.
+        # The peer runs compiled, which is its faster setting. On a processor without bfloat16 instructions, bfloat16
+        # can win only with one client.
         peers = {
             dtype: launch(stack, [*their_server, "--model", SMALL, "--dtype", dtype], variables)
             for dtype in ("float32", "bfloat16")
@@ -70,7 +71,7 @@ def _engine_mib(process, field):
 
 
 def footprint(_):
-    """An idle vLLM is the same server with next to no model or cache."""
+    """Measures idle CPU use and peak memory. The baseline is the same server with almost no model or cache."""
     command = [*RUNNER_CORE, "serve", SMALL, "--kv-cache-memory-bytes"]
     with ExitStack() as stack:
         nothing = "--load-format", "dummy", "--hf-overrides", json.dumps(NEXT_TO_NOTHING)

@@ -1,4 +1,4 @@
-"""A server under abuse, and a runner at ten times the usual sizes. Exits with an error if either misbehaves."""
+"""Stresses a server, and scales a runner to ten times the usual sizes. Exits with an error if either misbehaves."""
 
 import asyncio
 import json
@@ -28,10 +28,12 @@ INVALID = [
     {"logit_bias": {"x": 1}},
 ]
 NEAR_TIE = 1e-3
-ALLOWED_GROWTH = 0.03  # of memory, after the first fifth of the requests
+ALLOWED_GROWTH = 0.03  # the fraction by which memory may grow after the first fifth of the requests
 
 
 class Clients:
+    """Concurrent clients. A tenth of their requests are invalid, and another tenth disconnect early."""
+
     def __init__(self, url, server, model):
         self.url, self.server, self.rng = url, psutil.Process(server.pid), random.Random(0)
         self.oracle = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
@@ -69,6 +71,7 @@ class Clients:
 
     @torch.inference_mode()
     def wrong_answers(self):
+        """Counts the answers with a token that is not transformers' greedy choice, apart from near ties."""
         wrong = 0
         for (prompt, tokens), count in self.answers.items():
             logits = self.oracle(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1]
@@ -104,7 +107,7 @@ def serving(_):
 
 
 def _cost(engine, requests, context):
-    """Milliseconds for a decode step. The prompts share all but their ends, so that the prefix cache prefills them."""
+    """Returns the milliseconds of a decode step. The prompts differ only in their last token, so prefill is cheap."""
     stem = random.choices(range(1000), k=context - 1)
     prompts = [[*stem, token] for token in range(requests)]
     return {"ms": 1000 * requests / engine("decode_rate", prompts=prompts, new_tokens=48)}

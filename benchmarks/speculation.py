@@ -28,7 +28,7 @@ CODE = """def total_price(items, tax_rate):
     if total > 100:
         total = total - total * 0.05
     return round(total * (1 + tax_rate), 2)"""
-# Each is a request and the first words of the answer, which keep so small a model to the task.
+# Each entry is a request and the first words of its answer. Those words keep such a small model on the task.
 COPYING = {
     "quoting": (f"Repeat this text exactly.\n\n{PASSAGE}", "The harbour closes"),
     "editing": (f"Rename the function to order_total.\n\n```python\n{CODE}\n```", "```python\ndef order_total("),
@@ -64,7 +64,7 @@ def questions(topics):
 
 
 def decode_rates(engine, workloads):
-    """A workload is a list of batches, which run one after another."""
+    """Returns each workload's decode rate. A workload is a list of batches, which run one after another."""
     return {
         name: harmonic_mean([engine("decode_rate", prompts=batch, new_tokens=NEW_TOKENS) for batch in batches])
         for name, batches in workloads.items()
@@ -72,6 +72,7 @@ def decode_rates(engine, workloads):
 
 
 def versus(title, plain, engines, workloads, rounds):
+    """Prints a comparison of each of `engines` with `plain`, the engine without a proposer."""
     for engine in (plain, *engines.values()):
         engine("generate", prompts=[chat("Hello")], max_tokens=8)
     runs = {name: partial(decode_rates, engine, workloads) for name, engine in {"none": plain, **engines}.items()}

@@ -1,6 +1,6 @@
-"""A vLLM worker extension that times each step's own work: all of the worker's calls, less the kernels.
+"""A vLLM worker extension that times a step's overhead: all of the worker's calls, minus the kernels.
 
-It counts the worker thread's processor time, which leaves out what vLLM's other threads do meanwhile.
+It counts the processor time of the worker's thread, and so leaves out what vLLM's other threads do meanwhile.
 """
 
 from collections import Counter
@@ -32,11 +32,13 @@ class Stopwatch:
 
         watch(self.selection.backend.library._library, "run", "kernels")
         with torch.inference_mode():
-            self.runner.warm_up()  # so that the graphs call the timed function
+            self.runner.warm_up()  # capture the graphs again, so that they call the timed function
         for owner, name in ((self, "execute_model"), (self, "sample_tokens"), (PendingOutput, "get_output")):
             watch(owner, name, "worker")
         for name in STEP_HOOKS:
-            watch(self.runner.hooks, name, "hooks", perf_counter)  # the clock of the plugins' own time
+            watch(
+                self.runner.hooks, name, "hooks", perf_counter
+            )  # the plugins' time, subtracted below, uses this clock
         execute, plugins = self.execute_model, self.runner.hooks._seconds
 
         def lap(output):
@@ -52,7 +54,7 @@ class Stopwatch:
         self.execute_model = lap
 
     def read_stopwatch(self, requests):
-        """Median seconds in the steps since the last reading that decoded this many requests."""
+        """Returns the median seconds of the steps, since the last reading, that decoded this many requests."""
         laps, self._laps = self._laps, []
         steps = [(before, after) for before, after in pairwise(laps) if before[0] == requests]
         return {name: median(b[i] - a[i] for a, b in steps) for i, name in ((1, "outside kernels"), (2, "dispatch"))}

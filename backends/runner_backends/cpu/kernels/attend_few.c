@@ -1,10 +1,11 @@
-/* Attention for a few queries, as in decoding: keys and values are read where they lie, and keys go in the lanes.
-   Queries and outputs are kept in the order in which `load_term` gives a stored row. */
+/* Attention for a few queries, as in decoding. Keys and values are read from the cache in place, and a vector of scores
+   holds one key in each lane. Queries and outputs are permuted to match the order in which `load_term` loads a row. */
 #include "attention.h"
 
+/* The most keys in a run, and the most queries that go over it together. */
 enum { RUN = 64, AT_ONCE = 3 };
 
-/* Keys and values that lie in one block. */
+/* Consecutive keys and values within one cache block. */
 typedef struct {
     i64 start, count;
     const char *keys, *values;
@@ -18,7 +19,8 @@ static Run run_from(const Attention *a, const Task *t, i64 start) {
                  cached(&a->values, &a->table, t->sequence, t->kv_head, start)};
 }
 
-/* products[query][key], each still spread over the lanes. The const arguments must be literals at the call. */
+/* Computes products[query][key]. Each is a vector whose lanes have yet to be summed. The const arguments must be
+   literals at the call. */
 INLINE void dots(const int queries, const i64 dtype, const Tensor *keys, const float *query, const Run *run,
                  const char *ahead, vec products[][RUN]) {
     const i64 size = keys->shape[3], step = keys->stride[2] * keys->item;
@@ -46,7 +48,8 @@ INLINE void any_dots(i64 queries, const i64 dtype, const Tensor *keys, const flo
     else dots(3, dtype, keys, query, run, ahead, products);
 }
 
-/* Takes a run into query q's softmax. Returns the factor by which its earlier output fades. */
+/* Adds a run to query q's online softmax, and writes its `weights`. Returns the factor that rescales the earlier
+   output. */
 static float weigh(const Attention *a, Task *t, i64 q, const Run *run, vec products[RUN], float weights[RUN]) {
     vec top = splat(t->top[q]), total = {0};
     for (i64 i = run->count; i % LANES; i++) products[i] = splat(0);
@@ -63,7 +66,8 @@ static float weigh(const Attention *a, Task *t, i64 q, const Run *run, vec produ
     return fade;
 }
 
-/* Queries `first` to `first + count` over one run. Meanwhile as many bytes as it reads are fetched from `ahead`. */
+/* Attends `count` queries, from `first` on, to one run. Meanwhile it prefetches as many bytes from `ahead` as it
+   reads. */
 static void attend_run(const Attention *a, Task *t, i64 first, i64 count, const Run *run, const char *ahead,
                        const float *query, float *out) {
     vec products[AT_ONCE][RUN];

@@ -1,12 +1,14 @@
-/* Attention for many queries. They go in the lanes, which makes both products tiles and the softmax lane-wise. */
+/* Attention for many queries, as in prefill. Each lane holds one query. Both matrix products can then use the tile
+   microkernel, and the softmax needs no sums across lanes. */
 #include "attention.h"
 
+/* How many keys ahead to prefetch. */
 enum { FETCH_LEAD = 12 };
 
-/* Up to CHUNK keys and values, ready to be multiplied. In a latent cache both may be the same rows. */
+/* Up to CHUNK keys and values, converted for the microkernel. With MLA's cache, both may be the same rows. */
 typedef struct {
     i64 start, key_stride, value_stride;
-    i64 key_type, key_terms; /* of the product with the queries; the one with the values is in float32 */
+    i64 key_type, key_terms; /* the dtype and depth of the query-key product; the value product is float32 */
     float *keys, *values;
 } Chunk;
 
@@ -33,7 +35,7 @@ static void load_chunk(const Attention *a, const Task *t, const Chunk *chunk) {
     }
 }
 
-/* Queries q to q + PANEL, whose vectors and outputs are stored transposed. `update` is scratch. */
+/* Attends PANEL queries, from q on, to one chunk. `query` and `out` are transposed, and `update` is scratch. */
 static void attend_panel(const Attention *a, Task *t, i64 q, const Chunk *chunk, const Columns *query, Columns *out,
                          Columns *update) {
     const i64 last = MIN(q + PANEL, t->count) - 1, count = MIN(CHUNK, t->end[last] - chunk->start);

@@ -1,4 +1,4 @@
-/* Dividing attention into tasks, and joining partial results. */
+/* Divides attention into tasks, and merges partial results by their log-sum-exp. */
 #include "attention.h"
 
 enum { FEW_QUERIES = 12, LATENT_QUERIES = 64 };
@@ -14,17 +14,20 @@ INLINE i64 tokens_of(const Attention *a, i64 sequence) {
     return integer(&a->query_starts, sequence + 1, 0) - integer(&a->query_starts, sequence, 0);
 }
 
+/* The number of query heads for each KV head. */
 INLINE i64 group_of(const Attention *a) { return a->query.shape[1] / a->keys.shape[1]; }
 
-/* Wide queries go fewer to a task, so that they stay in the cache. */
+/* A task takes fewer wide queries, such as MLA's, so that they stay in the processor's cache. */
 INLINE i64 queries_in_task(const Attention *a) { return a->keys.shape[3] > 256 ? LATENT_QUERIES : TASK_QUERIES; }
 
-/* Tasks for one KV head. Tokens that select their own keys cannot share a task. */
+/* The number of tasks for one KV head of a sequence. In sparse attention each token has its own keys, so tokens cannot
+   share a task. */
 INLINE i64 tasks_of(const Attention *a, i64 sequence) {
     const i64 tokens = tokens_of(a, sequence), most = queries_in_task(a);
     return a->selected.data ? tokens * ceil_div(group_of(a), most) : ceil_div(tokens * group_of(a), most);
 }
 
+/* Fills in the queries and key ranges of task `index` of the sequence and KV head that `t` names. */
 static void describe_task(const Attention *a, Task *t, i64 index) {
     const i64 tokens = tokens_of(a, t->sequence), length = integer(&a->kv_lens, t->sequence, 0);
     const i64 group = group_of(a), most = queries_in_task(a);
@@ -50,6 +53,7 @@ static void describe_task(const Attention *a, Task *t, i64 index) {
     }
 }
 
+/* Gives the padding tokens an output of zero and a log-sum-exp of minus infinity. */
 static void clear_padding(const Attention *a) {
     for (i64 token = integer(&a->query_starts, a->kv_lens.shape[0], 0); token < a->out.shape[0]; token++) {
         for (i64 head = 0; head < a->out.shape[1]; head++) {
@@ -68,12 +72,13 @@ KERNEL(attend, Attention) {
     Task t;
     t.sequence = 0;
     EACH_TASK(task, tasks) {
+        /* Find the task's sequence. `before` counts the tasks of earlier sequences. A stolen task may lie behind it. */
         if (task < before) before = t.sequence = 0;
         i64 per_head;
         for (; task >= before + (per_head = tasks_of(a, t.sequence)) * kv_heads; t.sequence++)
             before += per_head * kv_heads;
         t.kv_head = (task - before) / per_head;
-        /* Late tokens see the most keys: starting with them evens out the threads. */
+        /* Late tokens see the most keys, so running them first balances the threads. */
         describe_task(a, &t, per_head - 1 - (task - before) % per_head);
         (readable_in_place && t.count <= FEW_QUERIES ? attend_few : attend_many)(a, &t);
     }

@@ -1,12 +1,14 @@
-/* Paged attention with a running softmax. reference/attention.py defines what it computes.
+/* Paged attention with an online softmax, as in FlashAttention. reference/attention.py defines what it computes.
 
-   A task is a set of queries (token, head) that read one KV head of one sequence. */
+   A query is one (token, head) pair. A task is a set of queries that read the same KV head of the same sequence. */
 #pragma once
 #include "tile.h"
 
 enum { TASK_QUERIES = 192, CHUNK = 6 * LANES };
 
 typedef struct {
+    /* `table` is the block table. `seen` is the optional `Sequences.visible`, and `selected` the optional key positions
+       of sparse attention. */
     Tensor out, lse, query, keys, values, table, query_starts, kv_lens, seen, selected;
     double scale;
     i64 window;
@@ -17,17 +19,18 @@ typedef struct {
 typedef struct {
     i64 sequence, kv_head, count;
     i64 token[TASK_QUERIES], head[TASK_QUERIES];
-    int32_t first[TASK_QUERIES], end[TASK_QUERIES]; /* the keys that each query sees; neither ever falls */
-    float top[TASK_QUERIES], total[TASK_QUERIES];   /* the running softmax */
+    /* The range of keys that each query sees. Neither bound decreases from one query to the next. */
+    int32_t first[TASK_QUERIES], end[TASK_QUERIES];
+    float top[TASK_QUERIES], total[TASK_QUERIES];   /* the online softmax's maximum and denominator */
 } Task;
 
-/* For a few queries, whose heads are whole panels wide. Bound by memory. */
+/* For a few queries whose head sizes are multiples of PANEL. It is memory-bound. */
 void attend_few(const Attention *a, Task *t);
 
-/* For any task. Bound by arithmetic. */
+/* For any task. It is compute-bound. */
 void attend_many(const Attention *a, Task *t);
 
-/* `row` is the query's sum of weighted values, and is overwritten. */
+/* Normalises `row`, query q's weighted sum of values, in place. Then stores it and its log-sum-exp. */
 void finish_query(const Attention *a, const Task *t, i64 q, float *row);
 
 INLINE vec scores_of(vec products, float scale, float soft_cap) {

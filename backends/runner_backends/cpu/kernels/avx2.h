@@ -1,8 +1,9 @@
-/* portable.h in AVX2, with FMA and F16C. */
+/* The primitives of portable.h, for AVX2 with FMA and F16C. */
 #pragma once
 #include <immintrin.h>
 
-/* Left alone, the compiler moves sums between registers, or loads an operand again for each use. */
+/* This is assembly because the compiler would otherwise move sums between registers, or reload an operand for each
+   use. */
 #define ADD_PRODUCT(sum, a, b) __asm__ volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b))
 
 INLINE vec choose(ivec mask, vec yes, vec no) { return _mm256_blendv_ps(no, yes, (vec)mask); }

@@ -1,4 +1,4 @@
-/* portable.h in AVX-512 (F, BW, DQ and VL). */
+/* The primitives of portable.h, for AVX-512 (F, BW, DQ and VL). */
 #pragma once
 #include <immintrin.h>
 

@@ -1,4 +1,4 @@
-/* Routing tokens to experts and adding up the answers. reference/experts.py defines what these compute. */
+/* Routes tokens to experts, and sums the experts' outputs. reference/experts.py defines what these compute. */
 #include "tensor.h"
 
 typedef struct {
@@ -7,7 +7,7 @@ typedef struct {
     double scale;
 } Route;
 
-/* Takes the largest value out of a row, in which NaN marks what is taken already. */
+/* Returns the index of the row's largest value, and overwrites that value with NaN to mark it as taken. */
 INLINE i64 take_largest(float *row, i64 size) {
     i64 best = 0;
     for (i64 i = 1; i < size; i++)
@@ -16,6 +16,8 @@ INLINE i64 take_largest(float *row, i64 size) {
     return best;
 }
 
+/* DeepSeek's grouped top-k: masks the experts outside the best groups. A group's score is that of its best expert, or
+   with a bias the sum of its best two. */
 static void keep_best_groups(const Route *a, float *choice, float *group_scores) {
     const i64 size = a->logits.shape[1] / a->groups;
     for (i64 group = 0; group < a->groups; group++) {
@@ -56,7 +58,7 @@ typedef struct {
     Tensor order, starts, ids;
 } Sort;
 
-/* A counting sort of the flat choices `ids` by expert. Another rank's, -1, are left out. */
+/* A counting sort of the flattened `ids` by expert. An id of -1 is another rank's expert, and is left out. */
 KERNEL(sort_by_expert, Sort) {
     const i64 experts = a->starts.shape[0] - 1, count = a->ids.shape[0], *ids = (const i64 *)a->ids.data;
     i64 *order = (i64 *)a->order.data, *starts = (i64 *)a->starts.data;

@@ -1,4 +1,4 @@
-/* What latent and sparse attention add. reference/latent.py defines what these compute. */
+/* Kernels for MLA's prolog and for the indexer of sparse attention. reference/latent.py defines what these compute. */
 #include "ranking.h"
 #include "rows.h"
 #include "tile.h"
@@ -11,6 +11,7 @@ typedef struct {
     Tensor slots;
 } FinishProlog;
 
+/* Applies rope to the queries. Normalises the latent, applies rope to the key, and writes both to the cache. */
 KERNEL(finish_prolog, FinishProlog) {
     const i64 rope = a->table.shape[1], rank = a->gain.shape[0], dtype = a->latent.dtype;
     float *angles = scratch(2 * round_up(rank + rope, LANES)), *row = angles + round_up(rope, LANES);
@@ -37,10 +38,10 @@ enum { INDEX_CHUNK = 48, INDEX_SHARES = 8 };
 
 typedef struct {
     Tensor out, scores, query, weights, keys, table, query_starts, kv_lens, seen;
-    Tensor scratch; /* for a round of tokens: [tokens, keys], padded to whole vectors */
+    Tensor scratch; /* scores of one round of tokens: [tokens, keys], padded to whole vectors */
 } Select;
 
-/* How many keys a token sees, and in which sequence. */
+/* Returns how many keys a token sees, and finds its `sequence` by binary search. */
 static i64 visible_keys(const Select *a, i64 token, i64 *sequence) {
     i64 low = 0, high = a->kv_lens.shape[0];
     if (token >= integer(&a->query_starts, high, 0)) return 0;
@@ -50,6 +51,7 @@ static i64 visible_keys(const Select *a, i64 token, i64 *sequence) {
     return integer(&a->kv_lens, low, 0) - (integer(&a->query_starts, low + 1, 0) - token - 1);
 }
 
+/* Scores keys `start` to `end` for one token: the weighted sum over heads of relu(query . key). */
 static void score_keys(const Select *a, i64 token, i64 sequence, i64 start, i64 end, float *scores) {
     const i64 heads = a->query.shape[1], size = a->query.shape[2];
     const i64 lanes = round_up(heads, PANEL), stride = round_up(size, LANES);
@@ -78,7 +80,7 @@ static void score_keys(const Select *a, i64 token, i64 sequence, i64 start, i64 
     }
 }
 
-/* Writes the best positions in rising order. Among equal scores the earlier position wins. */
+/* Writes the `count` best positions in ascending order, padded with -1. The earlier position wins a tie. */
 static void keep_best(int32_t *out, i64 count, float *scores, i64 visible) {
     i64 kept = 0;
     if (visible <= count) {
@@ -96,6 +98,7 @@ static void keep_best(int32_t *out, i64 count, float *scores, i64 visible) {
 
 KERNEL(select_tokens, Select) {
     const i64 tokens = a->out.shape[0], count = a->out.shape[1], round = a->scratch.shape[0];
+    /* With few tokens, split each one's keys into several tasks so that all threads have work. */
     const i64 shares = tokens < round ? INDEX_SHARES : 1;
     for (i64 first = 0, sequence = 0; first < tokens; first += round) {
         const i64 members = MIN(round, tokens - first);

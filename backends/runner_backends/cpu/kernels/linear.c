@@ -1,14 +1,16 @@
-/* Products with packed weights: [matrices, panels, inputs, PANEL], as packing.py lays them out.
+/* Matrix products with packed weights, which packing.py lays out as [matrices, panels, inputs, PANEL].
 
-   A task is a block of rows times two panels that lie half a matrix apart. Memory is faster with two long streams
-   than with one, and in a gated layer they are a gate and what it multiplies. */
+   A task is a block of rows times a pair of panels that lie half a matrix apart. There are two reasons for the pair.
+   Memory is faster with two long streams than with one. And in a gated layer, the two panels are the gate and the up
+   projection of the same outputs. */
 #include "rows.h"
 #include "tile.h"
 
-enum { BLOCK_ROWS = 96, FETCH_AHEAD = 4096 /* bytes; weights in twos do best with half */ };
+/* FETCH_AHEAD is in bytes. Weights packed as TWO_BFLOAT16 do best with half of it. */
+enum { BLOCK_ROWS = 96, FETCH_AHEAD = 4096 };
 
-/* Of the 2^120 that `from_float8` leaves out, the inputs make up this much, so that no product underflows.
-   The packed scales make up the rest. */
+/* `from_float8` gives weights that are too small by 2^120. The inputs are multiplied by this part of that factor, so
+   that no product underflows. The packed scales hold the rest. */
 static const float FLOAT8_INPUT_GAIN = 0x1p80f;
 
 EXPORTED const i64 packing[] = {PANEL, TWO_AT_ONCE}; /* the fields of packing.Layout */
@@ -20,27 +22,27 @@ typedef struct {
     Tensor scales;  /* 8-bit weights only: [matrices, panels, spans, PANEL] */
     i64 span;       /* inputs that share a scale */
     Tensor bias;    /* float32 */
-    i64 activation; /* of the first half of the outputs, which then multiplies the second; negative for none */
+    i64 activation; /* applied to the first half of the outputs, which multiplies the second; negative for none */
     Tensor order;   /* experts only: output rows, sorted by the matrix they use */
     Tensor starts;  /* experts only: where each matrix begins in `order` */
     i64 fan_out;    /* output rows for each input row */
 } Linear;
 
-/* Up to BLOCK_ROWS rows that use one matrix, in float32 or, for `two_at_once`, as they came. */
+/* Up to BLOCK_ROWS input rows that use the same matrix. They are float32, or bfloat16 if `two_at_once`. */
 typedef struct {
     i64 matrix, rows, stride;
     float *x;
-    Columns *expanded; /* room for a panel in float32 */
+    Columns *expanded; /* scratch for one panel converted to float32 */
     char *out[BLOCK_ROWS];
 } Block;
 
 INLINE i64 pairs_of(const Linear *a) { return a->weight.shape[1] / 2; }
 
-/* Where the processor can add two products at once, bfloat16 weights are packed for that. */
+/* On a processor with a bfloat16 dot product, bfloat16 weights are packed as TWO_BFLOAT16. */
 INLINE int packed_in_twos(const Tensor *weight) { return TWO_AT_ONCE && weight->dtype == BFLOAT16; }
 INLINE int two_at_once(const Linear *a) { return packed_in_twos(&a->weight) && a->x.dtype == BFLOAT16; }
 
-/* `multiply_tile`, with each span of an 8-bit weight scaled. */
+/* Like `multiply_tile`, but applies an 8-bit weight's scales to each span of inputs. */
 static void multiply_scaled(const Linear *a, i64 matrix, i64 panel, Product p, i64 rows, i64 panels, Columns sums[]) {
     if (p.dtype != INT8 && p.dtype != FLOAT8) return multiply_tile(&p, rows, panels, sums);
     const i64 inputs = p.depth;
@@ -60,7 +62,8 @@ static void multiply_scaled(const Linear *a, i64 matrix, i64 panel, Product p, i
     }
 }
 
-/* Weights in twos must become float32 for rows that are not bfloat16. Many rows repay that for 8-bit ones. */
+/* Whether to convert each panel to float32 before multiplying. TWO_BFLOAT16 weights need that if the input is not
+   bfloat16. For 8-bit weights it is faster when there are many rows. */
 INLINE int expands(const Linear *a, i64 rows) {
     return packed_in_twos(&a->weight) ? !two_at_once(a) : a->scales.data && rows > 2 * TILE_ROWS;
 }
@@ -86,8 +89,8 @@ static void expand_panel(const Linear *a, i64 matrix, i64 panel, Columns out[]) 
     }
 }
 
-/* One panel, or it and its partner. Each tile fetches its share of what comes next, so memory never idles behind
-   arithmetic. */
+/* Multiplies a block by one panel, or by both panels of a pair. Each tile prefetches a part of the weights that come
+   next, so that memory stays busy during the arithmetic. */
 static void multiply_panels(const Linear *a, const Block *block, i64 panel, i64 panels, i64 next, Columns sums[]) {
     const i64 dtype = two_at_once(a) ? TWO_BFLOAT16 : a->weight.dtype, term = term_bytes(dtype);
     const i64 depth = a->weight.shape[2] >> two_at_once(a), tiles = ceil_div(block->rows * panels, TILE_ROWS);
@@ -112,7 +115,8 @@ INLINE void add_bias(const Linear *a, i64 panel, Columns sums) {
         ((float *)sums)[i] += real(&a->bias, panel * PANEL + i, 0);
 }
 
-/* The rows' sums lie `step` apart. `dtype` must be a literal at the call. */
+/* Stores `count` outputs of each row. Consecutive rows are `step` apart in `sums`. `dtype` must be a literal at the
+   call. */
 INLINE void store_rows(const i64 dtype, const Block *block, i64 offset, i64 count, Columns sums[], i64 step) {
     for (i64 row = 0, rows = block->rows; row < rows; row++) {
         if (count == PANEL) narrow_as(dtype, block->out[row] + offset, (float *)sums[row * step], PANEL);
@@ -128,6 +132,7 @@ static void store(const Linear *a, const Block *block, i64 panel, Columns sums[]
     else store_rows(FLOAT16, block, offset, count, sums, step);
 }
 
+/* The epilogue of a pair of panels: adds the bias, applies the gated activation, and stores the result. */
 static void finish(const Linear *a, const Block *block, i64 panel, Columns first[], Columns second[], i64 step) {
     const i64 end = block->rows * step, activation = a->activation;
     for (i64 i = 0; a->bias.data && i < end; i += step)
@@ -140,11 +145,12 @@ static void finish(const Linear *a, const Block *block, i64 panel, Columns first
 
 static void multiply_pair(const Linear *a, const Block *block, i64 panel) {
     Columns sums[2 * BLOCK_ROWS] __attribute__((aligned(64)));
-    for (int i = 0; i <= (a->activation < 0); i++) { /* another core may hold these lines */
+    for (int i = 0; i <= (a->activation < 0); i++) { /* prefetch the output, which another core's cache may hold */
         const i64 offset = (panel + i * pairs_of(a)) * PANEL * a->out.item;
         for (i64 row = 0; row < block->rows; row++) __builtin_prefetch(block->out[row] + offset, 1);
     }
-    /* Few rows alone would wait on each other's sums. Many load less this way, if the weights need no widening. */
+    /* Take both panels in one pass in two cases. With few rows, one panel has too few independent sums to hide the
+       latency of the multiply-add. With many rows it saves loads, if the weights need no conversion. */
     const int few = 2 * block->rows <= TILE_ROWS, many = block->rows > TILE_ROWS;
     if ((few || (many && two_at_once(a))) && !expands(a, block->rows)) {
         multiply_panels(a, block, panel, 2, panel + 1, sums);
@@ -160,7 +166,7 @@ INLINE i64 rows_of(const Linear *a, i64 matrix) {
     return a->order.data ? integer(&a->starts, matrix + 1, 0) - integer(&a->starts, matrix, 0) : a->x.shape[0];
 }
 
-/* Where `t` has the `i`th row that uses a matrix. */
+/* Returns the address in `t` of the `i`th row that uses `matrix`. */
 INLINE char *row_in(const Linear *a, const Tensor *t, i64 fan_out, i64 matrix, i64 i) {
     if (!a->order.data) return at(t, i, matrix, 0);
     return at(t, integer(&a->order, integer(&a->starts, matrix, 0) + i, 0) / fan_out, 0, 0);
@@ -169,7 +175,8 @@ INLINE char *row_in(const Linear *a, const Tensor *t, i64 fan_out, i64 matrix, i
 INLINE char *input(const Linear *a, i64 matrix, i64 i) { return row_in(a, &a->x, a->fan_out, matrix, i); }
 INLINE char *output(const Linear *a, i64 matrix, i64 i) { return row_in(a, &a->out, 1, matrix, i); }
 
-/* A graph's padding is one row repeated at the end, so it is multiplied once and copied. */
+/* Returns the number of rows, counting identical rows at the end as one. A graph's padding rows are identical, so one
+   is multiplied and `copy_repeats` copies its result. */
 static i64 rows_before_repeats(const Linear *a, i64 matrix) {
     const i64 size = a->x.shape[2] * a->x.item;
     i64 rows = rows_of(a, matrix);
@@ -183,7 +190,7 @@ static void copy_repeats(const Linear *a, const i64 rows[], const Member *me) {
             memcpy(output(a, matrix, i), output(a, matrix, rows[matrix] - 1), a->out.shape[2] * a->out.item);
 }
 
-/* Blocks are numbered through all matrices. */
+/* Loads the input rows of block `index`. Blocks are numbered consecutively across all matrices. */
 static void load_block(const Linear *a, const i64 rows[], Block *block, i64 index) {
     i64 matrix = 0;
     for (; index * BLOCK_ROWS >= rows[matrix]; matrix++) index -= ceil_div(rows[matrix], BLOCK_ROWS);
@@ -191,7 +198,8 @@ static void load_block(const Linear *a, const i64 rows[], Block *block, i64 inde
     block->rows = MIN(BLOCK_ROWS, rows[matrix] - index * BLOCK_ROWS);
     for (i64 i = 0; i < block->rows; i++) {
         float *x = block->x + i * block->stride;
-        x[a->weight.shape[2] - 1] = 0; /* where weights in twos have one input to spare */
+        /* TWO_BFLOAT16 weights pad an odd number of inputs with one more. */
+        x[a->weight.shape[2] - 1] = 0;
         load_left(two_at_once(a) ? TWO_BFLOAT16 : FLOAT32, x, input(a, matrix, index * BLOCK_ROWS + i), a->x.dtype,
                   a->x.shape[2]);
         if (a->weight.dtype == FLOAT8)
@@ -206,7 +214,7 @@ KERNEL(packed_linear, Linear) {
         rows[matrix] = rows_before_repeats(a, matrix);
         blocks += ceil_div(rows[matrix], BLOCK_ROWS), repeats += rows_of(a, matrix) - rows[matrix];
     }
-    /* The extra cache line keeps rows out of each other's cache sets. */
+    /* The extra padding keeps the rows from mapping to the same cache sets. */
     Block block = {.stride = round_up(a->x.shape[2], PANEL) + PANEL};
     block.x = scratch((BLOCK_ROWS + PANEL) * block.stride);
     block.expanded = (Columns *)(block.x + BLOCK_ROWS * block.stride);
@@ -221,7 +229,7 @@ typedef struct {
     Tensor out, ids, weight;
 } Embedding;
 
-/* Reads a row back out of the panels, so a table tied to the output layer is stored once. */
+/* Looks embeddings up in the packed layout, so that a table tied to the output layer is stored only once. */
 KERNEL(packed_embedding, Embedding) {
     const i64 item = a->weight.item, twos = packed_in_twos(&a->weight);
     EACH_ROW(token, a->out.shape[0]) {

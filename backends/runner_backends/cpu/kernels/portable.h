@@ -9,7 +9,7 @@ INLINE vec choose(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) 
 INLINE vec vmax(vec a, vec b) { return choose(a > b, a, b); }
 INLINE vec vmin(vec a, vec b) { return choose(a < b, a, b); }
 
-/* A bit for each lane that is set. */
+/* Returns a bitmask with one bit for each lane that is set. */
 INLINE int lanes_of(ivec mask) {
     const ivec bits = mask & (ivec){1, 2, 4, 8, 16, 32, 64, 128};
     return bits[0] | bits[1] | bits[2] | bits[3] | bits[4] | bits[5] | bits[6] | bits[7];
@@ -32,10 +32,10 @@ INLINE vec sum_each(const vec v[LANES]) {
 
 INLINE uvec extend_halves(halves h) { return __builtin_convertvector(h, uvec); }
 
-/* Of lanes whose high halves are zero. */
+/* Packs each lane into 16 bits. The high 16 bits must be zero. */
 INLINE halves low_halves(uvec x) { return __builtin_convertvector(x, halves); }
 
-/* Two bytes to a lane, each extended by its sign. */
+/* Loads two bytes into each lane, each sign-extended to 16 bits. */
 INLINE uvec extend_bytes(const char *source) {
     typedef int8_t narrow __attribute__((vector_size(16), aligned(1), may_alias));
     typedef int16_t wide __attribute__((vector_size(32)));

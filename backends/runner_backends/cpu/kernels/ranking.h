@@ -1,8 +1,8 @@
-/* Finding where the top of a row ends, without sorting it. */
+/* Finds the cutoff of a top-k or top-p by binary search, without sorting. */
 #pragma once
 #include "tensor.h"
 
-/* Floats in their own order as integers, and back. */
+/* Maps floats to integers that have the same order. `value_of` is the inverse. */
 INLINE i64 rank_of(float x) {
     int32_t bits;
     memcpy(&bits, &x, 4);
@@ -16,8 +16,8 @@ INLINE float value_of(i64 rank) {
     return x;
 }
 
-/* What the values that reach `bar` weigh together; each weighs 1 without `weights`.
-   Both rows are padded to a multiple of LANES, `values` with minus infinity. */
+/* Returns the total weight of the values that are at least `bar`. Without `weights`, it counts them. Both rows must be
+   padded to a multiple of LANES, `values` with minus infinity. */
 INLINE float weight_from(const float *values, const float *weights, i64 size, float bar) {
     vec even = {0}, odd = {0};
     _Pragma("GCC unroll 2") for (i64 i = 0; i < size; i += LANES) {
@@ -27,7 +27,7 @@ INLINE float weight_from(const float *values, const float *weights, i64 size, fl
     return sum_lanes(even + odd);
 }
 
-/* The highest bar at which they weigh at least `needed`. */
+/* Returns the highest cutoff for which the values at or above it have a total weight of at least `needed`. */
 INLINE float threshold(const float *values, const float *weights, i64 size, float needed) {
     i64 low = rank_of(-INFINITY), high = rank_of(INFINITY);
     while (low < high) {

@@ -1,4 +1,4 @@
-/* Kernels that treat each token alone. reference/layers.py defines what they compute. */
+/* Per-token kernels: norms, activations, rope and cache writes. reference/layers.py defines what they compute. */
 #include "rows.h"
 
 typedef struct {

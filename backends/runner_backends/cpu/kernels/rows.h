@@ -1,8 +1,8 @@
-/* Arithmetic on one float32 row whose tail is zero up to a multiple of LANES. */
+/* Arithmetic on one float32 row that is padded with zeros to a multiple of LANES. */
 #pragma once
 #include "tensor.h"
 
-/* Divides by the root mean square, after taking out the mean if `centred`, and applies the gain. */
+/* RMSNorm, or LayerNorm without its bias if `centred`. `gain` is the norm's weight. */
 INLINE void normalize_row(float *row, i64 size, const Tensor *gain, float eps, i64 centred) {
     if (centred) {
         vec total = {0};
@@ -20,7 +20,7 @@ INLINE void load_angles(float *angles, const Tensor *table, i64 position) {
     widen(angles, at(table, within(position, table->shape[0]), 0, 0), table->dtype, table->shape[1]);
 }
 
-/* `angles` holds size / 2 cosines, then as many sines. */
+/* Applies rope in place. `angles` holds size / 2 cosines, and then as many sines. */
 INLINE void rotate_row(float *restrict row, const float *restrict angles, i64 size, i64 interleaved) {
     const i64 half = size / 2;
     const float *cosine = angles, *sine = angles + half;

@@ -1,7 +1,7 @@
 /* From logits to tokens. reference/sampling.py defines what these compute. */
 #include "ranking.h"
 
-/* The vector that begins at `i`, with minus infinity beyond the row. */
+/* Loads the vector at `i`, padded with minus infinity beyond the end of the row. */
 INLINE vec load_logits(const float *row, i64 i, i64 size) {
     if (i + LANES <= size) return VEC(row + i);
     float tail[LANES];
@@ -19,6 +19,7 @@ typedef struct {
     Tensor out, logits;
 } Peaks;
 
+/* Writes each row's largest logit, or NaN if the row has one. */
 KERNEL(find_peaks, Peaks) {
     const i64 size = a->logits.shape[1];
     EACH_TASK(row, a->logits.shape[0]) {
@@ -33,8 +34,8 @@ KERNEL(find_peaks, Peaks) {
     }
 }
 
-/* `threshold` for logits, which seldom lie far below the `top`: a few passes find a narrow band around the answer,
-   and only the band is searched to the last bit. `band` has room for both rows. */
+/* A faster `threshold` for logits, whose cutoff is seldom far below the largest, `top`. A few passes find a narrow band
+   around the cutoff, and only the values in that band are searched exactly. `band` is scratch for 2 * size floats. */
 INLINE float cutoff(const float *values, const float *weights, i64 size, float top, float needed, float *band) {
     float low = -INFINITY, high = INFINITY, above = 0, *band_weights = band + size;
     for (float bar = top - 16, step = 8; step > 0.1f; step /= 2) {
@@ -53,7 +54,7 @@ INLINE float cutoff(const float *values, const float *weights, i64 size, float t
     return fmaxf(low, threshold(band, band_weights, kept, needed - above));
 }
 
-/* Returns their sum. */
+/* Writes exp(value - top) for each value that is at least `bar`, and 0 for the others. Returns the sum. */
 static float weigh(float *weights, const float *values, i64 size, float top, float bar) {
     vec totals = {0};
     for (i64 i = 0; i < size; i += LANES)
@@ -65,6 +66,7 @@ typedef struct {
     Tensor logits, temperature, top_k, top_p, min_p;
 } Truncate;
 
+/* Applies temperature, min-p, top-k and top-p in place. `bar` is the smallest logit that is kept. */
 KERNEL(truncate_logits, Truncate) {
     const i64 size = a->logits.shape[1], padded = round_up(size, LANES);
     float *values = scratch(4 * padded), *weights = values + padded, *band = weights + padded;
@@ -86,12 +88,15 @@ KERNEL(truncate_logits, Truncate) {
     }
 }
 
+/* A 32-bit integer hash. */
 INLINE uvec mix(uvec x) {
     x = (x ^ x >> 16) * 0x21f0aaad;
     x = (x ^ x >> 15) * 0x735a2d97;
     return x ^ x >> 15;
 }
 
+/* Samples by an exponential race, which is equivalent to the Gumbel-max trick. Each token draws an exponential wait
+   from a hash of the seed, the position and its id. The token with the largest probability / wait wins. */
 static i64 race(const float *logits, i64 size, uint64_t seed, uint32_t position) {
     const uvec inner = mix(mix(mix((uvec){0} + position) ^ (uint32_t)seed) ^ (uint32_t)(seed >> 32));
     const uvec outer = mix(mix(inner) + (uint32_t)seed + 0x9e3779b9);
@@ -103,7 +108,8 @@ static i64 race(const float *logits, i64 size, uint64_t seed, uint32_t position)
         if (!any(values > -INFINITY)) continue;
         const vec weights = vexp(values - top);
         const uvec bits = mix(mix((uvec)(LANE_NUMBERS + (int32_t)i) ^ inner) ^ outer);
-        /* A wait is never shorter than its uniform number, of which this takes a little less. */
+        /* Skip the logarithm for tokens that cannot win. The wait -log(1 - u) is at least u, and this test rounds u
+           down. */
         const ivec may_lead = weights > __builtin_convertvector((ivec)(bits >> 8), vec) * (float)(best * 0x0.ffp-24);
         if (!any(may_lead)) continue;
         for (int lane = 0; lane < LANES; lane++) {

@@ -29,7 +29,9 @@ typedef struct {
 
 struct Team {
     Counter arrivals;
-    Counter (*taken)[2]; /* of each thread's share; loops use the two in turn, so that one can be cleared meanwhile */
+    /* For each thread's share, how many tasks are claimed. Consecutive loops alternate between the two counters, so
+       that one can be reset while other threads still use the other. */
+    Counter (*taken)[2];
 };
 
 i64 next_task(Member *me, i64 count) {
@@ -38,7 +40,7 @@ i64 next_task(Member *me, i64 count) {
         const i64 owner = (me->index + me->helped) % me->size, first = share_start(me, owner, count);
         const i64 length = share_start(me, owner + 1, count) - first;
         atomic_llong *taken = &me->team->taken[owner][me->meetings & 1].value;
-        /* Taking tasks stalls the reads in flight, so it takes half of those that are left at once. */
+        /* An atomic add stalls the memory reads in flight, so claim half of the remaining tasks at once. */
         const i64 left = length - *taken, bite = ceil_div(left, 2);
         if (left <= 0) {
             me->helped++;
@@ -61,10 +63,10 @@ int meet(Member *me) {
     return 0;
 }
 
-/* Launches lie end to end, each followed by its kernel's arguments. */
+/* The header of a launch. Launches are stored one after another, each followed by its kernel's arguments. */
 typedef struct {
     void (*kernel)(const void *, Member *);
-    i64 bytes; /* of both */
+    i64 bytes; /* the size of this header and the arguments */
 } Launch;
 
 EXPORTED void run(const char *launches, i64 bytes, i64 threads) {
@@ -77,13 +79,14 @@ EXPORTED void run(const char *launches, i64 bytes, i64 threads) {
         for (const char *next = launches; next < launches + bytes;) {
             const Launch *launch = (const Launch *)next;
             next += launch->bytes;
-            fetch(next, 768); /* the weights have pushed the arguments out of every cache */
+            /* Prefetch the next launch, because the weights have evicted it from every cache. */
+            fetch(next, 768);
             launch->kernel(launch + 1, &me);
         }
     }
 }
 
-/* How many of library.py's INSTRUCTION_SETS this processor has. */
+/* Returns how many of library.py's INSTRUCTION_SETS this processor supports. */
 EXPORTED int instruction_sets(void) {
 #ifdef __x86_64__
 #define HAS __builtin_cpu_supports

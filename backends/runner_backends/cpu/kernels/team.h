@@ -1,5 +1,5 @@
-/* How threads share a kernel's work. OpenMP only provides the threads: its barrier makes a system call,
-   and a decode step has hundreds of them. */
+/* How a team of threads shares a kernel's work. OpenMP only provides the threads. Its barrier makes a system call, and
+   a decode step has hundreds of barriers, so we use a spinning barrier of our own. */
 #pragma once
 #include "vector.h"
 
@@ -7,20 +7,21 @@
 
 typedef struct Team Team;
 
+/* One thread's state. */
 typedef struct {
     Team *team;
-    i64 index, size; /* this thread, and how many there are */
+    i64 index, size; /* this thread's index, and the number of threads */
     i64 meetings;    /* barriers passed */
-    i64 helped;      /* shares that it has seen finished in the current loop */
-    i64 next, end;   /* tasks that it has taken and not begun */
+    i64 helped;      /* how many threads' shares it has found empty in the current loop */
+    i64 next, end;   /* the range of tasks that it has claimed but not begun */
 } Member;
 
-/* A kernel takes one struct of Tensor, i64 and double fields, in the order that Python passes them.
-   Every thread of the team calls it, and all must reach the same loops. */
+/* Declares a kernel. It takes one struct of Tensor, i64 and double fields, in the order that Python passes them. Every
+   thread of the team calls it, and all must run the same loops, since each loop ends in a barrier. */
 #define KERNEL(name, Arguments) EXPORTED void name(const Arguments *a, Member *me)
 
-/* Both loops give each thread a contiguous share of the indices below `count`, and end in a barrier.
-   In the second, a thread that has finished its share goes on with what is left of the others'. */
+/* Parallel loops over the indices below `count`. Both give each thread a contiguous share, and end in a barrier.
+   EACH_TASK adds work stealing: a thread that has finished its share takes what is left of the others'. */
 #define EACH_ROW(i, count) \
     for (i64 i = share_start(me, me->index, count), end_ = share_start(me, me->index + 1, count); \
          i < end_ || meet(me); i++)
@@ -28,11 +29,11 @@ typedef struct {
 
 INLINE i64 share_start(const Member *me, i64 index, i64 count) { return ceil_div(count * index, me->size); }
 
-/* -1 when all are taken. */
+/* Returns this thread's next task, or -1 when all are claimed. */
 i64 next_task(Member *me, i64 count);
 
-/* Waits for the whole team. Returns 0, which ends a loop. */
+/* The barrier: waits for the whole team. Returns 0, which ends the loops above. */
 int meet(Member *me);
 
-/* This thread's working memory, valid until its next call. */
+/* Returns this thread's scratch memory, which is valid until the thread calls this again. */
 float *scratch(i64 floats);

@@ -1,11 +1,12 @@
-/* How a kernel sees its arguments, and rows moved between their stored type and float32. */
+/* A kernel's view of a tensor, and conversion of rows between their stored type and float32. */
 #pragma once
 #include "team.h"
 
 /* In the order of DTYPES in library.py. */
 enum { FLOAT32, BFLOAT16, FLOAT16, INT8, FLOAT8, INT32, INT64 };
 
-/* Strides count elements, and the last one is 1. An absent tensor has no data. */
+/* `item` is the size of an element in bytes. Strides count elements, and the last one is 1. An optional tensor that was
+   not given has null `data`. */
 typedef struct {
     char *data;
     i64 dtype, item, shape[4], stride[4];
@@ -20,7 +21,7 @@ INLINE i64 integer(const Tensor *t, i64 i, i64 j) {
     return t->dtype == INT32 ? *(const int32_t *)address : *(const i64 *)address;
 }
 
-/* An index that a plugin got wrong gives a wrong row, never one outside the table. */
+/* Clamps an index. A plugin's wrong index then gives a wrong row, but never an access outside the tensor. */
 INLINE i64 within(i64 index, i64 size) { return MAX(0, MIN(index, size - 1)); }
 
 INLINE float real(const Tensor *t, i64 i, i64 j) { return *(const float *)at(t, i, j, 0); }
@@ -40,7 +41,7 @@ INLINE void widen_as(const i64 dtype, float *out, const char *source, i64 count)
     VEC(out + i) = load_as(dtype, tail);
 }
 
-/* Writes whole vectors: `out` is filled with zeros up to the next multiple of LANES. */
+/* Converts `count` values to float32. It writes whole vectors, so `out` is padded with zeros to a multiple of LANES. */
 INLINE void widen(float *out, const char *source, i64 dtype, i64 count) {
     if (dtype == FLOAT32) widen_as(FLOAT32, out, source, count);
     else if (dtype == BFLOAT16) widen_as(BFLOAT16, out, source, count);
@@ -62,21 +63,22 @@ INLINE void narrow_as(const i64 dtype, char *out, const float *source, i64 count
     memcpy(out + i * item, tail, (count - i) * item);
 }
 
-/* Reads whole vectors, and writes exactly `count` values. */
+/* Converts float32 values to `dtype`. It reads whole vectors, but writes exactly `count` values. */
 INLINE void narrow(char *out, const float *source, i64 dtype, i64 count) {
     if (dtype == FLOAT32) narrow_as(FLOAT32, out, source, count);
     else if (dtype == BFLOAT16) narrow_as(BFLOAT16, out, source, count);
     else narrow_as(FLOAT16, out, source, count);
 }
 
-/* Block tables mark what is not allocated with -1. Block 0 is reserved, so reading it is harmless. */
+/* Returns the address of a sequence's cache entry. An unallocated block is -1 and is clamped to block 0, which is
+   reserved and so harmless to read. */
 INLINE char *cached(const Tensor *cache, const Tensor *table, i64 sequence, i64 head, i64 position) {
     uint32_t size = cache->shape[2], index = (uint32_t)position / size;
     i64 block = integer(table, sequence, index);
     return at(cache, within(block, cache->shape[0]), head, position - index * size);
 }
 
-/* For a slot that is not negative. */
+/* Returns the address of a slot's cache entry. The slot must not be negative. */
 INLINE char *in_slot(const Tensor *cache, i64 slot, i64 head) {
     return at(cache, within(slot / cache->shape[2], cache->shape[0]), head, slot % cache->shape[2]);
 }

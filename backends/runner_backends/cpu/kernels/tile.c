@@ -1,10 +1,11 @@
-/* The product of tile.h, compiled once for each shape and type. */
+/* The microkernel of tile.h, specialised for each shape and dtype. */
 #include "tile.h"
 
-/* A tall tile's panel outgrows the nearest cache, so it is fetched again just before its use. */
+/* With TALL rows or more, the panel does not stay in the L1 cache. It is prefetched again, FETCH_AGAIN bytes before its
+   use. */
 enum { TALL = 7, FETCH_AGAIN = 1024 };
 
-/* The const arguments must be literals at the call. */
+/* The const arguments must be literals at the call, so that the loops unroll and the sums stay in registers. */
 INLINE void tile(const int rows, const int panels, const i64 dtype, const Product *p, Columns sums[]) {
     Columns total[TILE_ROWS];
     UNROLL for (int i = 0; i < rows * panels; i++) total[i][0] = total[i][1] = splat(0);
@@ -13,7 +14,7 @@ INLINE void tile(const int rows, const int panels, const i64 dtype, const Produc
     const i64 row_bytes = p->left_row * sizeof(float), left_step = p->left_step, ahead_step = p->ahead_step;
     const i64 right_step = p->right_step, right_panel = p->right_panel;
     i64 apart[4] = {0, row_bytes, 2 * row_bytes, 3 * row_bytes};
-    __asm__("" : "+r"(apart[2]), "+r"(apart[3])); /* or the compiler adds them up again for every term */
+    __asm__("" : "+r"(apart[2]), "+r"(apart[3])); /* keeps the compiler from recomputing these for every term */
     _Pragma("GCC unroll 2") for (i64 k = p->depth; k > 0; k--) {
         UNROLL for (int panel = 0; panel < panels; panel++) {
             Columns weights;
@@ -30,7 +31,8 @@ INLINE void tile(const int rows, const int panels, const i64 dtype, const Produc
         }
         UNROLL for (int i = 0; 4 * i < rows; i++) {
             left[i] += left_step;
-            __asm__("" : "+r"(left[i])); /* or the compiler keeps an offset for each row, and runs out of registers */
+            /* This keeps the compiler from holding an offset for each row, which would exhaust the registers. */
+            __asm__("" : "+r"(left[i]));
         }
         right += right_step, ahead += ahead_step;
     }

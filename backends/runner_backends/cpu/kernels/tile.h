@@ -1,11 +1,13 @@
-/* The one matrix product: a few rows times panels that are two vectors wide, summed in float32 registers. */
+/* The matrix microkernel that all products use. A tile is a few rows times one or two panels, accumulated in float32
+   registers. A panel is PANEL columns of the right-hand matrix, two vectors wide. A term is one step along the inner
+   dimension. */
 #pragma once
 #include "tensor.h"
 
 /* The sums take three quarters of the registers: 12 of AVX2's 16, and 24 of AVX-512's 32. */
 enum { PANEL = 2 * LANES, TILE_ROWS = LANES * 3 / 4 };
 
-/* One more type of product, on processors that have it: where float32 would lie, both sides hold two consecutive
+/* An extra dtype for processors with a bfloat16 dot product. Each 32-bit lane of both operands holds two consecutive
    terms in bfloat16. */
 enum { TWO_BFLOAT16 = INT64 + 1 };
 #ifdef ADD_TWO_PRODUCTS
@@ -17,13 +19,14 @@ enum { TWO_AT_ONCE = 0 };
 
 typedef vec Columns[2]; /* one row of a panel */
 
+/* The operands of a tile: left is [rows, depth], and right is [depth, PANEL] for each panel. */
 typedef struct {
     const float *left;
     i64 left_row, left_step; /* floats between rows, and between terms of the sum */
     const char *right;
     i64 dtype, depth;
     i64 right_step, right_panel; /* bytes between terms, and to a second panel */
-    const char *ahead;           /* memory that is needed next, fetched `ahead_step` bytes a term */
+    const char *ahead;           /* memory to prefetch, `ahead_step` bytes for each term */
     i64 ahead_step;
 } Product;
 
@@ -31,7 +34,8 @@ INLINE i64 term_bytes(i64 dtype) {
     return PANEL * (dtype == INT8 || dtype == FLOAT8 ? 1 : dtype == BFLOAT16 || dtype == FLOAT16 ? 2 : 4);
 }
 
-/* PANEL stored values. In bfloat16 and FP8 the even ones fill the first vector: widening is shifts and masks. */
+/* Loads one row of a panel as float32. For bfloat16 and FP8, the values at even indices fill the first vector and the
+   odd ones the second, so that the conversion needs only shifts and masks. */
 INLINE void load_term(const i64 dtype, const char *term, Columns out) {
     if (dtype == BFLOAT16) {
         uvec pairs = *(const uvec *)term;
@@ -49,20 +53,20 @@ INLINE void load_term(const i64 dtype, const char *term, Columns out) {
     }
 }
 
-/* Where `load_term` puts the stored value `i` of a 16- or 32-bit type. */
+/* Returns the index at which `load_term` puts the stored value `i` of a 16- or 32-bit type. */
 INLINE i64 lane_of(i64 dtype, i64 i) { return dtype == BFLOAT16 ? i - i % PANEL + i % 2 * LANES + i % PANEL / 2 : i; }
 
-/* A row as the left side of a product in FLOAT32 or TWO_BFLOAT16. Returns its number of terms. */
+/* Converts a row into the left operand of a FLOAT32 or TWO_BFLOAT16 product. Returns its number of terms. */
 INLINE i64 load_left(i64 product, float *out, const char *source, i64 dtype, i64 count) {
     if (product != TWO_BFLOAT16) return widen(out, source, dtype, count), count;
-    widen_as(FLOAT32, out, source, count / 2); /* a copy, without a call */
+    widen_as(FLOAT32, out, source, count / 2); /* copies the pairs, without calling memcpy */
     if (count % 2) ((uint32_t *)out)[count / 2] = ((const uint16_t *)source)[count - 1];
     return ceil_div(count, 2);
 }
 
-/* sums[row * panels + panel] = left @ right, for one or two panels and at most TILE_ROWS sums. */
+/* Computes sums[row * panels + panel] = left @ right. `panels` is 1 or 2, and rows * panels is at most TILE_ROWS. */
 void multiply_tile(const Product *p, i64 rows, i64 panels, Columns sums[]);
 
-/* Any number of rows times one dense panel, in FLOAT32 or TWO_BFLOAT16. */
+/* Multiplies any number of rows by one contiguous panel, in FLOAT32 or TWO_BFLOAT16. */
 void times_panel(i64 dtype, const float *left, i64 left_row, i64 left_step, i64 rows, const void *panel, i64 depth,
                  Columns sums[]);

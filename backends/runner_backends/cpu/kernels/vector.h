@@ -1,5 +1,5 @@
-/* LANES floats at a time, in the compiler's vector extensions. What an instruction set does in its own way is in
-   its own header, and portable.h says what those functions mean. */
+/* Vectors of LANES floats, in the compiler's vector extensions. The primitives that differ between instruction sets
+   have a header for each set, and are documented in portable.h. */
 #pragma once
 #include <math.h>
 #include <stdint.h>
@@ -41,7 +41,7 @@ INLINE void fetch(const char *address, i64 size) {
     for (i64 i = 0; i < size; i += 64) __builtin_prefetch(address + i);
 }
 
-/* Into the second cache only, which can wait for more lines at once than the first. */
+/* Prefetches into the L2 cache only, which can have more lines in flight than L1. */
 INLINE void fetch_far(const char *address, i64 size) {
     for (i64 i = 0; i < size; i += 64) __builtin_prefetch(address + i, 0, 2);
 }
@@ -49,7 +49,8 @@ INLINE void fetch_far(const char *address, i64 size) {
 INLINE vec splat(float x) { return x - (vec){0}; } /* adding zero would lose the sign of -0 */
 INLINE int any(ivec mask) { return lanes_of(mask) != 0; }
 
-/* e^x = 2^n e^r with |r| <= ln(2)/2. Exactly zero below -87, so a masked score weighs nothing. */
+/* Computes e^x as 2^n e^r, with |r| <= ln(2)/2. The result is exactly zero below -87, so a masked score has no
+   weight. */
 INLINE vec vexp(vec x) {
     const float rounder = 12582912.0f; /* 1.5 * 2^23: adding it leaves n in the low bits */
     vec clamped = vmin(splat(88), vmax(splat(-87), x));
@@ -70,15 +71,15 @@ INLINE vec from_bfloat16(halves h) { return (vec)(extend_halves(h) << 16); }
 
 INLINE halves to_bfloat16(vec x) {
 #ifdef __AVX512BF16__
-    enum { SUBNORMAL = 0x20 }; /* which the instruction would flush to zero */
+    enum { SUBNORMAL = 0x20 }; /* the instruction would flush these to zero */
     if (__builtin_expect(!_mm512_fpclass_ps_mask(x, SUBNORMAL), 1)) return (halves)_mm512_cvtneps_pbh(x);
 #endif
     const uvec bits = (uvec)x;
     return low_halves((uvec)choose(x != x, splat(NAN), (vec)(bits + 0x7fff + (bits >> 16 & 1))) >> 16);
 }
 
-/* Two vectors of e4m3 values, the even ones first. Their bits move into a float32 unchanged, so each is 2^120 too
-   small. */
+/* Loads two vectors of FP8 e4m3 values: those at even indices, then those at odd ones. The bits move into a float32
+   without rebiasing the exponent, so each result is too small by a factor of 2^120. */
 INLINE void from_float8(const char *source, vec out[2]) {
     const uvec pairs = extend_bytes(source);
     out[0] = (vec)(pairs << 20 & 0x87f00000);

@@ -4,6 +4,7 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from runner_core.cli.parser import make_parser
 
@@ -11,11 +12,11 @@ USAGE_ERROR, INTERRUPTED = 2, 130
 
 
 def _set_up_vllm(command: str, verbose: bool) -> None:
-    """vLLM reads these when it is imported. What the user has set stays."""
+    """Sets the environment variables that vLLM reads at import, unless the user has set them."""
     settings = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
     if sys.platform == "linux":
         settings["GLOO_SOCKET_IFNAME"] = "lo"
-    if command == "generate":  # one process starts sooner, and its errors reach us whole
+    if command == "generate":  # a single process starts sooner, and its exceptions reach us directly
         settings["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     if not verbose:
         settings |= {"VLLM_LOGGING_LEVEL": "CRITICAL", "TRANSFORMERS_VERBOSITY": "error", "HF_HUB_VERBOSITY": "error"}
@@ -26,16 +27,21 @@ def _set_up_vllm(command: str, verbose: bool) -> None:
 
 
 def _message(error: BaseException) -> str:
-    """vLLM checks its configuration with pydantic, which wraps the sentence that matters."""
+    """Returns an error's message for the user. From pydantic's errors, which vLLM raises, it takes only the causes."""
     if callable(details := getattr(error, "errors", None)):
-        return "; ".join(
-            str(item.get("ctx", {}).get("error") or f"{'.'.join(map(str, item['loc']))}: {item['msg']}")
-            for item in details()
-        )
+        return "; ".join(map(_pydantic_cause, details()))
     return str(error) or type(error).__name__
 
 
+def _pydantic_cause(detail: dict[str, Any]) -> str:
+    if cause := detail.get("ctx", {}).get("error"):
+        return str(cause)
+    field = ".".join(map(str, detail["loc"]))
+    return f"{field}: {detail['msg']}"
+
+
 def main(argv: Sequence[str] | None = None) -> int:
+    """Runs one command, and returns the exit status. Flags that are not ours go to vLLM."""
     parser = make_parser()
     options, vllm_flags = parser.parse_known_args(argv)
     if vllm_flags and options.command in ("plugins", "check"):
@@ -47,7 +53,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         getattr(commands, options.command)(options, vllm_flags)
     except KeyboardInterrupt:
         return INTERRUPTED
-    except BrokenPipeError:  # the reader left; without this, Python's last flush would fail again
+    except BrokenPipeError:  # stdout was closed, as by `head`; redirect it, or Python's flush at exit fails too
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except Exception as error:
         if options.verbose:

@@ -1,4 +1,4 @@
-"""The command line's grammar. Imports nothing heavy, so that --help answers at once."""
+"""The command line's arguments. This module imports nothing heavy, so that --help answers at once."""
 
 from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Callable
@@ -9,6 +9,8 @@ PASSED_ON = "Any other flag goes to vLLM, and comes after the arguments above."
 
 
 def at_least(minimum: int) -> Callable[[str], int]:
+    """Returns an argparse type for integers of at least `minimum`."""
+
     def number(text: str) -> int:
         if int(text) < minimum:
             raise ArgumentTypeError(f"must be at least {minimum}")

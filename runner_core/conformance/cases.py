@@ -1,4 +1,4 @@
-"""What one trial does, how trials are drawn, and how a failing one is made smaller."""
+"""The conformance kit's test cases: what one holds, how they are generated, and how a failing one is shrunk."""
 
 import random
 from collections.abc import Iterator, Sequence
@@ -14,46 +14,73 @@ MAX_REQUESTS = 4
 MODES: tuple[GraphMode, ...] = "full_decode_only", "full", "full_decode_only", "piecewise", "none"
 
 
-def _call(record: Any) -> str:
-    """The constructor call that makes the record, without defaults."""
+def _short_repr(record: Any) -> str:
+    """Returns the constructor call that makes the record, without the arguments that have their default."""
     values = ((field.name, getattr(record, field.name), field.default) for field in fields(type(record)))
-    return f"{type(record).__name__}({', '.join(f'{k}={v!r}' for k, v, default in values if v != default)})"
+    arguments = ", ".join(f"{name}={value!r}" for name, value, default in values if value != default)
+    return f"{type(record).__name__}({arguments})"
 
 
 @frozen(repr=False)
 class Request:
-    prompt: int  # tokens
-    output: int
-    arrives: int = 0  # at this step
-    cached: int = 0  # tokens that another request has left in the cache
-    received: bool = False  # from a connector: all but the last token
-    preempted_after: int = 0  # this many output tokens; 0 for never
-    reuses_id: bool = False  # of the request before it, as soon as that has finished
+    """One request of a case, and what happens to it."""
 
-    __repr__ = _call
+    prompt: int
+    """The number of prompt tokens."""
+    output: int
+    """The number of tokens to generate."""
+    arrives: int = 0
+    """The step at which it arrives."""
+    cached: int = 0
+    """The number of prompt tokens that it finds in the prefix cache."""
+    received: bool = False
+    """Whether a KV connector has delivered the cache for all but its last prompt token."""
+    preempted_after: int = 0
+    """It is preempted once, after this many output tokens. 0 means never."""
+    reuses_id: bool = False
+    """Whether it takes the id of the request before it, as soon as that one has finished."""
+
+    __repr__ = _short_repr
 
 
 @frozen(repr=False)
 class Case:
-    family: Family
-    requests: tuple[Request, ...]
-    chunk: int = 64  # tokens in a step
-    graphs: GraphMode = "none"
-    update: str | None = None
-    proposer: str | None = None
-    drafts: int = 1
-    adaptive: bool = False
-    overlapped: bool = False  # the scheduler learns of rejected drafts a step late
-    interleave: int = 1
-    context: int = 0  # instead of a schedule, measure the memory of one chunk at the end of this many tokens
+    """One trial: an engine's settings, and the requests that run through it."""
 
-    __repr__ = _call
+    family: Family
+    """The kind of attention that the toy model has."""
+    requests: tuple[Request, ...]
+    """The requests to run."""
+    chunk: int = 64
+    """The most tokens in one step."""
+    graphs: GraphMode = "none"
+    """The graph mode."""
+    update: str | None = None
+    """The name of the graph-update plugin, or None for the default."""
+    proposer: str | None = None
+    """The name of the proposer, or None for no drafts."""
+    drafts: int = 1
+    """The most drafts for a request in one step."""
+    adaptive: bool = False
+    """Whether the runner may ask for fewer drafts than that."""
+    overlapped: bool = False
+    """Whether to imitate async scheduling, in which the scheduler learns of rejected drafts one step late."""
+    interleave: int = 1
+    """The number of positions that each decode-context rank stores in turn."""
+    context: int = 0
+    """If it is not 0, no requests run. The case measures the memory of one chunk at the end of this many tokens."""
+
+    __repr__ = _short_repr
 
 
 def draw(
     index: int, families: Sequence[Family], updates: Sequence[str | None], proposers: Sequence[str | None], lead: int
 ) -> Case:
-    """The choices take turns, and the schedule is random with `index` as its seed."""
+    """Returns case number `index`. The settings cycle through the given choices, and the requests are seeded by
+    `index`.
+
+    `lead` tokens are added to long prompts, so that they span several blocks on a backend whose blocks are large.
+    """
     rng = random.Random(index)
 
     def request() -> Request:
@@ -85,11 +112,15 @@ def draw(
 
 
 def _back_to_defaults(record: Any) -> list[dict[str, Any]]:
+    """Returns one change for each field that differs from its default, which resets that field."""
     return [{f.name: f.default} for f in fields(type(record)) if f.default not in (NOTHING, getattr(record, f.name))]
 
 
 def simpler(case: Case, keep: str | None) -> Iterator[Case]:
-    """Cases one step smaller, the boldest first. The field `keep` names what is being checked."""
+    """Yields cases that are one step simpler, with the largest simplifications first.
+
+    The field named `keep` selects the plugin under test, so it is never reset.
+    """
     requests = case.requests
     for index in range(len(requests) if len(requests) > 1 else 0):
         yield evolve(case, requests=requests[:index] + requests[index + 1 :])

@@ -1,4 +1,4 @@
-"""A scheduler that does what a case says, and tells the runner only what vLLM's would."""
+"""A small scheduler that follows a test case, and tells the runner only what vLLM's scheduler would."""
 
 import random
 from collections.abc import Sequence
@@ -16,17 +16,19 @@ SAMPLING = SamplingOptions(logprobs=2)
 
 @define(eq=False)
 class Job:
+    """One request of a case, with the scheduler's state for it."""
+
     name: str
     request_id: str
     request: Request
     tokens: list[int]
-    after: "Job | None" = None  # may start only when this one has finished
-    heir: "Job | None" = None  # gets this one's cache
+    waits_for: "Job | None" = None  # the job that must finish before this one starts
+    cache_recipient: "Job | None" = None  # the job that takes over this one's blocks when it finishes
     computed: int = 0
-    overshoot: int = 0  # rejected drafts that an overlapped scheduler has not heard of
+    unreported_rejections: int = 0  # rejected drafts that an async scheduler still counts as computed
     blocks: list[int] = field(factory=list)
     drafts: Sequence[int] = ()
-    admitted_with: int = 0  # tokens
+    admitted_with: int = 0  # how many tokens it had when it was last added to the runner
     preempted: bool = False
     scores: list[tuple[Tensor, Tensor]] = field(factory=list)  # for each output token: some ids, and their logprobs
 
@@ -36,62 +38,79 @@ class Job:
 
 
 def _jobs(requests: Sequence[Request]) -> list[Job]:
+    """Makes a job for each request.
+
+    A request that starts with a cache gets a donor job, which fills that cache first.
+    """
     jobs: list[Job] = []
     for index, request in enumerate(requests):
         prompt = random.Random(request.prompt + 100 * request.arrives).choices(range(VOCABULARY), k=request.prompt)
-        before = jobs[-1] if request.reuses_id and jobs else None
-        job = Job(f"request {index}", before.request_id if before else str(index), request, prompt, before)
+        previous = jobs[-1] if request.reuses_id and jobs else None
+        job = Job(f"request {index}", previous.request_id if previous else str(index), request, prompt, previous)
         if request.cached or request.received:
             donor = Request(request.prompt, 1)
-            job.after = Job(f"the first use of prompt {index}", f"donor{index}", donor, list(prompt), before, job)
-            jobs.append(job.after)
+            name = f"the first use of prompt {index}"
+            job.waits_for = Job(name, f"donor{index}", donor, list(prompt), waits_for=previous, cache_recipient=job)
+            jobs.append(job.waits_for)
         jobs.append(job)
     return jobs
 
 
 class Scheduler:
+    """Schedules a case's requests with chunked prefill, drafts, preemption and cache hits."""
+
     def __init__(self, case: Case, block_size: int, blocks: int, max_len: int) -> None:
         self._max_len = max_len
         self._case = case
         self._block_size = block_size
         self._lookahead = case.drafts if case.proposer else 0
-        self._free = list(range(1, blocks))  # the last goes first, as that is where slot -1 would land
+        # The last block is used first. A write to slot -1 would land in it, and so is noticed.
+        self._free = list(range(1, blocks))
         self._finished: list[str] = []
         self.waiting = _jobs(case.requests)
         self.running: dict[str, Job] = {}
-        self.released: list[int] = []  # blocks, for the caller to spoil
+        self.released: list[int] = []  # freed blocks, which the caller overwrites so that stale reads show
         self.step = -1
 
     def schedule(self) -> Schedule:
+        """Returns the next step. Running requests get the token budget first, and then those that have arrived."""
         self.step += 1
         preempted = [job for job in self.running.values() if self._due_for_preemption(job)]
         for job in preempted:
             del self.running[job.request_id]
-            job.preempted, job.computed, job.overshoot, job.drafts = True, 0, 0, ()
+            job.preempted, job.computed, job.unreported_rejections, job.drafts = True, 0, 0, ()
             self._release(job)
-        budget, tokens, room, continuing, added = self._case.chunk, {}, {}, [], []
-        for key, job in [*self.running.items(), *((job.request_id, job) for job in self._ready())]:
-            new, known, at = key not in self.running, len(job.tokens) - job.computed, job.computed + job.overshoot
+        budget = self._case.chunk
+        tokens, draft_room, continuing, added = {}, {}, [], []
+        for request_id, job in [*self.running.items(), *((job.request_id, job) for job in self._ready())]:
+            new = request_id not in self.running
+            uncomputed = len(job.tokens) - job.computed
+            position = job.computed + job.unreported_rejections
+            job.unreported_rejections = 0
             drafts = len(job.drafts)
             if self._case.overlapped or (new and job.request.received and not job.preempted):
-                drafts = self._lookahead * (known == 1)  # room, whether or not there are any
-            count, job.overshoot = min(known + drafts, budget, self._max_len - 1 - at), 0
+                # Here vLLM reserves draft tokens for a decoding request without knowing whether it has any.
+                drafts = self._lookahead * (uncomputed == 1)
+            count = min(uncomputed + drafts, budget, self._max_len - 1 - position)
             if count < 1:
                 continue
             budget -= count
-            tokens[key], room[key] = count, max(count - known, 0)
-            blocks = self._grow(job, min(at + count + self._lookahead, self._max_len))
+            tokens[request_id], draft_room[request_id] = count, max(count - uncomputed, 0)
+            blocks = self._grow(job, min(position + count + self._lookahead, self._max_len))
             if new:
                 self.waiting.remove(job)
-                self.running[key], job.admitted_with = job, len(job.tokens)
-                added.append(NewRequest(key, list(job.tokens), job.request.prompt, at, [list(job.blocks)], SAMPLING))
+                self.running[request_id], job.admitted_with = job, len(job.tokens)
+                all_blocks = [list(job.blocks)]
+                added.append(
+                    NewRequest(request_id, list(job.tokens), job.request.prompt, position, all_blocks, SAMPLING)
+                )
             else:
-                continuing.append((key, at, [blocks]))
+                continuing.append((request_id, position, [blocks]))
         self.waiting += preempted
         finished, self._finished = self._finished, []
         return Schedule(
             tokens=tokens,
-            draft_room=room,
+            draft_room=draft_room,
             receiving=[
                 new.request_id for new in added if new.computed and self.running[new.request_id].request.received
             ],
@@ -105,10 +124,16 @@ class Scheduler:
         return not job.preempted and 0 < job.request.preempted_after <= len(job.tokens) - job.request.prompt
 
     def _ready(self) -> list[Job]:
-        ready = [job for job in self.waiting if job.request.arrives <= self.step and (not job.after or job.after.done)]
+        """Returns the waiting jobs that may start in this step."""
+        ready = [
+            job
+            for job in self.waiting
+            if job.request.arrives <= self.step and (not job.waits_for or job.waits_for.done)
+        ]
         return ready[: MAX_REQUESTS - len(self.running)]
 
     def _grow(self, job: Job, length: int) -> list[int]:
+        """Allocates blocks until the job has enough for `length` tokens, and returns the new ones."""
         new = [self._free.pop() for _ in range(-(-length // self._block_size) - len(job.blocks))]
         job.blocks += new
         return new
@@ -119,14 +144,15 @@ class Scheduler:
         job.blocks = []
 
     def update(self, job: Job, computed: int, rejected: int, tokens: Sequence[int]) -> None:
-        """`computed` counts the step's tokens that stay in the cache."""
+        """Applies a step's result to a job. `computed` counts the step's tokens that stay in the cache."""
         job.computed += computed
         job.tokens += tokens
-        job.overshoot = rejected if self._case.overlapped else 0
+        job.unreported_rejections = rejected if self._case.overlapped else 0
         if job.done:
             del self.running[job.request_id]
             self._finished.append(job.request_id)
-            if heir := job.heir:
-                heir.blocks, job.blocks = job.blocks, []
-                heir.computed = heir.request.prompt - 1 if heir.request.received else heir.request.cached
+            if recipient := job.cache_recipient:
+                recipient.blocks, job.blocks = job.blocks, []
+                request = recipient.request
+                recipient.computed = request.prompt - 1 if request.received else request.cached
             self._release(job)

@@ -13,7 +13,7 @@ Json = dict[str, Any]
 
 @frozen
 class Answer:
-    """A server's whole response."""
+    """A server's complete HTTP response."""
 
     status: int
     headers: Mapping[str, str]
@@ -21,7 +21,7 @@ class Answer:
 
 
 class RequestError(Exception):
-    """The error that the client gets. If a server gave it, `answer` is passed on unchanged."""
+    """An error that ends the request and goes to the client. If a server gave it, `answer` is passed on unchanged."""
 
     def __init__(self, status: int, message: str, param: str | None = None, answer: Answer | None = None) -> None:
         super().__init__(message)
@@ -31,6 +31,7 @@ class RequestError(Exception):
 
     @property
     def body(self) -> Json:
+        """The error in OpenAI's format."""
         kind = "invalid_request_error" if self.status < 500 else "server_error"
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.status}}
 
@@ -40,5 +41,5 @@ class ServerError(Exception):
 
 
 def is_requests_fault(status: int, message: str) -> bool:
-    """Whether every other server would give the same error."""
+    """Whether the request itself caused the error, so that every other server would give it too."""
     return 400 <= status < 500 or status == HTTPStatus.NOT_IMPLEMENTED or REQUEST_FAULT in message

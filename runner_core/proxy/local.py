@@ -1,4 +1,4 @@
-"""A prefill and a decode server on this machine."""
+"""Starts a prefill server and a decode server on this machine."""
 
 import json
 import os
@@ -20,16 +20,23 @@ OVER_LOOPBACK = {"UCX_TLS": "tcp,self", "UCX_NET_DEVICES": "lo", "VLLM_NIXL_SIDE
 
 
 def free_ports(count: int) -> list[int]:
+    """Returns distinct loopback ports that are free at this moment."""
     with ExitStack() as stack:
         return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
 
 
-def _with_role(profile: Profile, role: str) -> dict[str, Any]:
-    own, base = profile.as_data(), load_profile(f"pd_{role}").as_data()
-    return {**own, "disaggregation": base["disaggregation"], "strategies": {**base["strategies"], **own["strategies"]}}
+def _profile_for_role(profile: Profile, role: str) -> dict[str, Any]:
+    """Returns the user's profile, completed from the built-in profile for a "prefill" or "decode" server."""
+    users, base = profile.as_data(), load_profile(f"pd_{role}").as_data()
+    return {
+        **users,
+        "disaggregation": base["disaggregation"],
+        "strategies": {**base["strategies"], **users["strategies"]},
+    }
 
 
 def is_up(url: str) -> bool:
+    """Whether the server passes its health check. Any HTTP proxy in the environment is bypassed."""
     with (
         suppress(OSError),
         urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{url}/health", timeout=5),
@@ -40,12 +47,17 @@ def is_up(url: str) -> bool:
 
 @contextmanager
 def local_pair(model: str, profile: Profile, flags: Sequence[str]) -> Iterator[list[Server]]:
-    """Each gets half of the cores, since threads that wait for each other suffer when they share one."""
-    ports, threads = free_ports(4), max((os.cpu_count() or 1) // 2, 1)
-    servers, processes = [Server(f"http://127.0.0.1:{port}") for port in ports[:2]], {}
+    """Starts both servers, yields them once they are healthy, and stops them on exit.
+
+    Each server gets half of the cores, because threads that spin at a barrier are very slow when they share a core.
+    """
+    ports = free_ports(4)  # two for HTTP, and two for NIXL's side channels
+    threads = max((os.cpu_count() or 1) // 2, 1)
+    servers = [Server(f"http://127.0.0.1:{port}") for port in ports[:2]]
+    processes = {}
     with ExitStack() as stack:
         for role, port, side_port in zip(("prefill", "decode"), ports[:2], ports[2:], strict=True):
-            extra = json.dumps({"runner_profile": _with_role(profile, role)})
+            extra = json.dumps({"runner_profile": _profile_for_role(profile, role)})
             command = "-m", "runner_core", "serve", model, "--port", str(port), "--additional-config", extra, *flags
             defaults = {**OVER_LOOPBACK, "OMP_NUM_THREADS": str(threads)}
             environment = {**defaults, **os.environ, "VLLM_NIXL_SIDE_CHANNEL_PORT": str(side_port)}

@@ -1,4 +1,4 @@
-"""Requests that one server answers alone, in its own bytes."""
+"""Requests that a single server answers. The proxy forwards its bytes unchanged."""
 
 import asyncio
 from contextlib import aclosing, suppress
@@ -11,36 +11,41 @@ from runner_core.proxy.attempts import Attempt, Attempts
 from runner_core.proxy.errors import Json, RequestError, ServerError
 from runner_core.proxy.probe import FRONT_END_SECONDS
 from runner_core.proxy.reply import Reply, as_response
-from runner_core.proxy.upstream import Pool, Server, Upstream, end_to_end, frames, whole
+from runner_core.proxy.upstream import Pool, Server, Upstream, end_to_end_headers, read_answer, sse_frames
 
 
 async def pass_through(
     request: web.Request, reply: Reply, upstream: Upstream, pool: Pool, body: Json | None
 ) -> web.StreamResponse:
-    """Another server can take over until the client has had the first event."""
-    path, patient = request.rel_url.raw_path_qs, not (body or {}).get("stream")
+    """Forwards a request to one server of the pool. It is retried elsewhere until the client has the first event."""
+    path = request.rel_url.raw_path_qs
+    streamed = (body or {}).get("stream")
 
     async def ask(attempt: Attempt) -> web.StreamResponse:
         with attempt.lease(pool) as server:
-            async with upstream.open(server.url + path, body, method=request.method, patient=patient) as response:
+            url = server.url + path
+            async with upstream.open(url, body, method=request.method, no_read_timeout=not streamed) as response:
                 if response.content_type != "text/event-stream":
-                    return as_response(await whole(response))
-                headers = end_to_end(response.headers)
-                async with aclosing(frames(response)) as stream:
+                    return as_response(await read_answer(response))
+                headers = end_to_end_headers(response.headers)
+                async with aclosing(sse_frames(response)) as stream:
                     async for frame in stream:
-                        if not frame.startswith(b":"):  # a keep-alive comment is no progress
+                        if not frame.startswith(b":"):  # a keep-alive comment does not count as progress
                             attempt.claim()
                             attempt.repeatable = False
                         await reply.write(frame, headers)
-                if attempt.repeatable:
+                if attempt.repeatable:  # the stream ended before its first event
                     raise ServerError("its answer broke off")
                 return reply.stream
 
     return await Attempts().run(ask)
 
 
-async def holder_of(response_id: str, upstream: Upstream, pool: Pool) -> Pool:
-    """The server that has stored a response. If none has, any server can say so."""
+async def pool_storing(response_id: str, upstream: Upstream, pool: Pool) -> Pool:
+    """Returns a pool of just the server that stored this response.
+
+    If no server has it, the whole pool is returned, since any server can report that it is missing.
+    """
 
     async def holds(server: Server) -> bool:
         with suppress(RequestError, ServerError, aiohttp.ClientError, TimeoutError):

@@ -1,7 +1,8 @@
-"""Noticing that a server has gone silent, and that it is back.
+"""Health probes, which notice when a server goes silent and when it is back.
 
-vLLM's `/health` is answered by its front end alone, so it misses a frozen engine. `/health_generate` is answered
-by the engine between two steps. It costs an idle engine a forward pass, so it is used only while a request waits.
+vLLM's front end answers `/health` by itself, so that route misses a frozen engine. The engine answers
+`/health_generate` between two steps. That costs an idle engine a forward pass, so it is used only while a request
+waits.
 """
 
 import asyncio
@@ -18,15 +19,16 @@ from runner_core.proxy.upstream import Pool, Server, Silence
 logger = logging.getLogger(__name__)
 
 INTERVAL_SECONDS = 2.0
-ENGINE_SECONDS = 4.0  # for the engine's answer
-FRONT_END_SECONDS = 6.0  # for any answer, even that the engine gave none
-# How long requests wait for a silent server that they cannot avoid. An engine may only be in a long step.
+ENGINE_SECONDS = 4.0  # how long vLLM's front end waits for its engine to answer a probe
+FRONT_END_SECONDS = 6.0  # how long we wait for the front end, which also reports an engine's time-out
+# How long a request waits for a silent server when it has no other. An engine gets longer, because it may only be in a
+# long step.
 FRONT_END_PATIENCE_SECONDS = 20.0
 ENGINE_PATIENCE_SECONDS = 600.0
 
 
 async def _ask(session: aiohttp.ClientSession, server: Server, *, engine: bool) -> tuple[int, str | None]:
-    """The status of one probe, and vLLM's reason if the engine is not ready."""
+    """Sends one probe. Returns its HTTP status, and vLLM's reason if the engine is not ready."""
     path = f"/health_generate?timeout_s={ENGINE_SECONDS}" if engine else "/health"
     timeout = aiohttp.ClientTimeout(total=FRONT_END_SECONDS, ceil_threshold=FRONT_END_SECONDS + 1)
     async with session.get(server.url + path, timeout=timeout, allow_redirects=False) as response:
@@ -35,6 +37,8 @@ async def _ask(session: aiohttp.ClientSession, server: Server, *, engine: bool) 
 
 
 async def any_is_healthy(session: aiohttp.ClientSession, pool: Pool, *, engine: bool) -> bool:
+    """Whether any server of the pool passes a probe now. With `engine`, its engine must answer too."""
+
     async def is_healthy(server: Server) -> bool:
         with suppress(TimeoutError, aiohttp.ClientError, ValueError):
             status, _ = await _ask(session, server, engine=engine)
@@ -45,13 +49,14 @@ async def any_is_healthy(session: aiohttp.ClientSession, pool: Pool, *, engine: 
 
 
 class Probe:
-    """Keeps one server's `silence` up to date."""
+    """Probes one server periodically, and keeps its `silence` up to date."""
 
     def __init__(self, session: aiohttp.ClientSession, server: Server) -> None:
         self._session = session
         self._server = server
         self._unanswered_since: float | None = None
-        self._delays = deque([0.0] * 5, maxlen=5)  # of its latest answers, so an old freeze is soon forgotten
+        # How long the last few answers took. The list is short, so that an old freeze is soon forgotten.
+        self._delays = deque([0.0] * 5, maxlen=5)
 
     async def run(self) -> None:
         while True:
@@ -60,6 +65,8 @@ class Probe:
             await asyncio.sleep(started + INTERVAL_SECONDS - time.monotonic())
 
     async def _check(self, started: float) -> Silence | None:
+        """Probes the server once. Returns why it counts as silent, or None if it does not."""
+        # Probe the engine if the last probe went unanswered, or if a request has been waiting for this server.
         engine = self._unanswered_since is not None or self._server.awaited_at > started - INTERVAL_SECONDS
         since = self._unanswered_since = self._unanswered_since or started
         try:
@@ -68,7 +75,8 @@ class Probe:
             cause = error.os_error if isinstance(error, aiohttp.ClientConnectorError) else error
             if isinstance(cause, OSError) and not isinstance(cause, ConnectionError):  # a time-out, or no route
                 return self._front_end_silence(started)
-            # The process is gone, and its requests fail by themselves. Or it is finishing them before it stops.
+            # The connection was refused or broke. Either the process is gone and its requests fail anyway, or it is
+            # finishing them before it stops. Neither is silence.
             status, reason = 503, None
         if reason == "sleeping":
             return Silence("its engine is asleep or paused", since + ENGINE_PATIENCE_SECONDS)
@@ -84,6 +92,7 @@ class Probe:
         return None
 
     def _front_end_silence(self, started: float) -> Silence:
+        """Returns the silence of a front end that gave no answer. An earlier deadline is never extended."""
         deadline = started + FRONT_END_PATIENCE_SECONDS
         earlier = self._server.silence
         return Silence("it has stopped answering", min(deadline, earlier.deadline) if earlier else deadline)

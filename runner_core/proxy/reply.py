@@ -12,7 +12,10 @@ DONE = b"data: [DONE]\n\n"
 
 
 class ClientLeftError(Exception):
-    """Not a connection error, which would be blamed on the server that was answering."""
+    """The client disconnected.
+
+    It is not a `ConnectionError`, which would be blamed on the server that was answering.
+    """
 
 
 def as_response(answer: Answer) -> web.Response:
@@ -20,14 +23,17 @@ def as_response(answer: Answer) -> web.Response:
 
 
 class Reply:
-    """A stream starts with its first data, so that an early error can still have its own status."""
+    """Writes a stream of events, or an error, to one client.
+
+    The HTTP status is sent only with the first frame, so an error before then can still have its own status.
+    """
 
     def __init__(self, request: web.Request) -> None:
         self._request = request
         self.stream = web.StreamResponse()
 
     async def write(self, frame: bytes, headers: Mapping[str, str] | None = None) -> None:
-        """The first frame's `headers` become the response's."""
+        """Writes raw bytes to the stream. The first call starts the response, with its `headers`."""
         try:
             if not self.stream.prepared:
                 self.stream.headers.extend(headers or {})
@@ -38,10 +44,11 @@ class Reply:
             raise ClientLeftError from error
 
     async def send(self, event: Json, headers: Mapping[str, str] | None = None) -> None:
+        """Writes one server-sent event."""
         await self.write(f"data: {json.dumps(event)}\n\n".encode(), headers)
 
     async def fail(self, error: RequestError) -> web.StreamResponse:
-        """Reports an error in the form that the route's clients know."""
+        """Reports an error in the route's format, OpenAI's or Anthropic's. Once a stream has begun, it is an event."""
         anthropic = self._request.path.startswith("/v1/messages")
         body = _anthropic_error(error) if anthropic else error.body
         if not self.stream.prepared:

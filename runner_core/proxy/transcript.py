@@ -1,7 +1,7 @@
-"""What a client has had of one choice.
+"""Tracks what a client has received of one choice.
 
-A resumed request is streamed again from its first token, perhaps cut into other chunks. Only the part of
-each text that goes beyond what was sent is passed on.
+A resumed request is streamed again from its first token, perhaps in different chunks. Only the part of each text that
+goes beyond what was already sent is passed on.
 """
 
 from collections import Counter
@@ -9,55 +9,62 @@ from typing import Any
 
 from runner_core.proxy.errors import Json, RequestError
 
-SAID_ONCE = {"role", "id", "type", "name"}
-Path = tuple[str | int, ...]
+# These strings come whole in one chunk. All other strings arrive in pieces, which are concatenated.
+SENT_ONCE = {"role", "id", "type", "name"}
+Path = tuple[str | int, ...]  # the keys that lead to a string in a chunk
 
 
-def _merge(whole: Json, part: Json) -> None:
+def _merge(total: Json, part: Json) -> None:
+    """Adds a streamed chunk to `total` as a client would. Strings and lists are appended; tool calls join by index."""
     for key, value in part.items():
         if isinstance(value, dict):
-            whole[key] = whole.get(key) or {}
-            _merge(whole[key], value)
+            total[key] = total.get(key) or {}
+            _merge(total[key], value)
         elif key == "tool_calls":
-            calls = whole.setdefault(key, [])
+            calls = total.setdefault(key, [])
             for call in value:
                 calls.extend({} for _ in range(call["index"] + 1 - len(calls)))
                 _merge(calls[call["index"]], {name: item for name, item in call.items() if name != "index"})
-        elif isinstance(value, str | list) and whole.get(key):
-            whole[key] += value
-        elif value is not None or key not in whole:
-            whole[key] = list(value) if isinstance(value, list) else value
+        elif isinstance(value, str | list) and total.get(key):
+            total[key] += value
+        elif value is not None or key not in total:
+            total[key] = list(value) if isinstance(value, list) else value
 
 
 class Transcript:
+    """The tokens and text sent so far for one choice, across all attempts."""
+
     def __init__(self) -> None:
         self.tokens: list[int] = []
-        self.whole: Json = {}  # all that was sent, as one choice
-        self._sent: Counter[Path] = Counter()
+        self.whole: Json = {}  # everything that was sent, merged into one choice
+        self._sent: Counter[Path] = Counter()  # characters of each string that the client has
         self.restart()
 
     def restart(self) -> None:
-        self._seen: Counter[Path] = Counter()  # in this attempt
-        self._seen_tokens = 0
+        """Begins a new attempt, whose stream starts again from the first token."""
+        self._received: Counter[Path] = Counter()  # characters of each string in this attempt
+        self._received_tokens = 0
 
     def add(self, choice: Json) -> Json:
-        """The part of a streamed choice that is new."""
+        """Records a streamed choice, and returns the part of it that the client has not had yet."""
         tokens = choice.get("token_ids") or []
-        old = self.tokens[self._seen_tokens : self._seen_tokens + len(tokens)]
-        if tokens[: len(old)] != old:
+        repeated = self.tokens[self._received_tokens : self._received_tokens + len(tokens)]
+        if tokens[: len(repeated)] != repeated:
             raise RequestError(502, "a server did not resume the request; run it with the pd-decode profile")
-        self._seen_tokens += len(tokens)
-        self.tokens += tokens[len(old) :]
-        new = {**choice, **self._unsent({key: choice[key] for key in ("text", "delta") if key in choice}, ())}
-        new["token_ids"] = tokens[len(old) :]
+        self._received_tokens += len(tokens)
+        self.tokens += tokens[len(repeated) :]
+        texts = {key: choice[key] for key in ("text", "delta") if key in choice}
+        new = {**choice, **self._unsent(texts, ())}
+        new["token_ids"] = tokens[len(repeated) :]
         if logprobs := choice.get("logprobs"):
-            new["logprobs"] = {key: rows and rows[len(old) :] for key, rows in logprobs.items()}
+            new["logprobs"] = {key: rows and rows[len(repeated) :] for key, rows in logprobs.items()}
         if self.whole:
             new.pop("prompt_token_ids", None)
         _merge(self.whole, new)
         return new
 
     def _unsent(self, part: Json, path: Path) -> Json:
+        """Returns `part` with the characters that were already sent cut from each of its strings."""
         new: dict[str, Any] = {}
         for key, value in part.items():
             here = (*path, key)
@@ -67,10 +74,10 @@ class Transcript:
                 new[key] = [self._unsent(call, (*here, call["index"])) for call in value or ()]
             elif not isinstance(value, str):
                 new[key] = value
-            elif key not in SAID_ONCE:
-                new[key] = value[max(self._sent[here] - self._seen[here], 0) :]
-                self._seen[here] += len(value)
-                self._sent[here] = max(self._sent[here], self._seen[here])
+            elif key not in SENT_ONCE:
+                new[key] = value[max(self._sent[here] - self._received[here], 0) :]
+                self._received[here] += len(value)
+                self._sent[here] = max(self._sent[here], self._received[here])
             elif not self._sent[here]:
                 new[key], self._sent[here] = value, 1
         return new

@@ -1,4 +1,4 @@
-"""Tokens per second through `vllm.LLM`. Imports nothing of ours, so that it can time another runner too."""
+"""Measures tokens per second through `vllm.LLM`. It imports nothing of ours, so it can time another runner too."""
 
 import random
 import time
@@ -12,7 +12,7 @@ from vllm import LLM, SamplingParams
 def _arrivals(
     llm: LLM, prompts: Sequence[list[int]], new_tokens: int, **sampling: Any
 ) -> Iterator[tuple[float, list[int]]]:
-    """Each time that tokens arrive: the time, and how many each request has."""
+    """Runs the prompts. Whenever tokens arrive, yields the time and the number of tokens that each request has."""
     params = SamplingParams(max_tokens=new_tokens, ignore_eos=True, detokenize=False, **{"temperature": 0, **sampling})
     counts = {uuid.uuid4().hex: 0 for _ in prompts}
     for request_id, prompt in zip(counts, prompts, strict=True):
@@ -25,24 +25,29 @@ def _arrivals(
 
 
 def decode_rate(llm: LLM, prompts: Sequence[list[int]], new_tokens: int, **sampling: Any) -> float:
-    """From when every request has a token until just before the first one ends, so the batch is always full."""
+    """Returns decoded tokens per second while the batch is full.
+
+    Timing starts when every request has a token, and stops just before the first request ends.
+    """
     arrivals = _arrivals(llm, prompts, new_tokens, **sampling)
     full = [(at, sum(counts)) for at, counts in arrivals if min(counts) > 0 and max(counts) < new_tokens]
     if len(full) < 2:
         raise ValueError(f"{len(prompts)} requests never decoded together; ask for fewer, or for more new tokens")
-    return (full[-1][1] - full[0][1]) / (full[-1][0] - full[0][0])
+    (start, tokens_at_start), (end, tokens_at_end) = full[0], full[-1]
+    return (tokens_at_end - tokens_at_start) / (end - start)
 
 
 def random_prompts(llm: LLM, count: int, length: int) -> list[list[int]]:
-    """New each time, so that the prefix cache does not know them."""
+    """Returns new random prompts on each call, so that they miss the prefix cache."""
     return [random.choices(range(llm.llm_engine.model_config.get_vocab_size()), k=length) for _ in range(count)]
 
 
 def measure(llm: LLM, batch_sizes: Sequence[int], prompt_tokens: int, new_tokens: int) -> dict[str, float]:
-    """Prefill is pooled over the sizes."""
+    """Returns a decode rate for each batch size, and one prefill rate over all of the sizes."""
     rates, prefill_seconds = {}, 0.0
     for requests in batch_sizes:
-        prompts, started = random_prompts(llm, requests, prompt_tokens), time.perf_counter()
+        prompts = random_prompts(llm, requests, prompt_tokens)
+        started = time.perf_counter()
         list(_arrivals(llm, prompts, 1))
         prefill_seconds += time.perf_counter() - started
         rates[f"decode, {requests}"] = decode_rate(llm, prompts, new_tokens)

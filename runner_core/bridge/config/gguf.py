@@ -1,4 +1,7 @@
-"""Naming GGUF checkpoints. vLLM cannot read them, and fails before any hook of ours with an error about the path."""
+"""Refuses GGUF checkpoints with a clear message.
+
+vLLM cannot read them. It fails before any hook of ours runs, with a misleading error about the path.
+"""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,7 +18,7 @@ def _is_gguf(model: str) -> bool:
 
 
 def refuse_gguf(arguments: Mapping[str, Any]) -> None:
-    """`arguments` are those of `vllm.LLM`."""
+    """Raises `Refusal` if the target or the draft model is GGUF. `arguments` are those of `vllm.LLM`."""
     for settings in (arguments, arguments.get("speculative_config") or {}):
         model = str(settings.get("model") or "")
         if (model and _is_gguf(model)) or "gguf" in (settings.get("quantization"), settings.get("load_format")):

@@ -1,4 +1,7 @@
-"""vLLM sets some flags by itself for some models, to suit its own kernels. They are not the user's to be refused."""
+"""Undoes the flags that vLLM sets for some models to suit its own kernels.
+
+We would otherwise refuse those flags, although the user never gave them.
+"""
 
 from copy import deepcopy
 
@@ -8,7 +11,7 @@ from vllm.model_executor.models.config import MODELS_CONFIG_MAP
 
 logger = init_logger("vllm.runner_core")
 
-# Each is a part of the configuration, its field, and the field's value where nobody has set it.
+# Each entry is a part of the configuration, a field of it, and that field's default.
 KERNEL_CHOICES = (
     ("attention_config", "backend", None),
     ("cache_config", "cache_dtype", "auto"),
@@ -18,15 +21,19 @@ KERNEL_CHOICES = (
 
 
 def undo_kernel_choices(config: VllmConfig) -> None:
-    """vLLM does not note who set a flag. So its rule for the model runs again, on a copy with the flag unset."""
+    """Resets each flag that vLLM's rule for this model has set.
+
+    vLLM does not record who set a flag. So the rule runs again on a copy with the flag at its default. If the rule
+    gives the same value, the value counts as vLLM's.
+    """
     if config.model_config is None or (rule := MODELS_CONFIG_MAP.get(config.model_config.architecture)) is None:
         return
-    for part, field, unset in KERNEL_CHOICES:
-        if (value := getattr(getattr(config, part), field)) == unset:
+    for part, field, default in KERNEL_CHOICES:
+        if (value := getattr(getattr(config, part), field)) == default:
             continue
         trial = deepcopy(config)
-        setattr(getattr(trial, part), field, unset)
+        setattr(getattr(trial, part), field, default)
         rule.verify_and_update_config(trial)
         if getattr(getattr(trial, part), field) == value:
             logger.warning("Not using %s.%s=%s, which vLLM chooses for its own kernels.", part, field, value)
-            setattr(getattr(config, part), field, unset)
+            setattr(getattr(config, part), field, default)

@@ -1,6 +1,7 @@
-"""Where vLLM's own model classes read config.json differently from transformers, whose reading counts.
+"""The keys of config.json that vLLM's model classes read differently from transformers.
 
-The tables come from comparing the two on every family that both have, one changed key at a time.
+We take transformers as correct. The tables come from comparing the two on every family that both have, with one key
+changed at a time.
 """
 
 from collections.abc import Iterator
@@ -13,10 +14,10 @@ from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.models.utils import extract_layer_index
 
-# By model type: keys that vLLM's class ignores or rejects, each with the value for which the class is right.
+# By model type, the keys that vLLM's class ignores or rejects. The class is correct only for the value given here.
 ASSUMED: dict[str, dict[str, Any]] = {
     "afmoe": {"attention_bias": False},
-    "apertus": {"dtype": torch.bfloat16},  # of its activation's parameters
+    "apertus": {"dtype": torch.bfloat16},  # the dtype of its activation's parameters
     "cohere": {"attention_bias": False, "tie_word_embeddings": True},
     "cohere2": {"attention_bias": False, "tie_word_embeddings": True},
     "cohere2_moe": {"attention_bias": False, "tie_word_embeddings": True},
@@ -33,7 +34,7 @@ ASSUMED: dict[str, dict[str, Any]] = {
     "qwen3": {"attention_bias": False},
     "qwen3_moe": {"attention_bias": False},
 }
-# A key that vLLM's class needs. Published checkpoints have it, but transformers does not write it.
+# By model type, a key that vLLM's class needs. Published checkpoints have it, but transformers does not write it.
 NEEDED = {
     "afmoe": "score_func",
     "glm4_moe": "head_dim",
@@ -41,9 +42,9 @@ NEEDED = {
     "mimo_v2_flash": "hybrid_layer_pattern",
     "minimax_m2": "rotary_dim",
 }
-# These rotate part of each head in both libraries. Most other families do so only in vLLM.
+# Both libraries apply `partial_rotary_factor` in these families. In most others, only vLLM does.
 PARTIAL_ROPE = ("glm4", "glm4_moe", "glm4_moe_lite", "laguna", "mimo_v2_flash", "minimax_m2", "nemotron")
-# These look their activation up by its name. Other classes have their family's usual one built in.
+# vLLM's classes for these families look the activation up by name. The others hard-code their usual one.
 ANY_ACTIVATION = ("nemotron",)
 ACTIVATION_KEYS = ("hidden_act", "hidden_activation")
 SIGMOID_ROUTED = ("deepseek_v3", "deepseek_v32", "glm_moe_dsa", "glm4_moe_lite")
@@ -51,18 +52,21 @@ LATENT = ("deepseek_v2", *SIGMOID_ROUTED)
 
 
 def is_from_transformers(config: Any) -> bool:
-    """Otherwise the family is vLLM's own or remote code, and there is nothing to compare its class with."""
+    """Whether transformers defines this config's class.
+
+    If not, the family comes from vLLM or from remote code, and there is no reference to compare vLLM's class with.
+    """
     return config.model_type in CONFIG_MAPPING and type(config) is CONFIG_MAPPING[config.model_type]
 
 
 def rope_settings(config: Any) -> list[dict[str, Any]]:
-    """One for the whole model, or one for each type of layer."""
+    """Returns the rope parameters: one dictionary for the whole model, or one for each type of layer."""
     settings = getattr(config, "rope_parameters", None) or {}
-    return [own for own in settings.values() if isinstance(own, dict)] or [settings]
+    return [per_type for per_type in settings.values() if isinstance(per_type, dict)] or [settings]
 
 
 def _ignored_in_latent_rope(rope: dict[str, Any]) -> Iterator[str]:
-    """vLLM takes every scaled rope of these families for DeepSeek's YaRN, and renames it so."""
+    """Yields the rope settings that are lost because vLLM treats any scaled rope in an MLA model as DeepSeek's YaRN."""
     if not (kind := rope.get("rope_type", "default")).startswith(("default", "yarn", "deepseek")):
         yield f"rope_type={kind}"
     if rope.get("attention_factor") not in (None, 1):
@@ -72,7 +76,7 @@ def _ignored_in_latent_rope(rope: dict[str, Any]) -> Iterator[str]:
 
 
 def ignored_keys(config: Any) -> Iterator[str]:
-    """The settings of this config that vLLM's own class would get wrong."""
+    """Yields a description of each setting in this config that vLLM's own class would get wrong."""
     family = config.model_type
     assumed = ASSUMED.get(family, {})
     if family not in ANY_ACTIVATION:
@@ -84,8 +88,8 @@ def ignored_keys(config: Any) -> Iterator[str]:
         yield f"no {NEEDED[family]}"
     for rope in rope_settings(config):
         is_honoured = family in PARTIAL_ROPE or rope.get("rope_type") == "proportional"
-        if (share := rope.get("partial_rotary_factor", 1)) != 1 and not is_honoured:
-            yield f"partial_rotary_factor={share}"
+        if (factor := rope.get("partial_rotary_factor", 1)) != 1 and not is_honoured:
+            yield f"partial_rotary_factor={factor}"
         if family in LATENT:
             yield from _ignored_in_latent_rope(rope)
         elif rope.get("rope_type") == "longrope":  # vLLM derives both of these from the lengths
@@ -102,7 +106,7 @@ def ignored_keys(config: Any) -> Iterator[str]:
 
 
 def keys_for_vllm(config: Any) -> dict[str, Any]:
-    """Settings that make vLLM's own class compute what transformers does."""
+    """Returns the config keys to override so that vLLM's own class computes what transformers does."""
     family, rope = config.model_type, rope_settings(config)[0]
     if family in ("llama", "qwen2"):  # vLLM's Llama class also reads keys of other families
         bias = family == "llama" and config.attention_bias
@@ -113,35 +117,36 @@ def keys_for_vllm(config: Any) -> dict[str, Any]:
         return {"llama_4_scaling": {"beta": beta, "original_max_position_embeddings": length}}
     if family == "deepseek_v2" and config.topk_method == "greedy":
         return {"n_group": 1, "topk_group": 1}
-    if family == "gpt2":  # it only asks for scores in float32, which ours always are
+    if family == "gpt2":  # the key only asks for attention scores in float32, which ours always are
         return {"reorder_and_upcast_attn": False}
-    if family == "cohere2_moe" and config.expert_selection_fn == "softmax":  # over the chosen experts only
+    if family == "cohere2_moe" and config.expert_selection_fn == "softmax":  # the softmax is over the top k only
         return {"norm_topk_prob": True}
     if family in SIGMOID_ROUTED:
         implied: dict[str, Any] = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
         if family == "glm_moe_dsa":
             implied["indexer_rope_interleave"] = True
-        if kinds := getattr(config, "mlp_layer_types", None):
-            implied["first_k_dense_replace"] = kinds.count("dense")
+        if layer_types := getattr(config, "mlp_layer_types", None):
+            implied["first_k_dense_replace"] = layer_types.count("dense")
         return {key: getattr(config, key, value) for key, value in implied.items()}
-    if family == "llama4_text":  # a longer context than one chunk is refused
+    if family == "llama4_text":  # chunking changes nothing, since a context longer than one chunk is refused
         return {"attention_chunk_size": None}
     return {}
 
 
 def set_windows(model: nn.Module, config: Any) -> None:
-    """Gives each sliding layer the config's window. Qwen3's class passes none, and Cohere's adds a token."""
-    kinds = getattr(config, "layer_types", None) or ()
-    if "sliding_attention" not in kinds or not getattr(config, "sliding_window", None):
+    """Sets each sliding layer's window from the config. vLLM's Qwen3 sets none, and its Cohere adds one token."""
+    layer_types = getattr(config, "layer_types", None) or ()
+    if "sliding_attention" not in layer_types or not getattr(config, "sliding_window", None):
         return
     for layer in model.modules():
-        if isinstance(layer, Attention) and kinds[extract_layer_index(layer.layer_name)] == "sliding_attention":
+        if isinstance(layer, Attention) and layer_types[extract_layer_index(layer.layer_name)] == "sliding_attention":
             layer.sliding_window = config.sliding_window
 
 
 def tie_head(model: Any, config: Any) -> None:
-    """Some classes ignore tie_word_embeddings, and then find no tensor for their head."""
-    head, embedding = getattr(model, "lm_head", None), getattr(getattr(model, "model", None), "embed_tokens", None)
+    """Ties `lm_head` to the embedding where vLLM's class ignored `tie_word_embeddings` and left the head unloaded."""
+    head = getattr(model, "lm_head", None)
+    embedding = getattr(getattr(model, "model", None), "embed_tokens", None)
     is_tied = getattr(config, "tie_word_embeddings", False) and isinstance(embedding, VocabParallelEmbedding)
     if is_tied and head is not None and getattr(head, "missing_tensors", None) == ["weight"]:
         head.missing_tensors.clear()

@@ -1,4 +1,4 @@
-"""A pipeline stage's model takes and gives named tensors. The core carries them side by side in one."""
+"""Adapts vLLM's `IntermediateTensors` to the single tensor that the core passes between pipeline stages."""
 
 from typing import Any
 
@@ -11,6 +11,12 @@ from runner_strategies.loading import AUXILIARY
 
 
 class Stage:
+    """Calls one pipeline stage of a vLLM model.
+
+    vLLM's stages exchange named tensors. They are concatenated here along their width, in the order of their names.
+    Auxiliary hidden states from earlier stages, which Eagle 3 needs, are carried on to the last stage.
+    """
+
     def __init__(self, module: Any, group: Group, dtype: torch.dtype, device: torch.device) -> None:
         self._module = module
         self._widths: dict[str, int] = {}
@@ -21,15 +27,18 @@ class Stage:
             self.hidden_input = torch.zeros(0, sum(self._widths.values()), dtype=dtype, device=device)
 
     def __call__(self, token_ids: Tensor, positions: Tensor, hidden: Tensor | None) -> Any:
-        given = (
-            {} if hidden is None else dict(zip(self._widths, hidden.split([*self._widths.values()], 1), strict=True))
-        )
-        passing = {name: tensor for name, tensor in given.items() if name.startswith(AUXILIARY)}
-        result = self._module(None if given else token_ids, positions, IntermediateTensors(given) if given else None)
+        received: dict[str, Tensor] = {}
+        if hidden is not None:
+            received = dict(zip(self._widths, hidden.split([*self._widths.values()], 1), strict=True))
+        earlier_aux = {name: tensor for name, tensor in received.items() if name.startswith(AUXILIARY)}
+        if received:
+            result = self._module(None, positions, IntermediateTensors(received))
+        else:
+            result = self._module(token_ids, positions, None)
         if isinstance(result, IntermediateTensors):
-            tensors = passing | result.tensors
+            tensors = earlier_aux | result.tensors
             return torch.cat([tensors[name] for name in sorted(tensors)], dim=1)
-        if not passing:
+        if not earlier_aux:
             return result
-        last, own = result
-        return last, [*passing.values(), *own]
+        final_hidden, local_aux = result
+        return final_hidden, [*earlier_aux.values(), *local_aux]

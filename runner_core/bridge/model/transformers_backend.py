@@ -1,4 +1,7 @@
-"""Refusing what vLLM's transformers backend would drop. It replaces a model's attention and experts with its own."""
+"""Refuses models that vLLM's transformers backend would run wrongly.
+
+That backend replaces a model's attention and experts with vLLM's, and silently drops what those cannot do.
+"""
 
 from copy import deepcopy
 from typing import Any
@@ -17,9 +20,10 @@ DROPPED_ARGUMENTS = ("position_bias", "indices", "block_indices")
 
 
 def _is_swiglu(experts: Any) -> bool:
+    """Whether the experts compute standard SwiGLU, which is tested by running their activation on sample values."""
     if getattr(experts, "has_post_expert_norm", False) or not getattr(experts, "is_concatenated", True):
         return False
-    gate_up = torch.linspace(-50, 50, 64).view(8, 8)  # wide enough to meet a clamp
+    gate_up = torch.linspace(-50, 50, 64).view(8, 8)  # the range is wide enough to reveal a clamp
     gate, up = gate_up.chunk(2, dim=-1)
     if hasattr(experts, "_apply_gate"):
         return torch.allclose(experts._apply_gate(gate_up), F.silu(gate) * up)
@@ -28,7 +32,10 @@ def _is_swiglu(experts: Any) -> bool:
 
 
 def _refuse_other_experts(model: ModelConfig) -> None:
-    """The backend takes all experts for SwiGLU, and does not keep the originals. So build those once more."""
+    """Refuses experts that are not SwiGLU, since the backend assumes that all are.
+
+    The backend discards the original layers, so this builds the model again on the meta device.
+    """
     with torch.device("meta"):
         original = AutoModel.from_config(  # type: ignore[no-untyped-call]
             deepcopy(model.hf_config), trust_remote_code=model.trust_remote_code
@@ -40,10 +47,12 @@ def _refuse_other_experts(model: ModelConfig) -> None:
 
 
 def refuse_dropped_settings(model: ModelConfig, config: VllmConfig) -> None:
+    """Raises `Refusal` for experts or attention settings that the backend would compute wrongly."""
     if model.is_moe:
         _refuse_other_experts(model)
     settings = model.hf_text_config
-    # Llama 4 scales queries by their place in the batch, which it takes for their position.
+    # Llama 4 scales a query by its position, but here it uses the token's index in the batch instead. Below
+    # `floor_scale` the scale is 1 either way.
     if getattr(settings, "attn_temperature_tuning", False) and not all(settings.no_rope_layers):
         longest = max(model.max_model_len, config.scheduler_config.max_num_batched_tokens)
         if longest >= settings.floor_scale:
@@ -54,7 +63,10 @@ def refuse_dropped_settings(model: ModelConfig, config: VllmConfig) -> None:
 def _checked_attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **rest: Any
 ) -> Any:
-    """transformers makes no causal mask for this function, so any mask here is the model's own."""
+    """Calls vLLM's attention function, but first refuses the arguments that it would ignore.
+
+    transformers builds no causal mask for this function, so any mask here is the model's own.
+    """
     given = {"attention_mask": attention_mask} | {name: rest.get(name) for name in DROPPED_ARGUMENTS}
     if dropped := [name for name, argument in given.items() if argument is not None]:
         raise Refusal(f"{type(module).__name__} attends with its own {dropped[0]}, which runner-core does not support")
@@ -65,7 +77,11 @@ def _checked_attention(
 
 
 def check_attention_calls(model: nn.Module) -> None:
-    """A model shows what it passes to attention only when it runs, as it first does at start-up."""
+    """Routes the model's attention through `_checked_attention`.
+
+    What a model passes to attention shows only when it runs. Its first pass is at start-up, so a refusal still comes
+    early.
+    """
     AttentionInterface.register(CHECKED_ATTENTION, _checked_attention)
     for layer in model.modules():
         settings: Any = getattr(layer, "config", None)

@@ -1,4 +1,4 @@
-"""Noticing the tensors of a checkpoint that nothing loads. vLLM skips an unexpected bias without a word."""
+"""Finds the tensors of a checkpoint that nothing loads. vLLM silently skips some, such as an unexpected bias."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -21,7 +21,8 @@ from runner_strategies import Refusal
 NamedTensors = Iterator[tuple[str, Tensor]]
 
 LISTED = 5
-# Rope tables, GPT-2's masks, the inverse of Eagle 3's vocabulary map, and scales for what we do not quantise.
+# These may go unused: rope tables, GPT-2's masks, the inverse of Eagle 3's vocabulary map, and scales for what we do
+# not quantise.
 NOT_NEEDED = re.compile(r"inv_freq|_cached$|attn\.(masked_)?bias$|^t2d$|\b(input|[qkv])_(scale|zero_point)$")
 LAYER = re.compile(r"(?:^|\.)(?:layers|h)\.(\d+)\.")
 EXPERT = re.compile(r"(?<=experts\.)\d+")
@@ -29,31 +30,40 @@ READS_WITHOUT_A_RESULT = ("__setitem__", "__set__", "item", "tolist")
 
 
 def listed(names: Sequence[str]) -> str:
+    """Joins the first few names for a message, and counts the rest."""
     more = f" and {len(names) - LISTED} more" if len(names) > LISTED else ""
     return ", ".join(names[:LISTED]) + more
 
 
 class TensorUse(TorchFunctionMode):
-    """While it is entered, follows each watched tensor through its views, until something reads its values."""
+    """A context that records which of a checkpoint's tensors are read.
+
+    A view of a watched tensor is watched under the same name. A tensor counts as used once an operation reads its
+    values, which shows as a result in other memory.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self.current: str | None = None  # the tensor that is being loaded
-        self._seen: list[str] = []
+        self._watched: list[str] = []
         self._used: set[str] = set()
         self._names = WeakIdKeyDictionary()
 
     def watch(self, tensors: NamedTensors) -> NamedTensors:
+        """Passes a checkpoint's tensors through, and starts to watch each one."""
         for name, tensor in tensors:
-            self._seen.append(name)
+            self._watched.append(name)
             self.current = self._names[tensor] = name
             yield name, tensor
             self.current = None
 
     def unused(self) -> list[str]:
-        """A rank may hold only some experts, so a tensor counts as used if that of another expert is."""
+        """Returns the names of the tensors that were never read.
+
+        A rank may hold only some experts. So an expert's tensor counts as used if the same tensor of any expert was.
+        """
         used = {EXPERT.sub("", name) for name in self._used}
-        return [name for name in self._seen if EXPERT.sub("", name) not in used]
+        return [name for name in self._watched if EXPERT.sub("", name) not in used]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -62,9 +72,9 @@ class TensorUse(TorchFunctionMode):
                 continue
             if func.__name__ in READS_WITHOUT_A_RESULT:
                 self._used.add(name)
-            for made in _tensors(result):
-                if made.untyped_storage() is source.untyped_storage():
-                    self._names[made] = name
+            for output in _tensors(result):
+                if output.untyped_storage() is source.untyped_storage():
+                    self._names[output] = name
                 else:
                     self._used.add(name)
         return result
@@ -75,7 +85,10 @@ def _tensors(values: Any) -> list[Tensor]:
 
 
 def _is_for_this_module(name: str, model: ModelConfig, config: VllmConfig) -> bool:
-    """A checkpoint also holds the layers of other pipeline stages, and a target's beside its MTP head's."""
+    """Whether the model that is being loaded should have used this tensor.
+
+    A checkpoint also holds the layers of other pipeline stages, and may hold both a target and its MTP head.
+    """
     target, stages = config.model_config, get_pp_group()
     layer = int(found[1]) if (found := LAYER.search(name)) else None
     count = target.get_total_num_hidden_layers()
@@ -88,6 +101,7 @@ def _is_for_this_module(name: str, model: ModelConfig, config: VllmConfig) -> bo
 
 
 def _parameters_in_transformers(model: ModelConfig) -> set[str]:
+    """Returns the names of the parameters in transformers' own class for this model, if it has one."""
     if type(model.hf_config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         return set()
     with torch.device("meta"):
@@ -96,13 +110,13 @@ def _parameters_in_transformers(model: ModelConfig) -> set[str]:
 
 
 def report_unused(use: TensorUse, model: ModelConfig, config: VllmConfig) -> None:
-    """Refuses where transformers would compute with such a tensor, and warns of any other."""
+    """Raises `Refusal` for an unused tensor that transformers would compute with, and warns of any other."""
     unused = [name for name in use.unused() if not NOT_NEEDED.search(name) and _is_for_this_module(name, model, config)]
     if getattr(model.hf_config, "tie_word_embeddings", False):
         unused = [name for name in unused if name != "lm_head.weight"]
     if not unused:
         return
-    # Only a target's mistakes reach the answers.
+    # A mistake in a draft model cannot change the output, so it gets only the warning.
     if model.runner_type != "draft" and (needed := sorted(_parameters_in_transformers(model).intersection(unused))):
         raise Refusal(f"vLLM's class for {model.architecture} would drop {listed(needed)} of {model.model}")
     warn(f"the model has no place for these tensors of {model.model}, so they are unused: {listed(unused)}")

@@ -1,4 +1,4 @@
-"""A step's results, in vLLM's terms."""
+"""Converts a step's results to vLLM's `ModelRunnerOutput`."""
 
 from dataclasses import dataclass, field
 
@@ -13,13 +13,17 @@ from runner_core.sampling.result import StepResult
 
 @dataclass
 class StepOutput(ModelRunnerOutput):
-    """vLLM gives a worker no way to fail one request, so our scheduler reads this."""
+    """Adds failed requests to the output, for our scheduler. vLLM itself gives a worker no way to fail one request."""
 
     failures: dict[str, Failure] = field(default_factory=dict)
 
 
 class PendingOutput(AsyncModelRunnerOutput):
-    """Waits for the device only when the engine asks, by which time the next step is under way."""
+    """A step's output, which waits for the device only when the engine asks for it.
+
+    With async scheduling, the next step is under way by then. `failures_are_read` says whether the engine has our
+    scheduler.
+    """
 
     def __init__(self, result: StepResult, transfers: KVConnectorOutput | None, *, failures_are_read: bool) -> None:
         self._result = result
@@ -50,15 +54,15 @@ class PendingOutput(AsyncModelRunnerOutput):
             if chosen is not None:
                 output.prompt_token_id_logprobs_dict[request_id] = chosen
         if failures := result.failures():
-            self._report(output, {output.req_ids[index]: failure for index, failure in failures.items()})
+            self._report_failures(output, {output.req_ids[index]: failure for index, failure in failures.items()})
         return output
 
-    def _report(self, output: StepOutput, failures: dict[str, Failure]) -> None:
+    def _report_failures(self, output: StepOutput, failures: dict[str, Failure]) -> None:
         output.failures = failures
         output.num_nans_in_logits = {request_id: failure.nans for request_id, failure in failures.items()}
         if envs.VLLM_RAISE_ON_LOGIT_NANS:
             raise_if_nan_logits(output.num_nans_in_logits)
-        if not self._failures_are_read:  # a wrong answer would be worse
+        if not self._failures_are_read:  # stopping the engine is better than returning a wrong answer
             request_id, failure = next(iter(failures.items()))
             raise RuntimeError(
                 f"request {request_id} failed: {failure.cause}. With --scheduler-cls {CORRECTED}, it would fail alone"

@@ -1,4 +1,4 @@
-"""vLLM's requests and scheduler output, in the core's terms."""
+"""Validates vLLM's sampling parameters, and converts its scheduler output to the core's `Schedule`."""
 
 from functools import cache
 from typing import Any
@@ -17,7 +17,7 @@ from runner_core.sampling.options import SamplingOptions
 from runner_core.schedule import NewRequest, Progress, Schedule
 from runner_strategies import Refusal
 
-# vLLM's field -> ours
+# The fields of `SamplingParams` that our sampler acts on, each with its name in `SamplingOptions`.
 SAMPLED_HERE = {
     **{
         name: name
@@ -35,6 +35,7 @@ SAMPLED_HERE = {
     "logprob_token_ids": "logprob_ids",
     "prompt_logprob_token_ids": "prompt_logprob_ids",
 }
+# The fields that vLLM's front end or scheduler acts on.
 DONE_BY_THE_ENGINE = {
     *("n", "max_tokens", "stop", "stop_token_ids", "ignore_eos", "bad_words", "repetition_detection"),
     *("structured_outputs", "skip_reading_prefix_cache", "extra_args", "flat_logprobs", "detokenize"),
@@ -42,17 +43,21 @@ DONE_BY_THE_ENGINE = {
     *("stream_interval", "skip_clone", "output_text_buffer_length"),
 }
 KNOWN = SAMPLED_HERE.keys() | DONE_BY_THE_ENGINE
-CONVERTED_LATER = "prompt_logprob_token_ids"  # by vLLM, from lists to an array
+# vLLM turns this field from lists into an array after validation, so its type cannot be checked yet.
+CONVERTED_LATER = "prompt_logprob_token_ids"
 
 
 @cache
 def _public_fields(kind: Any) -> list[FieldInfo]:
-    """msgspec takes half a millisecond to list them."""
+    """Returns the fields to validate. The result is cached, because msgspec takes half a millisecond to list them."""
     return [field for field in fields(kind) if not field.name.startswith("_") and field.name != CONVERTED_LATER]
 
 
 def _refuse_unsendable(field: FieldInfo, value: Any) -> None:
-    """The engine's process drops a request that it cannot decode, and its client would wait for ever."""
+    """Refuses a value that would not survive the trip to the engine's process.
+
+    That process drops a request that it cannot decode, and the client would then wait for ever.
+    """
     try:
         MsgpackDecoder(field.type).decode(MsgpackEncoder().encode(value))
     except (MsgspecError, OverflowError, TypeError, ValueError) as error:
@@ -60,27 +65,30 @@ def _refuse_unsendable(field: FieldInfo, value: Any) -> None:
 
 
 def validate(params: Any) -> None:
-    """Fails one request before the engine has it. The worker checks again, and also what depends on the model."""
+    """Rejects invalid or unsupported sampling parameters before the request reaches the engine.
+
+    The worker checks the numbers again, and also checks what depends on the model, such as token ids.
+    """
     for field in _public_fields(params.__class__):
         if (value := getattr(params, field.name)) is field.default:
             continue
-        if field.name not in KNOWN and value and value != field.default:  # nobody would act on it
+        if field.name not in KNOWN and value and value != field.default:  # it would be silently ignored
             raise VLLMValidationError(f"runner-core does not support {field.name}", parameter=field.name)
         if envs.VLLM_ENABLE_V1_MULTIPROCESSING:
             _refuse_unsendable(field, value)
     try:
-        _sampling(params).check_numbers()
+        _sampling_options(params).check_numbers()
     except Refusal as refusal:
         raise VLLMValidationError(str(refusal)) from refusal
 
 
-def _sampling(params: SamplingParams | None) -> SamplingOptions:
+def _sampling_options(params: SamplingParams | None) -> SamplingOptions:
     values = {ours: getattr(params, theirs) for theirs, ours in SAMPLED_HERE.items()}
     return SamplingOptions(**{name: value for name, value in values.items() if value is not None})
 
 
 def _resumed_count(params: SamplingParams | None, prompt_len: int) -> int:
-    """How much of the scheduler's prompt is really output from another server."""
+    """Returns how many tokens at the end of the prompt are really output, generated before a hand-back."""
     count = ((params and params.extra_args) or {}).get(RESUMED_COUNT)
     return count if isinstance(count, int) and 0 < count < prompt_len else 0
 
@@ -100,7 +108,7 @@ def schedule_of(output: SchedulerOutput) -> Schedule:
                 new.prompt_len - _resumed_count(new.sampling_params, new.prompt_len),
                 new.num_computed_tokens,
                 new.block_ids,
-                _sampling(new.sampling_params),
+                _sampling_options(new.sampling_params),
             )
             for new in output.scheduled_new_reqs
         ],

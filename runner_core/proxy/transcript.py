@@ -53,7 +53,7 @@ class Transcript:
             raise RequestError(502, "a server did not resume the request; run it with the pd-decode profile")
         self._received_tokens += len(tokens)
         self.tokens += tokens[len(repeated) :]
-        texts = {key: choice[key] for key in ("text", "delta") if key in choice}
+        texts: Json = {key: choice[key] for key in ("text", "delta") if key in choice}
         new = {**choice, **self._unsent(texts, ())}
         new["token_ids"] = tokens[len(repeated) :]
         if logprobs := choice.get("logprobs"):

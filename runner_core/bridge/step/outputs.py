@@ -6,7 +6,7 @@ from vllm import envs
 from vllm.v1.outputs import AsyncModelRunnerOutput, KVConnectorOutput, LogprobsLists, LogprobsTensors, ModelRunnerOutput
 from vllm.v1.worker.utils import raise_if_nan_logits
 
-from runner_core.bridge.scheduler.choice import CORRECTED
+from runner_core.bridge.class_paths import CORRECTED
 from runner_core.sampling.failures import Failure
 from runner_core.sampling.result import StepResult
 

@@ -18,6 +18,7 @@ from runner_strategies import (
     ModelTraits,
     Phase,
     Plugin,
+    Prepare,
     Refusal,
     Sequences,
     Share,
@@ -100,6 +101,9 @@ class Hooks:
                 raise PluginError(name, "claim_layers", f"it must return layer indices below {layers}, not {answer!r}")
             claimed.update(answer)
         return claimed
+
+    def load_weights(self, prepare: Prepare) -> None:
+        self._hook.load_weights(prepare=prepare)
 
     def decoding(self, batch: Batch) -> np.ndarray[tuple[int], np.dtype[np.bool_]]:
         """For each request, whether the first classifier with an opinion calls it decode."""

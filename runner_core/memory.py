@@ -13,7 +13,7 @@ FREE_SHARE = 0.9  # of the memory that is free, what may be taken
 
 @frozen(kw_only=True)
 class Needs:
-    """Bytes that are spoken for before the KV cache is sized."""
+    """The bytes that everything else needs. The KV cache is sized from what is left."""
 
     weights: int  # in memory already
     weight_copies: int = 0  # the part of those that is not in the checkpoint
@@ -24,16 +24,16 @@ class Needs:
     penalties: int = 0
 
     @property
-    def to_come(self) -> int:
+    def not_yet_allocated(self) -> int:
         return self.graphs + self.activations + self.logits + self.penalties + self.plugin_scratch
 
     def loading_excess(self, largest_packed: int, kv_cache: int) -> int:
-        """By how much loading needs more than serving. It holds one weight twice, but nothing else yet."""
-        return max(0, largest_packed - self.to_come - kv_cache)
+        """How much more memory loading needs than serving. Loading holds one weight twice, but has no cache yet."""
+        return max(0, largest_packed - self.not_yet_allocated - kv_cache)
 
 
 def measure_needs(runner: Runner, weights: int, weight_copies: int, *, has_weights: bool = True) -> Needs:
-    """For the most that requests can ask: all of them with logprobs and penalties."""
+    """Assumes the worst case, in which every request asks for logprobs and penalties."""
     engine = runner.selection.engine
     vocab_size = engine.model.vocab_size
     measured = [path.measure(engine.max_tokens, has_weights=has_weights) for path in runner.paths]
@@ -52,24 +52,26 @@ def measure_needs(runner: Runner, weights: int, weight_copies: int, *, has_weigh
 def kv_bytes(
     needs: Needs, memory: DeviceMemory, *, one_request: int, all_requests: int, exact: int | None, share: float | None
 ) -> int:
-    """`exact` bytes, or what `share` of the device leaves; by default a modest amount that holds one request."""
-    room = int(memory.free * FREE_SHARE) - needs.to_come
+    """The KV cache's size. `exact` is --kv-cache-memory-bytes, and `share` is --gpu-memory-utilization."""
+    available = int(memory.free * FREE_SHARE) - needs.not_yet_allocated
     if exact is not None:
-        if exact > memory.free - needs.to_come:
+        if exact > memory.free - needs.not_yet_allocated:
             raise Refusal(f"--kv-cache-memory-bytes asks for {_mib(exact)}, but {_describe(needs, memory)}")
         return exact
     if share is not None:
-        asked = int(memory.total * share) - needs.weights - needs.to_come
-        if 0 < room < asked:
-            capped = f"--gpu-memory-utilization {share} is capped: the KV cache gets {_mib(room)}, not {_mib(asked)}"
+        asked = int(memory.total * share) - needs.weights - needs.not_yet_allocated
+        if 0 < available < asked:
+            capped = (
+                f"--gpu-memory-utilization {share} is capped: the KV cache gets {_mib(available)}, not {_mib(asked)}"
+            )
             warn(f"{capped}, as {_describe(needs, memory)}")
-        room = min(room, asked)
+        available = min(available, asked)
     elif memory.modest_kv is not None:
-        room = min(room, max(min(memory.modest_kv, all_requests), one_request))
-    if room <= 0:
+        available = min(available, max(min(memory.modest_kv, all_requests), one_request))
+    if available <= 0:
         limit = "" if share is None else f" within --gpu-memory-utilization {share}"
         raise Refusal(f"no memory is left for the KV cache{limit}: {_describe(needs, memory)}")
-    return room
+    return available
 
 
 def _mib(size: int) -> str:
@@ -79,5 +81,5 @@ def _mib(size: int) -> str:
 def _describe(needs: Needs, memory: DeviceMemory) -> str:
     return (
         f"{_mib(memory.free)} of {_mib(memory.total)} are free after {_mib(needs.weights)} of weights, "
-        f"and graphs, activations and scratch need {_mib(needs.to_come)}"
+        f"and graphs, activations and scratch need {_mib(needs.not_yet_allocated)}"
     )

@@ -29,7 +29,7 @@ class Packer:
         return distinct_bytes(tensor for tensor in tensors if tensor is not None)
 
     def prepare(self, weight: Weight, *, always_pack: bool = False) -> AnyWeight:
-        if not weight.is_simple and any(map(self.backend.overrides, (Backend.linear, Backend.experts))):
+        if not weight.is_simple and (self.backend.overrides(Backend.linear) or self.backend.overrides(Backend.experts)):
             raise Refusal(
                 f"{type(self.backend).__name__} overrides linear or experts, so it would misread weights with narrow "
                 "values, zero points or quantised inputs; it must declare them with runner_strategies.kernel"

@@ -1,6 +1,6 @@
 """Which plugin provides a feature that the model or a flag asks for."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from runner_core import registry
 from runner_core.blame import blamed
@@ -9,14 +9,14 @@ from runner_core.profile.schema import Profile
 from runner_strategies import Refusal
 
 
-def provider_of(feature: str, profile: Profile, proposer: str | None = None) -> str | None:
-    """The first that supports it among the profile's and the default ones, or else the one installed plugin that does.
+def provider_of(feature: str, profile: Profile, in_use: Iterable[str | None]) -> str | None:
+    """The first plugin that supports it among those already chosen, or else the one installed plugin that does.
 
-    Other plugins are imported only in that second case, when start-up would otherwise be refused.
+    `in_use` names what was chosen outside the profile: the backend and the proposer. Other plugins are imported
+    only in the second case, when start-up would otherwise be refused.
     """
     chosen = [name for source in (profile, load_profile("default")) for name, _ in registry.names_in(source)]
-    if proposer in registry.installed():
-        chosen.append(proposer)
+    chosen += [name for name in in_use if name in registry.installed()]
     for name in chosen:
         if _supports(name, feature):
             return name

@@ -157,8 +157,8 @@ class Selection:
 
     def _find_providers(self) -> dict[str, str]:
         """The plugins that the engine's features need, each with one such feature."""
-        proposer = self.engine.speculation.method if self.engine.speculation else None
-        found = {provider_of(feature, self.profile, proposer): feature for feature in self.engine.features}
+        in_use = self.backend_name, self.engine.speculation.method if self.engine.speculation else None
+        found = {provider_of(feature, self.profile, in_use): feature for feature in self.engine.features}
         return {name: feature for name, feature in found.items() if name is not None}
 
     def _providers_in(self, role: str) -> list[str]:

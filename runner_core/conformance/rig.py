@@ -134,8 +134,7 @@ class Rig:
         draft = None
         if small and selection.draft_attention:
             draft = ToyModel(small, selection, selection.draft_attention, is_head=drafter_kind == "head")
-        for name, plugin in selection.plugins.items():
-            blamed(name, "load_weights", plugin.load_weights, Packer(selection.backend, selection.packing).prepare)
+        selection.hooks.load_weights(Packer(selection.backend, selection.packing).prepare)
         self.runner = Runner(selection, self.target, draft, overlapped=case.overlapped)
 
         shares = engine.layout.decode_context

@@ -14,6 +14,7 @@ from runner_strategies.batch import Batch, Ints, ModelInputs, Sequences, Share
 from runner_strategies.engine import ModelTraits
 from runner_strategies.graphs import CapturedGraph
 from runner_strategies.speculation import Drafts, Verified
+from runner_strategies.weights import Prepare
 
 PROJECT = "runner_core"
 hookimpl = pluggy.HookimplMarker(PROJECT)
@@ -84,6 +85,13 @@ class StartUp:
 
         Fires on each plugin in `strategies.attention`, before `serves_attention`. The first claim on a layer wins.
         The layers that nobody claims go to the first plugin that serves the model.
+        """
+
+    @hookspec
+    def load_weights(self, prepare: Prepare) -> None:
+        """Loads weights of the plugin's own. Those that it passes through `prepare` count in the memory plan.
+
+        Fires once on every rank, after the models have loaded. It also fires for `runner-core explain`.
         """
 
     @hookspec

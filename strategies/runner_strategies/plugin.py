@@ -6,7 +6,6 @@ from runner_strategies.backend import Backend
 from runner_strategies.component import Component
 from runner_strategies.engine import EngineTraits
 from runner_strategies.ranks import ContextAxis, Ranks
-from runner_strategies.weights import Prepare
 
 
 class Plugin(Component):
@@ -27,9 +26,6 @@ class Plugin(Component):
         super().__init__(options)
         self.engine = engine
         self.backend = backend
-
-    def load_weights(self, prepare: Prepare) -> None:
-        """Loads weights of its own, once the model's are in memory. Those that go through `prepare` are in the plan."""
 
     def scratch_bytes(self) -> int:
         """The memory it will take beyond the model's pass over a full batch. The KV cache gets what is left."""

@@ -1,4 +1,4 @@
-"""import-linter checks which modules are imported. These check the names, the example, and that there are no circles."""
+"""import-linter checks which modules are imported. These check the names, the example, and circles."""
 
 import ast
 from graphlib import TopologicalSorter

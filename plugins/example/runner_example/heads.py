@@ -28,6 +28,7 @@ class LinearHeads(Proposer):
     Options = HeadOptions
     max_drafts = 16
 
+    @hookimpl
     def load_weights(self, prepare: Prepare) -> None:
         model, path, count = self.engine.model, self.options.weights, self.speculation.tokens
         if path is None:

@@ -1,6 +1,6 @@
 """What start-up would decide, from a model's configuration alone. The model is built without memory for weights."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import copy
 from typing import Any
@@ -33,11 +33,14 @@ from runner_core.runner import Runner
 from runner_core.selection import Selection
 from runner_strategies import Backend, Layout, Refusal
 
-SAMPLER_OPERATIONS = Backend.peaks, Backend.truncate, Backend.pick  # steps need them, but the model's passes do not
+# A step uses these, but the passes that are recorded here do not.
+SAMPLER_OPERATIONS: tuple[Callable[..., Any], ...] = Backend.peaks, Backend.truncate, Backend.pick
 
 
 @define
 class Plan:
+    """What `runner-core explain` prints."""
+
     refusals: list[str] = field(factory=list)
     selection: Selection | None = None
     needs: Needs | None = None  # of one rank

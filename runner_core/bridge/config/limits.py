@@ -53,6 +53,11 @@ def features_asked_for(config: VllmConfig) -> list[Feature]:
     return list(dict.fromkeys(feature for feature in features if feature.is_asked_for))
 
 
+def platform_backend() -> str:
+    """The backend that `auto` means on vLLM's present platform."""
+    return str(getattr(type(current_platform), "runner_backend", current_platform.device_type))
+
+
 def unsupported(config: VllmConfig) -> Iterator[str]:
     """A sentence for each thing that is refused."""
     if not (hasattr(type(current_platform), "runner_backend") or current_platform.is_cuda()):
@@ -60,7 +65,8 @@ def unsupported(config: VllmConfig) -> Iterator[str]:
         return
     for feature in features_asked_for(config):
         profile = load_profile(noted(config, "runner_profile", None))
-        if provider_of(feature.name, profile, method_of(config.speculative_config)) is None:
+        backend = platform_backend() if profile.backend in (None, "auto") else None
+        if provider_of(feature.name, profile, [backend, method_of(config.speculative_config)]) is None:
             yield f"runner-core does not support {feature.description}"
     yield from too_many_drafts(config.speculative_config)
     yield from impossible_sizes(config)

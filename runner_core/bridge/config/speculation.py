@@ -21,7 +21,7 @@ UNSUPPORTED_FIELDS = (
 
 def method_of(spec: SpeculativeConfig | None) -> str | None:
     """The proposer's name. vLLM moves a third party's to `custom_method`."""
-    return spec and str(spec.custom_method or spec.method)
+    return None if spec is None else str(spec.custom_method or spec.method)
 
 
 def has_draft_model(spec: SpeculativeConfig) -> bool:

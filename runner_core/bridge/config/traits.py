@@ -11,7 +11,7 @@ from runner_core.bridge.config.arguments import KV_ROLES
 from runner_core.bridge.config.given_flags import GRAPHS, noted
 from runner_core.bridge.config.graph_flags import with_graph_flags
 from runner_core.bridge.config.layout import layout_of
-from runner_core.bridge.config.limits import features_asked_for, refuse_unsupported
+from runner_core.bridge.config.limits import features_asked_for, platform_backend, refuse_unsupported
 from runner_core.bridge.config.speculation import has_draft_model, method_of
 from runner_core.bridge.platforms.activation import how_to_choose
 from runner_core.profile.reading import load_profile
@@ -76,12 +76,13 @@ def choose_plugins(config: VllmConfig) -> Selection:
             f"--kv-transfer-config with kv_role {KV_ROLES[role]}; runner-core serve and engine_args set both"
         )
     device = current_platform.device_type
-    backend = getattr(type(current_platform), "runner_backend", device)
     # As in vLLM, --enforce-eager overrides the other flags for graphs.
     graph = with_graph_flags(profile.graph, {} if eager else noted(config, GRAPHS, {}), engine.max_drafts)
     mode_reason = "named in the profile" if profile.graph.mode else "--compilation-config"
     profile = evolve(profile, graph=graph)
-    selection = Selection(profile, engine, enforce_eager=eager, platform_backend=backend, mode_reason=mode_reason)
+    selection = Selection(
+        profile, engine, enforce_eager=eager, platform_backend=platform_backend(), mode_reason=mode_reason
+    )
     if selection.backend.device.type != device:
         raise Refusal(f"the {selection.backend_name} backend cannot run on the {device} platform: {how_to_choose()}")
     return selection

@@ -1,7 +1,7 @@
 """Loading a checkpoint, and noticing the tensors that it lacks.
 
-vLLM's own check passes over linear layers and experts, and over one missing part of a fused weight.
-So every row is marked before loading, and a mark that outlives it is a missing tensor.
+vLLM's own check skips linear layers and experts, and misses one absent part of a fused weight.
+So we write a marker into every row before loading. A row that still has it afterwards was not loaded.
 """
 
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ from runner_core.bridge.model.unused_tensors import NamedTensors, TensorUse, lis
 from runner_strategies import Refusal
 
 MARKED_COLUMNS = 16
-# Repeated, these bytes are a signalling NaN in each wide type. Arithmetic gives only quiet ones, so no weight is one.
+# In every 16- and 32-bit float type, these bytes form a signalling NaN. No real weight is one.
 MARK = (0xA5, 0x7F)
 
 
@@ -44,7 +44,7 @@ def _marked_bytes(tensor: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _note_missing(model: nn.Module) -> None:
-    """Notes it on each layer, since a draft head may still swap such a layer for its target's."""
+    """Records missing tensors on their layer. It does not refuse yet, as a draft head may use its target's layer."""
     for layer, name, tensor in _required(model):
         found, mark = _marked_bytes(tensor)
         rows = (found == mark).all(-1)
@@ -55,7 +55,7 @@ def _note_missing(model: nn.Module) -> None:
             vars(layer).setdefault("missing_tensors", []).append(note)
 
 
-def _without_head_bias(model: Any, tensors: NamedTensors) -> NamedTensors:
+def _taking_head_bias(model: Any, tensors: NamedTensors) -> NamedTensors:
     """Gives an Eagle head's `fc` the checkpoint's bias. vLLM's class has none, and would drop it."""
     fc = getattr(getattr(model, "model", None), "fc", None)
     for name, tensor in tensors:
@@ -67,12 +67,13 @@ def _without_head_bias(model: Any, tensors: NamedTensors) -> NamedTensors:
 
 
 def load_marked(config: VllmConfig, model_config: ModelConfig, prefix: str = "") -> nn.Module:
+    """Builds and loads a model with vLLM's loader, and notes missing and unused tensors."""
     loader = get_model_loader(config.load_config)
     use = TensorUse()
 
     class Marking(type(loader)):  # type: ignore[misc]
         def get_all_weights(self, model_config: ModelConfig, model: nn.Module) -> NamedTensors:
-            return _without_head_bias(model, use.watch(super().get_all_weights(model_config, model)))
+            return _taking_head_bias(model, use.watch(super().get_all_weights(model_config, model)))
 
         def load_weights(self, model: nn.Module, model_config: ModelConfig) -> None:
             for _, _, tensor in _required(model):
@@ -82,7 +83,7 @@ def load_marked(config: VllmConfig, model_config: ModelConfig, prefix: str = "")
                 with use:
                     super().load_weights(model, model_config)
             except (AssertionError, AttributeError, KeyError, RuntimeError, ValueError) as error:
-                if use.current is None:  # otherwise, this is how vLLM meets a wrong shape or a stray tensor
+                if use.current is None:  # otherwise the tensor that was being loaded has a wrong shape or name
                     raise
                 cause = str(error).partition(". The available parameters")[0] or "it has another shape"
                 misfit = f"the weights of {model_config.model} do not fit its config.json at {use.current}: {cause}"

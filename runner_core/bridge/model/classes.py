@@ -111,7 +111,7 @@ def load_with_right_class(load: Load, config: VllmConfig, model: ModelConfig, pr
     except Refusal:
         raise
     except (AssertionError, AttributeError, KeyError, RuntimeError, ValueError) as error:
-        # Many of vLLM's classes insist on its own kernels, often in a bare assertion. Only a refusal reaches the user.
+        # Many of vLLM's classes assert that its own kernels are present. We turn that into a readable refusal.
         raise Refusal(f"vLLM could not load {model.architecture} ({model.model}) for runner-core: {error!r}") from error
 
 

@@ -55,7 +55,7 @@ class _Settings(QuantizationConfig):
     format_name: ClassVar[str]
 
     def __init__(self, settings: dict[str, Any]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.settings = settings
 
     @classmethod

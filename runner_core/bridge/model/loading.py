@@ -13,7 +13,6 @@ from vllm.distributed.parallel_state import single_pp_stage
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 
-from runner_core.blame import blamed
 from runner_core.bridge.adapters import adapter_function
 from runner_core.bridge.config.layout import config_for_layers
 from runner_core.bridge.model.checkpoint import load_marked, refuse_missing
@@ -105,8 +104,7 @@ def load_models(config: VllmConfig, selection: Selection, load: Load = load_mark
         model.layers_by_plugin = loader.attach_attention(model.module, model.owners)
         loader.convert_children(model.module)
     copies = max(loader.prepared_bytes + _parameter_bytes(models) + buffers - stored, 0)
-    for name, plugin in selection.plugins.items():
-        blamed(name, "load_weights", plugin.load_weights, loader.prepare)
+    selection.hooks.load_weights(loader.prepare)
     weight_bytes = loader.prepared_bytes + _parameter_bytes(models) + buffers
     return Models(target, draft, weight_bytes, copies, loader.largest_packed, loader.origins)
 

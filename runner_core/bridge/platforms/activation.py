@@ -11,6 +11,11 @@ def platform_path(backend: str) -> str:
     return f"runner_core.bridge.platforms.{'host.HostPlatform' if backend == 'cpu' else f'devices.{backend}'}"
 
 
+def _canonical(name: str) -> str:
+    """As in a profile. The registry's own function would import torch."""
+    return name.strip().lower().replace("-", "_")
+
+
 def _answers(probe: Callable[[], str | None]) -> bool:
     try:
         return probe() is not None
@@ -38,10 +43,10 @@ def how_to_choose() -> str:
 def platform_plugin() -> str | None:
     """Ours is active on request, or where vLLM would have no platform. So a run that worked before is unchanged."""
     if forced := os.environ.get("RUNNER_PLATFORM"):
-        if forced not in {entry.name.lower().replace("-", "_") for entry in entry_points(group="runner_core.plugins")}:
+        if _canonical(forced) not in {_canonical(entry.name) for entry in entry_points(group="runner_core.plugins")}:
             raise ValueError(f"RUNNER_PLATFORM={forced!r} is not known; name an installed backend, such as cpu or npu")
         # vllm-ascend's platform is always active, and vLLM allows only one.
-        return None if "ascend" in other_platforms() else platform_path(forced)
+        return None if "ascend" in other_platforms() else platform_path(_canonical(forced))
     from vllm.platforms import builtin_platform_plugins
 
     if other_platforms() or any(map(_answers, builtin_platform_plugins.values())):

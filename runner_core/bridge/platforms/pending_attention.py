@@ -28,7 +28,7 @@ class PendingAttention(AttentionImpl[Any]):
             "kv_sharing": kv_sharing_target_layer_name,
             **extras,
         }
-        # All that the layer itself does not keep. A plugin must honour or refuse each entry.
+        # vLLM's layer does not keep these settings. The plugin's adapter must honour or refuse each.
         self.asked = {name: value for name, value in asked.items() if value is not None}
 
     def forward(self, *_: Any, **__: Any) -> torch.Tensor:
@@ -53,5 +53,5 @@ class PendingAttentionBackend(AttentionBackend):
 
     @staticmethod
     def get_builder_cls() -> type:
-        """Plugins build the metadata. Some of vLLM's layers subclass this, and must get as far as their refusal."""
+        """It is never used. Some of vLLM's layers subclass it, and they must be built before we can refuse them."""
         return AttentionMetadataBuilder

@@ -16,7 +16,7 @@ from runner_core.memory import Needs, kv_bytes
 from runner_core.model_path import CacheGroup
 from runner_strategies import Backend, DeviceMemory, Refusal
 
-# In both, a layer's pages are [blocks, heads, block size, entry]. vLLM needs the second if only some are sharded.
+# In both, a layer's pages are [blocks, heads, block size, entry]. vLLM uses the second if DCP skips a layer.
 LAYOUTS = KVCacheLayout.LBHNC, KVCacheLayout.BLHNC
 
 
@@ -98,7 +98,7 @@ def size(
 
 def allocate(plan: KVCacheConfig, backend: Backend, config: VllmConfig) -> list[CacheGroup]:
     layout = config.cache_config.get_resolved_kv_cache_layout()
-    # A host maps a page when it is first written, which would slow every prefill until the cache had been filled once.
+    # The system maps a page on its first write. Writing all pages now keeps that cost out of the first requests.
     pages = allocate_kv_cache(plan, backend.device, layout, allocate=lambda size: backend.allocate(size).zero_())
     return [
         _group(group.block_size, group.dcp_sharded, {name: pages[name] for name in group.layer_names}, config)

@@ -11,6 +11,8 @@ from runner_strategies import CacheLayer, HeadSite, Loader, Refusal, Scoring
 
 
 class _Impl:
+    """Stands where vLLM's `AttentionImpl` would, and calls the plugin's layer."""
+
     def __init__(self, layer: Any, pending: object) -> None:
         vars(self).update(vars(pending))  # the sizes, which vLLM reads here
         self._layer = layer
@@ -33,10 +35,10 @@ def attach(plugin: AttentionPlugin, model: nn.Module, loader: Loader, **_: Any) 
         if asked:
             raise Refusal(f"{module.layer_name} uses {', '.join(asked)}, which the gqa plugin does not support")
         scoring = Scoring(scale=module.impl.scale, window=module.sliding_window or 0, soft_cap=soft_cap)
-        own = plugin.make_layers(
+        made = plugin.make_layers(
             HeadSite(module.layer_name, module.head_size, module.head_size_v, scoring), loader.prepare
         )
-        module.impl = _Impl(own[0], module.impl)  # type: ignore[assignment]
-        module.use_direct_call = True  # not through an opaque operator, as on CUDA
-        layers += own
+        module.impl = _Impl(made[0], module.impl)  # type: ignore[assignment]
+        module.use_direct_call = True  # on CUDA, vLLM would otherwise call it through a custom operator
+        layers += made
     return layers

@@ -24,7 +24,7 @@ class SFA(Attention):
 
     @hookimpl
     def build_metadata(self, sequences: Sequences) -> MLAMetadata:
-        """Each token has keys of its own, so there is nothing to gain by expanding them, even in prefill."""
+        """Prefill is absorbed too. Each token selects different keys, so expanding them would gain nothing."""
         return MLAMetadata(sequences)
 
     def make_layers(self, site: LatentSite, prepare: Prepare) -> list[CacheLayer]:

@@ -19,14 +19,14 @@ def register(config: VllmConfig, **_: Any) -> None:
 
 
 def _take_indexer(parts: Any, loader: Loader, config: VllmConfig) -> IndexerSite:
-    theirs, name = parts.indexer, parts.indexer.k_cache.prefix
-    mla.LatentCache(name, theirs.head_dim, config)
-    del theirs.wk, theirs.weights_proj, theirs.indexer_op  # views of the fused weight, and the CUDA operation
+    indexer, name = parts.indexer, parts.indexer.k_cache.prefix
+    mla.LatentCache(name, indexer.head_dim, config)
+    del indexer.wk, indexer.weights_proj, indexer.indexer_op  # views of the fused weight, and the CUDA operation
     return IndexerSite(
         name=name,
-        query=loader.take_weight(theirs.wq_b),
-        key_and_gains=loader.take_weight(theirs.wk_weights_proj),
-        key_norm=loader.norm(theirs.k_norm),
+        query=loader.take_weight(indexer.wq_b),
+        key_and_gains=loader.take_weight(indexer.wk_weights_proj),
+        key_norm=loader.norm(indexer.k_norm),
         rotary=loader.rotary(parts.indexer_rotary_emb),
     )
 
@@ -40,7 +40,7 @@ def attach(plugin: Attention, model: nn.Module, loader: Loader, config: VllmConf
             site = evolve(
                 module.take_site(plugin, loader, config),
                 indexer=None if module.shares_index else _take_indexer(module.parts, loader, config),
-                selection=module.parts.topk_indices_buffer.zero_(),  # touched now, so that it counts as in use
+                selection=module.parts.topk_indices_buffer.zero_(),  # so that the memory plan sees it as in use
             )
             module.layers = plugin.make_layers(site, loader.prepare)
         layers += module.layers

@@ -106,7 +106,7 @@ def convert_layer(plugin: Plugin, layer: Any, loader: Loader, **_: Any) -> nn.Mo
         is_tanh = getattr(layer, "approximate", None) == "tanh"
         return BackendActivation(plugin.backend, Activation.GELU_TANH if is_tanh else activation, gated)
     if isinstance(layer, LogitsProcessor):
-        layer.head_dtype = None  # `VocabularyMethod` already gives float32
+        layer.head_dtype = None  # type: ignore[assignment]  # `VocabularyMethod` already gives float32
     elif type(layer).__name__ in GATED_MLPS:
         loader.convert_children(layer)
         _fuse_gate(layer)

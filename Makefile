@@ -11,10 +11,10 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: setup
 	$(BIN)/runner-core generate "Explain in two sentences why the sky is blue."
 
-# The servers' tests mostly wait for one process to start, which leaves a core for mypy.
+# mypy uses the time in which the first tests wait for their servers.
 test: setup
-	$(BIN)/tox run -e lint,tests
-	$(BIN)/tox run-parallel --parallel-no-spinner -e types,commands
+	$(BIN)/tox run -e lint
+	$(BIN)/tox run-parallel --parallel-no-spinner -e types,tests
 
 test-slow: setup
 	$(BIN)/tox -e slow

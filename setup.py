@@ -1,6 +1,7 @@
 """Builds the CPU kernels: plain shared libraries, once for each instruction set. All else is in pyproject.toml."""
 
 import platform
+from copy import copy
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -18,17 +19,26 @@ if platform.machine() in ("x86_64", "AMD64"):
 
 
 class BuildKernels(build_ext):
+    """Builds the instruction sets side by side."""
+
+    def initialize_options(self):
+        super().initialize_options()
+        self.parallel = True
+        self.force = True  # setuptools would not notice a change of FLAGS
+
     def build_extension(self, extension):
-        self.force = True  # the instruction sets share their object files' names
+        # The instruction sets' object files have the same names, so each set gets a folder of its own.
+        builder = copy(self)
+        builder.build_temp = str(Path(self.build_temp, extension.name))
         extension.extra_compile_args.append("-fopenmp")
         extension.extra_link_args.append("-fopenmp")
         try:
-            super().build_extension(extension)
+            build_ext.build_extension(builder, extension)
         except CCompilerError:
             self.warn("building the CPU kernels without OpenMP: they will use one thread")
             extension.extra_compile_args.pop()
             extension.extra_link_args.pop()
-            super().build_extension(extension)
+            build_ext.build_extension(builder, extension)
 
 
 setup(

@@ -26,3 +26,19 @@ from support import garbage  # noqa: E402
 garbage.take_over()
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+
+# These folders' tests run first. They take longest, so the workers end together. They also fork, which is safest
+# before another test has started OpenMP's threads.
+FIRST = ["commands", "accelerators", "parallel"]
+# The tests of these folders share no engine or server, so each can go to any worker.
+INDEPENDENT = ["accelerators", "parallel"]
+
+
+@pytest.hookimpl(tryfirst=True)  # xdist reads the groups in the same hook
+def pytest_collection_modifyitems(items):
+    """Orders the folders, and keeps each other file in one worker, so that its fixtures are made once."""
+    ranks = {folder: rank for rank, folder in enumerate(FIRST)}
+    items.sort(key=lambda item: ranks.get(item.path.parent.name, len(FIRST)))
+    for item in items:
+        if item.path.parent.name not in INDEPENDENT:
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))

@@ -18,6 +18,7 @@ from support import parity
 from support.checkpoints import tiny, with_tokenizer
 from support.cluster import ENVIRONMENT, FLAGS, cluster, eventually, fetch, metric, stats
 from support.drafters import mtp
+from support.forking import ForkedServer
 from support.oracle import logits_of, prompts
 from support.processes import BIN, Server, run
 
@@ -86,8 +87,8 @@ class TestTwoSmallDecoders:
     @pytest.fixture(scope="class")
     @classmethod
     def c(cls):
-        model = with_tokenizer(tiny("llama"))
-        with cluster(model, *parity.FLAGS, decoders=2, decode_flags=("--num-gpu-blocks-override", "24")) as c:
+        model, few_blocks = with_tokenizer(tiny("llama")), ("--num-gpu-blocks-override", "24")
+        with cluster(model, *parity.FLAGS, decoders=2, decode_flags=few_blocks, kind=ForkedServer) as c:
             yield c
 
     def test_the_pairs_have_met_before_the_first_user_and_all_listen_on_loopback(self, c):

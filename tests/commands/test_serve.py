@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from support.checkpoints import SMOLLM, tiny, with_tokenizer
+from support.forking import ForkedServer
 from support.oracle import logits_of, prompts
 from support.processes import BIN, SITE, Server
 from support.quantized import rewritten
@@ -48,7 +49,7 @@ def test_a_request_without_an_answer_gets_its_status_and_cause_and_the_server_li
     model = with_tokenizer(rewritten(tiny("llama"), lambda t: t["model.embed_tokens.weight"][1].fill_(torch.inf)))
     flags = "--served-model-name", "tiny", "--max-num-seqs", "2", "--dtype", "float32"
     variables = {"VLLM_COMPUTE_NANS_IN_LOGITS": "1", "VLLM_SERVER_DEV_MODE": "1"}
-    with Server(BIN / "runner-core", "serve", model, *flags, **variables) as server:
+    with ForkedServer(BIN / "runner-core", "serve", model, *flags, **variables) as server:
         client, prompt = server.wait().client, prompts(9)[0]
 
         def complete(prompt=prompt, stream=False, **extra):

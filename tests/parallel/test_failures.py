@@ -9,6 +9,7 @@ from vllm import LLM
 
 from support.checkpoints import tiny
 from support.engines import arguments_for, greedy
+from support.marks import slow
 from support.oracle import assert_matches, prompts
 from support.quantized import quantized, rewritten
 from support.ranks import apart, layout, spread
@@ -56,7 +57,7 @@ def test_profiles_that_differ_between_ranks(second, message):
         LLM(**{**arguments, "additional_config": {}})
 
 
-@pytest.mark.parametrize("sizes", [{"tp": 2}, {"pp": 2}, {"dp": 2, "ep": True}], ids=str)
+@pytest.mark.parametrize("sizes", [{"tp": 2}, slow({"pp": 2}), slow({"dp": 2, "ep": True})], ids=str)
 @apart
 def test_a_rank_that_dies_ends_the_engine(sizes):
     def die_in_the_fifth_pass(worker):
@@ -71,7 +72,7 @@ def test_a_rank_that_dies_ends_the_engine(sizes):
             e.generate(prompts(5), greedy(50))
 
 
-@pytest.mark.parametrize("sizes", [{"tp": 2}, {"pp": 2}], ids=str)
+@pytest.mark.parametrize("sizes", [slow({"tp": 2}), {"pp": 2}], ids=str)
 @apart
 def test_a_requests_fault_and_a_refused_call_leave_the_ranks_in_step(sizes):
     model = rewritten(tiny("llama"), lambda tensors: tensors["model.embed_tokens.weight"][1].fill_(torch.inf))
@@ -85,6 +86,7 @@ def test_a_requests_fault_and_a_refused_call_leave_the_ranks_in_step(sizes):
     assert_matches(tiny("llama"), [plain])
 
 
+@pytest.mark.slow
 @apart
 def test_each_replica_refuses_a_call():
     with spread(tiny("deepseek_v3"), None, {"dp": 2, "ep": True}) as e:
@@ -100,6 +102,7 @@ def test_an_error_on_a_rank_that_does_not_answer_ends_the_engine():
         e.generate(prompts(5))
 
 
+@pytest.mark.slow
 @apart
 def test_a_rank_that_stops_answering_ends_the_engine_at_the_timeout():
     with spread(tiny("llama"), None, {"tp": 2}, distributed_timeout_seconds=10) as e:

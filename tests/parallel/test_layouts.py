@@ -6,6 +6,7 @@ import torch
 from support.checkpoints import tiny
 from support.drafters import assert_drafts_match, record_drafts, recorded_drafts, served
 from support.engines import greedy
+from support.marks import slow
 from support.oracle import assert_as_close_as_transformers, assert_matches, prompts
 from support.quantized import quantized
 from support.ranks import apart, spread
@@ -24,41 +25,47 @@ def case(name, sizes, profile=None, flags=None):
     return pytest.param(name, sizes, profile or {}, flags or {}, id=label)
 
 
+# Each axis at least once, and each attention plugin with context parallelism.
+FAST = [
+    case("llama", {"tp": 2}),
+    case("qwen3_moe", {"tp": 2, "ep": True}, FULL),
+    case("llama_mqa", {"tp": 2, "dcp": 2}, HOST_PARAMS),
+    case("mtp-sfa", {"tp": 2, "dcp": 2, "interleave": 4}, flags=SYNC),
+    case("gemma2", {"pcp": 2}, PIECEWISE),
+    case("mtp-mla", {"pcp": 2, "dcp": 2}, UNFUSED | HOST_PARAMS),
+    case("eagle", {"pp": 2}),
+    case("mtp-mla", {"dp": 2, "ep": True}),
+]
+SLOW = [
+    case("mtp-mla", {"tp": 2}, WHOLE_SHARED),
+    case("mtp-mla", {"tp": 2, "dcp": 2, "interleave": 16}),
+    case("gqa-drafts-for-mla", {"tp": 2, "dcp": 2}),
+    case("eagle", {"pcp": 2}),
+    case("mtp-mla", {"pcp": 2}),
+    case("mtp-sfa", {"pcp": 2, "ep": True}, FULL),
+    case("eagle", {"pcp": 2, "dcp": 2, "interleave": 2}),
+    case("gemma3", {"pcp": 2, "dcp": 2}),
+    case("glm_dsa", {"pcp": 2, "dcp": 2}),
+    case("mtp-sfa", {"tp": 2, "pcp": 2, "dcp": 4}),
+    case("llama", {"pcp": 4, "dcp": 4, "interleave": 8}),
+    case("llama", {"pp": 2}, flags=SYNC),
+    case("mtp-mla", {"pp": 2}),
+    case("mtp-sfa", {"pp": 2}, flags=SYNC),
+    case("eagle3", {"pp": 3}),
+    case("eagle-for-mla", {"pp": 2}),
+    case("llama", {"dp": 2}),
+    case("deepseek_v32", {"dp": 2}, PIECEWISE),
+    case("mtp-mla", {"dp": 2, "pcp": 2, "ep": True}),
+    case("mtp-mla", {"dp": 2, "tp": 2, "dcp": 2, "ep": True}),
+    case("mtp-mla", {"dp": 2, "pp": 2, "ep": True}),
+    case("draft_model", {"pp": 2, "pcp": 2}),
+    case("deepseek_v3", {"tp": 2, "pcp": 2, "dcp": 2}, {"backend": "reference"}),
+]
+
+
 @pytest.mark.parametrize(
     ("name", "sizes", "extra", "flags"),
-    [
-        case("llama", {"tp": 2}),
-        case("qwen3_moe", {"tp": 2, "ep": True}, FULL),
-        case("mtp-mla", {"tp": 2}, WHOLE_SHARED),
-        case("llama_mqa", {"tp": 2, "dcp": 2}, HOST_PARAMS),
-        case("mtp-mla", {"tp": 2, "dcp": 2, "interleave": 16}),
-        case("mtp-sfa", {"tp": 2, "dcp": 2, "interleave": 4}, flags=SYNC),
-        case("gqa-drafts-for-mla", {"tp": 2, "dcp": 2}),
-        case("eagle", {"pcp": 2}),
-        case("gemma2", {"pcp": 2}, PIECEWISE),
-        case("mtp-mla", {"pcp": 2}),
-        case("mtp-sfa", {"pcp": 2, "ep": True}, FULL),
-        case("eagle", {"pcp": 2, "dcp": 2, "interleave": 2}),
-        case("gemma3", {"pcp": 2, "dcp": 2}),
-        case("mtp-mla", {"pcp": 2, "dcp": 2}, UNFUSED | HOST_PARAMS),
-        case("glm_dsa", {"pcp": 2, "dcp": 2}),
-        case("mtp-sfa", {"tp": 2, "pcp": 2, "dcp": 4}),
-        case("llama", {"pcp": 4, "dcp": 4, "interleave": 8}),
-        case("llama", {"pp": 2}, flags=SYNC),
-        case("mtp-mla", {"pp": 2}),
-        case("mtp-sfa", {"pp": 2}, flags=SYNC),
-        case("eagle", {"pp": 2}),
-        case("eagle3", {"pp": 3}),
-        case("eagle-for-mla", {"pp": 2}),
-        case("llama", {"dp": 2}),
-        case("deepseek_v32", {"dp": 2}, PIECEWISE),
-        case("mtp-mla", {"dp": 2, "ep": True}),
-        case("mtp-mla", {"dp": 2, "pcp": 2, "ep": True}),
-        case("mtp-mla", {"dp": 2, "tp": 2, "dcp": 2, "ep": True}),
-        case("mtp-mla", {"dp": 2, "pp": 2, "ep": True}),
-        case("draft_model", {"pp": 2, "pcp": 2}),
-        case("deepseek_v3", {"tp": 2, "pcp": 2, "dcp": 2}, {"backend": "reference"}),
-    ],
+    [*FAST, *(pytest.param(*each.values, id=each.id, marks=pytest.mark.slow) for each in SLOW)],
 )
 @apart
 def test_a_layout_changes_nothing(name, sizes, extra, flags):
@@ -82,7 +89,7 @@ def test_a_layout_changes_nothing(name, sizes, extra, flags):
     assert all({"pcp", "dcp"} & set(own["plugins"]) == {"pcp", "dcp"} & set(sizes) for own in stats)
 
 
-@pytest.mark.parametrize("sizes", [{"tp": 2, "dcp": 2}, {"pcp": 2}], ids=["dcp", "pcp"])
+@pytest.mark.parametrize("sizes", [{"tp": 2, "dcp": 2}, slow({"pcp": 2})], ids=["dcp", "pcp"])
 @apart
 def test_expanded_prefill_in_chunks_beside_decodes(sizes):
     """The prompt is long enough for mla to expand its keys, and its context needs several workspaces."""
@@ -99,6 +106,7 @@ def _count_expansions(worker):
     backend.attention = lambda *arguments: worker.runner.expansions.append(1) or attention(*arguments)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sizes", [{"pcp": 2, "dcp": 2}, {"pp": 2}], ids=["cp", "pp"])
 @apart
 def test_preemption_and_sampling_options(sizes):
@@ -120,6 +128,7 @@ def test_8_bit_checkpoints(format, sizes):
         assert_matches(restored, e.generate(prompts(3, 80)))
 
 
+@pytest.mark.slow
 @apart
 def test_16_bits_lose_no_more_than_transformers_does():
     with spread(tiny("llama"), None, {"pcp": 2, "dcp": 2}, dtype="bfloat16") as e:

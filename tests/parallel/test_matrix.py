@@ -4,9 +4,10 @@ from itertools import combinations, product
 
 import pytest
 
+from support.marks import slow
 from support.matrix import AXES, EQUAL, cells, outcome, pairs_of
 
-SLICE = cells()[8::17]
+FIRST, *OTHERS = cells()[8::17]
 
 
 def test_the_matrix_has_every_pair_and_triple():
@@ -16,6 +17,6 @@ def test_the_matrix_has_every_pair_and_triple():
     assert {tuple(cell.items())[:3] for cell in cells()} == set(product(*values[:3]))
 
 
-@pytest.mark.parametrize("cell", SLICE, ids=lambda cell: "-".join(map(str, cell.values())))
+@pytest.mark.parametrize("cell", [FIRST, *map(slow, OTHERS)], ids=lambda cell: "-".join(map(str, cell.values())))
 def test_a_cell(cell):
     assert outcome(cell=cell) == EQUAL

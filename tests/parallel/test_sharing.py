@@ -11,6 +11,7 @@ from runner_core.proxy.local import OVER_LOOPBACK, free_ports
 from support.checkpoints import tiny
 from support.drafters import assert_drafts_match, mtp, record_drafts, recorded_drafts, served
 from support.engines import greedy
+from support.marks import slow
 from support.oracle import assert_matches, prompts
 from support.ranks import apart, spread
 from support.transfers import connector, decode_profile
@@ -20,7 +21,7 @@ def _entries_written(worker):
     return int(worker._pages[0][1:].isfinite().all(-1).sum())
 
 
-@pytest.mark.parametrize(("interleave", "held"), [(1, [21, 20]), (16, [25, 16])])
+@pytest.mark.parametrize(("interleave", "held"), [slow(1, [21, 20]), (16, [25, 16])])
 @apart
 def test_a_dcp_rank_stores_only_its_share(interleave, held):
     with spread(tiny("deepseek_v3"), None, {"tp": 2, "dcp": 2, "interleave": interleave}) as e:
@@ -33,6 +34,7 @@ def _note_passes(worker):
     worker.get_model().register_forward_pre_hook(lambda _, inputs: worker.runner.passes.append(len(inputs[0])))
 
 
+@pytest.mark.slow
 @apart
 def test_replicas_agree_on_tokens_after_the_pcp_split():
     with spread(tiny("deepseek_v3"), None, {"dp": 2, "pcp": 2, "ep": True}) as e:
@@ -50,9 +52,9 @@ def _learn(worker, answers):
 @pytest.mark.parametrize(
     ("family", "sizes"),
     [
-        ("deepseek_v32", {"tp": 2, "dcp": 2, "interleave": 4}),
+        slow("deepseek_v32", {"tp": 2, "dcp": 2, "interleave": 4}),
         ("llama", {"pcp": 2, "dcp": 2}),
-        ("llama", {"pp": 2}),
+        slow("llama", {"pp": 2}),
     ],
     ids=str,
 )
@@ -72,7 +74,7 @@ def test_drafts_accepted_and_rejected_across_shards(family, sizes):
     assert set(stats["eager_steps"]) == {"prefill"}
 
 
-@pytest.mark.parametrize("adaptive", [False, True])
+@pytest.mark.parametrize("adaptive", [slow(False), True])
 @apart
 def test_an_idle_replica_joins_one_that_drafts_near_the_length_limit(adaptive):
     pair = mtp("deepseek_v3")
@@ -94,7 +96,7 @@ def _shared_expert_outputs(worker):
     return [layer.mlp.experts.shared.gate_up_proj.quant_method.linear.operand.outputs for layer in layers]
 
 
-@pytest.mark.parametrize(("placement", "outputs"), [("data_parallel", 64), ("tensor_parallel", 32)])
+@pytest.mark.parametrize(("placement", "outputs"), [("data_parallel", 64), slow("tensor_parallel", 32)])
 @apart
 def test_shared_experts_can_stay_whole_in_target_and_mtp(placement, outputs):
     pair = mtp("deepseek_v3")
@@ -103,6 +105,7 @@ def test_shared_experts_can_stay_whole_in_target_and_mtp(placement, outputs):
         assert_matches(pair.oracle, e.generate(prompts(1, 30)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["full_decode_only", "none"])
 @apart
 def test_tensor_ranks_can_split_a_single_token(mode):
@@ -112,7 +115,7 @@ def test_tensor_ranks_can_split_a_single_token(mode):
         assert (e.stats["graph_replays"] > 0) == (mode != "none")
 
 
-@pytest.mark.parametrize("sizes", [{"tp": 2}, {"dp": 2}], ids=str)
+@pytest.mark.parametrize("sizes", [{"tp": 2}, slow({"dp": 2})], ids=str)
 @apart
 def test_ranks_divide_the_cores(sizes):
     del os.environ["OMP_NUM_THREADS"]
@@ -126,7 +129,7 @@ def test_ranks_divide_the_cores(sizes):
 
 @pytest.mark.parametrize(
     ("name", "sizes"),
-    [("mtp-sfa", {"pcp": 2, "dcp": 2}), ("eagle", {"pcp": 2}), ("deepseek_v3", {"dp": 2, "ep": True})],
+    [slow("mtp-sfa", {"pcp": 2, "dcp": 2}), ("eagle", {"pcp": 2}), slow("deepseek_v3", {"dp": 2, "ep": True})],
     ids=str,
 )
 @apart
@@ -144,6 +147,7 @@ def test_prefill_and_decode_in_separate_engines(name, sizes, tmp_path):
     assert [output.num_cached_tokens for output in outputs] == [32, 48]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("prefill", "decode"), [({"pcp": 2}, {}), ({"pcp": 2, "dcp": 2}, {"tp": 2, "dcp": 2})], ids=str
 )

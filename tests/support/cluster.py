@@ -8,8 +8,8 @@ from contextlib import ExitStack, contextmanager
 
 from attrs import frozen
 
-from runner_core.proxy.local import OVER_LOOPBACK, free_ports
-from support.processes import BIN, KEY, Server
+from runner_core.proxy.local import OVER_LOOPBACK
+from support.processes import BIN, KEY, Server, reserved_port
 
 FLAGS = (
     *("--served-model-name", "tiny", "--dtype", "float32", "--block-size", "16", "--max-model-len", "256"),
@@ -53,22 +53,24 @@ class Cluster:
 
 
 @contextmanager
-def cluster(model, *flags, decoders=1, decode_flags=(), mooncake=False):
+def cluster(model, *flags, decoders=1, decode_flags=(), mooncake=False, kind=Server):
+    """`kind` is `Server` or `ForkedServer`."""
+
     def serve(role, *own):
         if mooncake:
             transfer = {"kv_connector": "MooncakeConnector", "kv_connector_extra_config": {"mooncake_protocol": "tcp"}}
             kv_role = {"prefill": "kv_producer", "decode": "kv_consumer"}[role]
             own += "--kv-transfer-config", json.dumps({**transfer, "kv_role": kv_role})
-        ports = {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_ports(1)[0]), "VLLM_MOONCAKE_BOOTSTRAP_PORT": str(bootstrap)}
+        ports = {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(reserved_port()), "VLLM_MOONCAKE_BOOTSTRAP_PORT": str(bootstrap)}
         command = BIN / "runner-core", "serve", model, "--profile", f"pd-{role}", *FLAGS, *flags, *own
-        return stack.enter_context(Server(*command, **ENVIRONMENT, **ports))
+        return stack.enter_context(kind(*command, **ENVIRONMENT, **ports))
 
     with ExitStack() as stack:
-        bootstrap = free_ports(1)[0]
+        bootstrap = reserved_port()
         prefill, decode = serve("prefill"), [serve("decode", *decode_flags) for _ in range(decoders)]
         addresses = ["--prefill", prefill.wait().url + (f",http://127.0.0.1:{bootstrap}" if mooncake else "")]
         addresses += [part for server in decode for part in ("--decode", server.wait().url)]
         proxy = stack.enter_context(
-            Server(BIN / "runner-core", "proxy", *addresses, "--max-body-mib", "1", **ENVIRONMENT)
+            kind(BIN / "runner-core", "proxy", *addresses, "--max-body-mib", "1", **ENVIRONMENT)
         )
         yield Cluster(proxy.wait(), prefill, decode)

@@ -1,6 +1,6 @@
 """Seeded draft checkpoints, each with a plain uncached recomputation of its drafts from transformers' layers."""
 
-from functools import cache
+from functools import cache, lru_cache
 
 import torch
 from attrs import frozen
@@ -41,14 +41,20 @@ def _layer_arguments(model, hidden):
 def _recomputed(target, features_of, head, logits):
     """`head(embeddings, features)` runs over the whole text again for every draft."""
 
+    @lru_cache(maxsize=1)
+    def features_for(history, drafts):
+        """The target's features of the history, then the head's own for each draft and for the next one."""
+        model = reference_model(target).model
+        if drafts:
+            features = features_for(history, drafts[:-1])
+        else:
+            features = features_of(model(torch.tensor([history[:-1]]), output_hidden_states=True, use_cache=False))
+        out = head(model.embed_tokens(torch.tensor([history[1:] + drafts])), features)
+        return torch.cat([features, out[:, -1:]], dim=1)
+
     @torch.no_grad()
     def next_logits(history, drafts):
-        model = reference_model(target)
-        features = features_of(model.model(torch.tensor([history[:-1]]), output_hidden_states=True, use_cache=False))
-        for known in range(len(drafts) + 1):
-            out = head(model.model.embed_tokens(torch.tensor([history[1:] + drafts[:known]])), features)
-            features = torch.cat([features, out[:, -1:]], dim=1)
-        return logits(out[0, -1])
+        return logits(features_for(tuple(history), tuple(drafts))[0, -1])
 
     return next_logits
 
@@ -177,11 +183,16 @@ def served(name):
     return Pair(tiny(name), tiny(name), None, {}, None), {"strategies": {}}
 
 
+@cache  # each graph mode and layout of one drafter makes the same drafts
+def _remembered(next_logits, history, drafts):
+    return next_logits(list(history), list(drafts)).clone()
+
+
 def assert_drafts_match(pair, made, temperature=0.0, seed=0, every=1):
     assert made
     for history, drafts in made[::every]:
         for index, token in enumerate(drafts):
-            logits = pair.next_logits(history, drafts[:index])
+            logits = _remembered(pair.next_logits, tuple(history), tuple(drafts[:index]))
             if temperature:
                 logits = logits / temperature - waits(seed, len(history) + index, VOCAB).log()
             assert token == logits.argmax(), f"draft {index} after {len(history)} tokens"

@@ -15,9 +15,14 @@ def reference_model(checkpoint, dtype=torch.float32):
     return AutoModelForCausalLM.from_pretrained(checkpoint, dtype=dtype, attn_implementation="eager").eval()
 
 
+@lru_cache(maxsize=64)  # the cases of one test often ask about the same texts
 @torch.no_grad()
+def _logits(checkpoint, tokens, dtype):
+    return reference_model(checkpoint, dtype)(torch.tensor([tokens]), use_cache=False).logits[0].float()
+
+
 def logits_of(checkpoint, tokens, dtype=torch.float32):
-    return reference_model(checkpoint, dtype)(torch.tensor([list(tokens)]), use_cache=False).logits[0].float()
+    return _logits(checkpoint, tuple(tokens), dtype).clone()
 
 
 def output_logits(checkpoint, output, dtype=torch.float32):

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -12,12 +13,24 @@ from pathlib import Path
 import openai
 import psutil
 
-from runner_core.proxy.local import free_ports, is_up
+from runner_core.proxy.local import is_up
 
 KEY = "a-key-for-tests"
 BIN = Path(sys.executable).parent
 SITE = Path(__file__).parents[1] / "site"
 TEST_ONLY = ("VLLM_ENABLE_V1_MULTIPROCESSING", "VLLM_LOGGING_LEVEL", "RUNNER_PLATFORM", "TRITON_INTERPRET")
+_reservations = []
+
+
+def reserved_port():
+    """A loopback port for a server that will start later. Until then, the system gives it to no other process.
+
+    The socket that holds it never listens, so a server that also sets SO_REUSEADDR can bind the port.
+    """
+    _reservations.append(holder := socket.socket())
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    return holder.getsockname()[1]
 
 
 def user_environment(**extra):
@@ -41,16 +54,15 @@ class Server:
     """Starts at once, so that several can import vLLM side by side."""
 
     def __init__(self, *command, **environment):
-        [self.port] = free_ports(1)
+        self.port = reserved_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=KEY, max_retries=0)
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
-        self.process = subprocess.Popen(
-            [*map(str, command), "--port", str(self.port)],
-            env=user_environment(**environment),
-            stdout=self._log,
-            stderr=self._log,
-            start_new_session=True,
+        self.process = self._start([*map(str, command), "--port", str(self.port)], environment)
+
+    def _start(self, command, environment):
+        return subprocess.Popen(
+            command, env=user_environment(**environment), stdout=self._log, stderr=self._log, process_group=0
         )
 
     def wait(self):

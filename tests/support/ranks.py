@@ -16,9 +16,8 @@ import pytest
 from vllm import AsyncEngineArgs
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from support import garbage
-from support.checkpoints import tiny
 from support.engines import Engine, arguments_for, engine, greedy
+from support.forking import fork
 
 NEW_NETWORK, NEW_USER = 0x40000000, 0x10000000
 SET_INTERFACE_FLAGS, UP = 0x8914, 0x1
@@ -39,19 +38,10 @@ def require_only_loopback():
         pytest.skip("needs a network namespace")
 
 
-@functools.cache
-def _import_all():
-    """vLLM imports much on first use, which every fork would do again."""
-    with engine(tiny("deepseek_v3")) as e:
-        e.generate([[3]])
-
-
 def apart(test):
     """Runs a test in a process group of its own, and without a network where that is allowed. A hang fails the test."""
 
     def child(pipe, arguments):
-        os.setsid()
-        garbage.freeze()  # collecting an earlier engine's process group would join threads that are gone
         try:
             _leave_the_network()
             result = test(**arguments)
@@ -64,10 +54,8 @@ def apart(test):
 
     @functools.wraps(test)
     def parent(**arguments):
-        _import_all()
         reader, writer = multiprocessing.Pipe(duplex=False)
-        process = multiprocessing.get_context("fork").Process(target=child, args=(writer, arguments))
-        process.start()
+        process = fork(child, writer, arguments)
         writer.close()
         try:
             assert reader.poll(HANG_SECONDS), f"no result after {HANG_SECONDS} s"

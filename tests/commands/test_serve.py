@@ -9,6 +9,7 @@ import torch
 
 from support.checkpoints import SMOLLM, tiny, with_tokenizer
 from support.forking import ForkedServer
+from support.marks import slow
 from support.oracle import logits_of, prompts
 from support.processes import BIN, SITE, Server
 from support.quantized import rewritten
@@ -31,11 +32,12 @@ def test_plain_vllm_serve():
         assert server.process.wait(60) == 1
 
 
-def test_our_serve_listens_on_loopback_and_passes_flags_on():
+@pytest.mark.parametrize("kind", [ForkedServer, slow(Server)])
+def test_our_serve_listens_on_loopback_and_passes_flags_on(kind):
     flags = "--served-model-name", "tiny", "--tokenizer", SMOLLM, "--max-num-seqs", "2", "--dtype", "float32"
     # A third party's proposer, which the engine's own process must come to know of too.
     flags += "--profile", "host-params", "--speculative-config", '{"method": "scripted"}'
-    with Server(BIN / "runner-core", "serve", tiny("llama"), *flags, PYTHONPATH=str(SITE)) as server:
+    with kind(BIN / "runner-core", "serve", tiny("llama"), *flags, PYTHONPATH=str(SITE)) as server:
         prompt = prompts(9)[0]
         answer = server.wait().client.completions.create(
             model="tiny", prompt=prompt, temperature=0, max_tokens=5, extra_body={"return_token_ids": True}

@@ -6,6 +6,7 @@ import torch
 from support.checkpoints import tiny
 from support.drafters import PAIRS, Pair, assert_drafts_match, draft_model, eagle, eagle3, mtp, record_drafts
 from support.engines import engine, greedy, refused
+from support.marks import slow
 from support.oracle import assert_matches, prompts
 from support.quantized import FOUR_BITS, quantized, rewritten, without_keys
 
@@ -42,8 +43,17 @@ def test_drafts_equal_a_plain_recomputation(name, mode, update, overlapped):
     assert mode == "none" or stats["draft_graph_replays"] > 2 * stats["graph_replays"] > 0
 
 
-@pytest.mark.parametrize("name", ["mtp-sfa", "eagle", "draft_model"])
-@pytest.mark.parametrize("overlapped", [True, False])
+@pytest.mark.parametrize(
+    ("name", "overlapped"),
+    [
+        ("mtp-sfa", True),
+        ("eagle", False),
+        ("draft_model", True),
+        slow("mtp-sfa", False),
+        slow("eagle", True),
+        slow("draft_model", False),
+    ],
+)
 def test_drafts_after_prefix_hits_and_preemption(name, overlapped):
     pair = PAIRS[name]()
     common, *tails = prompts(48, 1, 5, 16, 20)

@@ -1,12 +1,16 @@
 """Each family gives transformers' tokens and logprobs."""
 
+from itertools import product
+
 import pytest
 import torch
 
 from support.checkpoints import SMOLLM, tiny
-from support.engines import engine, greedy
+from support.engines import FEW_GRAPHS, engine, greedy
+from support.marks import slow
 from support.oracle import assert_matches, errors_against_float32, prompts
 
+GPT2 = "distilbert/distilgpt2"
 DENSE = ["llama", "llama_mqa", "qwen2", "qwen3", "mistral", "gemma", "gemma2", "gemma3", "gpt2"]
 WITH_EXPERTS = [
     *("deepseek_v2", "deepseek_v2_lite", "deepseek_v3", "deepseek_v3_yarn", "deepseek_v32", "glm_dsa", "qwen3_moe"),
@@ -34,9 +38,16 @@ def test_tiny_family(family, backend, mode):
         assert_graph_use(e.stats, mode)
 
 
-@pytest.mark.parametrize("mode", ["none", "full_decode_only"])
-@pytest.mark.parametrize("backend", ["reference", "cpu"])
-@pytest.mark.parametrize("model", [SMOLLM, "distilbert/distilgpt2"])
+QUICK_REAL_WEIGHTS = [(SMOLLM, "cpu", "full_decode_only"), (GPT2, "reference", "none")]
+
+
+@pytest.mark.parametrize(
+    ("model", "backend", "mode"),
+    [
+        case if case in QUICK_REAL_WEIGHTS else slow(*case)
+        for case in product([SMOLLM, GPT2], ["reference", "cpu"], ["none", "full_decode_only"])
+    ],
+)
 def test_real_weights(model, backend, mode):
     with engine(model, {"backend": backend, "graph": {"mode": mode, "sizes": [4]}}, skip_tokenizer_init=False) as e:
         assert_matches(model, e.generate(TEXTS))
@@ -45,15 +56,16 @@ def test_real_weights(model, backend, mode):
             assert e.stats["graph_callbacks"] == 0
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-@pytest.mark.parametrize("family", [SMOLLM, *DENSE])
+@pytest.mark.parametrize(
+    ("family", "dtype"), [(SMOLLM, "bfloat16"), slow(SMOLLM, "float16"), *product(DENSE, ["bfloat16", "float16"])]
+)
 def test_16_bits_are_no_further_from_float32_than_transformers(family, dtype):
     if (family, dtype) in (("gemma2", "float16"), ("gemma3", "float16")):
         with pytest.raises(ValueError, match="does not support float16"), engine(tiny(family), dtype=dtype):
             pass
         return
     model, inputs = (SMOLLM, TEXTS) if family == SMOLLM else (tiny(family), prompts(*range(3, 80, 5)))
-    with engine(model, dtype=dtype) as e:
+    with engine(model, FEW_GRAPHS if family == SMOLLM else None, dtype=dtype) as e:
         ours, theirs = errors_against_float32(model, e.generate(inputs, greedy(24, logprobs=20)), getattr(torch, dtype))
     assert 0 < ours.norm() <= theirs.norm()
 

@@ -14,7 +14,7 @@ from vllm.sampling_params import StructuredOutputsParams
 
 from runner_core.bridge.step.requests import DONE_BY_THE_ENGINE, SAMPLED_HERE
 from support.checkpoints import SMOLLM, VOCAB, tiny
-from support.engines import engine, greedy
+from support.engines import FEW_GRAPHS, engine, greedy
 from support.oracle import assert_matches, logits_of, output_logits, prompts
 from support.statistics import assert_drawn_from
 
@@ -164,7 +164,8 @@ class TestText:
     @classmethod
     def e(cls, request):
         reasoning = ReasoningConfig(reasoning_start_str="<think>", reasoning_end_str=" Enough.</think>")
-        with engine(SMOLLM, dtype="bfloat16", reasoning_config=reasoning, async_scheduling=request.param) as running:
+        flags = {"dtype": "bfloat16", "reasoning_config": reasoning, "async_scheduling": request.param}
+        with engine(SMOLLM, FEW_GRAPHS, **flags) as running:
             yield running
 
     def text(self, e, prompt, **options):

@@ -9,6 +9,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from support.drafters import served
 from support.engines import engine, greedy
+from support.marks import slow
 from support.oracle import assert_matches, prompts
 
 OPTIONS = [
@@ -87,7 +88,7 @@ class Serving(RuleBasedStateMachine):
         assert not self.open
 
 
-@pytest.mark.parametrize(("name", "overlapped"), [("mtp-sfa", True), ("draft_model", False), ("deepseek_v3", True)])
+@pytest.mark.parametrize(("name", "overlapped"), [("mtp-sfa", True), ("draft_model", False), slow("deepseek_v3", True)])
 def test_every_answer_is_that_of_the_request_alone(name, overlapped, monkeypatch):
     monkeypatch.setenv("VLLM_DISABLE_REQUEST_ID_RANDOMIZATION", "1")  # or the runner would never see an id twice
     (pair, profile), seen = served(name), Counter()

@@ -11,7 +11,8 @@ from vllm.sampling_params import StructuredOutputsParams
 
 from support.checkpoints import SMOLLM, VOCAB, tiny
 from support.drafters import eagle
-from support.engines import DECODE_ONLY, engine, greedy, refused
+from support.engines import DECODE_ONLY, FEW_GRAPHS, engine, greedy, refused
+from support.marks import slow
 from support.oracle import assert_matches, logits_of, prompts
 from support.statistics import assert_drawn_from
 
@@ -131,7 +132,7 @@ def test_sampling_with_drafts_keeps_the_targets_distribution():
     assert_drawn_from([tokens[1] for tokens in drawn], first @ second)  # the position that was drafted
 
 
-@pytest.mark.parametrize("overlapped", [True, False], ids=["async", "sync"])
+@pytest.mark.parametrize("overlapped", [True, slow(False)], ids=["async", "sync"])
 def test_options_that_depend_on_the_text(overlapped):
     schema = {
         "type": "object",
@@ -147,7 +148,7 @@ def test_options_that_depend_on_the_text(overlapped):
     }
     asked = list(requests), [greedy(20, **options) for options in requests.values()]
     reasoning = ReasoningConfig(reasoning_start_str="<think>", reasoning_end_str=" Enough.</think>")
-    with engine(SMOLLM, scripted(), reasoning_config=reasoning, async_scheduling=overlapped) as e:
+    with engine(SMOLLM, scripted() | FEW_GRAPHS, reasoning_config=reasoning, async_scheduling=overlapped) as e:
         script(e, [], offered=lambda position: 0)
         expected = e.generate(*asked)
         assert e.stats["drafted"] == 0
@@ -182,7 +183,7 @@ def test_the_grammar_starts_when_reasoning_ends_inside_a_draft(overlapped):
     assert json.loads(tokenizer.decode(tokens[3:], skip_special_tokens=True)) in ({"a": 1}, {"b": 2})
 
 
-@pytest.mark.parametrize("how", ["profile", "flag"])
+@pytest.mark.parametrize("how", [slow("profile"), "flag"])
 def test_ngram_speeds_through_a_quotation(how):
     text = "The committee will meet on the first Tuesday of every month, unless that day is a public holiday."
     chosen = {"profile": "ngram"} if how == "profile" else {"speculative_config": {"method": "ngram"}}

@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+from attrs import evolve
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from vllm import EngineArgs
@@ -20,7 +21,7 @@ from runner_core.conformance import operations
 from runner_core.sampling.options import SamplingOptions
 from runner_core.schedule import NewRequest, Progress, Schedule
 from runner_graph.interception import NoHostReads
-from runner_strategies import Activation, Norm, Scoring, Weight
+from runner_strategies import Activation, Backend, InputQuantization, Norm, Scoring, Weight
 from support.checkpoints import tiny
 from support.drafters import served
 from support.engines import arguments_for, engine, greedy
@@ -128,6 +129,12 @@ def test_vllms_kernels_are_called_as_their_signatures_allow(monkeypatch):
     call = vllm_adapter.fused_experts.call_args
     assert call.kwargs["expert_map"][call.args[4]].tolist() == ids.tolist()
     assert set(vllm_adapter.GATED) == set(Activation)
+    assert backend.portable_operations == set()
+
+    rounded = evolve(weight, input_quantization=InputQuantization(torch.int8))
+    backend.linear(x, rounded)
+    backend.normalize(x, evolve(norm, centred=True))
+    assert backend.portable_operations == {Backend.linear, Backend.normalize}
 
 
 @apart

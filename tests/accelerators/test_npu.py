@@ -12,10 +12,14 @@ import ascend
 import runner_core
 from ascend import wheel
 from ascend.runtime import Device, Event, ExternalEvent, Hang, NPUGraph
+from runner_backends.npu.backend import NpuBackend, NpuOptions
+from runner_backends.npu.cache import NpuCache
+from runner_backends.reference import ReferenceBackend
 from runner_core import conformance
 from runner_core.bridge.config import limits
 from runner_core.bridge.platforms import activation
-from runner_strategies import PackedWeight
+from runner_core.conformance.operations import TOKENS, Bench
+from runner_strategies import Backend, PackedWeight, Scoring
 from support.checkpoints import tiny
 from support.drafters import mtp
 from support.engines import engine, greedy, refused
@@ -137,6 +141,24 @@ def test_a_decode_node_converts_what_it_receives_to_nz(tmp_path):
         assert e.runner.target.model.layers[0]._cache.is_nz
     assert outputs[0].num_cached_tokens == 139
     assert_as_close_as_transformers(model, outputs, torch.bfloat16)
+
+
+@emulated
+def test_a_subclass_of_its_cache_and_an_odd_head_size():
+    class OwnFormat(NpuCache):
+        pass
+
+    npu, results = NpuBackend(NpuOptions()), []
+    for backend in (npu, ReferenceBackend(None)):
+        bench = Bench(backend, torch.float16, torch.float16)
+        cache, (sequences, positions) = bench.cache(2, 128, 128, latent=False), bench.sequences()
+        cache = OwnFormat(cache.keys, cache.values, stride=cache.stride) if backend is npu else cache
+        keys, values, odd = (bench.noise(len(positions), 2, size) for size in (128, 128, 40))
+        backend.write_kv(cache, keys, values, sequences.slots)
+        backend.rotate(odd, positions, bench.rotary(32, interleaved=False))
+        results.append((backend.paged_attention(keys[:TOKENS], cache, sequences, Scoring(scale=0.1)).out, odd))
+    torch.testing.assert_close(*results, atol=1e-2, rtol=1e-2)
+    assert npu.portable_operations == {Backend.write_kv, Backend.paged_attention}
 
 
 @emulated

@@ -50,6 +50,8 @@ Result = TypeVar("Result")
 
 @refusing_calls
 class Worker(WorkerBase):
+    """The class to give vLLM as `worker_cls`. vLLM constructs it and calls its methods."""
+
     def __init__(self, vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> None:
         cuda_platform.adopt(vllm_config)
         super().__init__(vllm_config, *args, **kwargs)
@@ -264,4 +266,5 @@ class Worker(WorkerBase):
         """Models with an encoder are refused, so there is none."""
 
     def runner_stats(self) -> dict[str, Any]:
+        """This rank's counters and memory plan, for `collective_rpc("runner_stats")`."""
         return {**self.runner.stats(), "memory": self._memory, "warm_up_seconds": self._warm_up_seconds}

@@ -1,7 +1,7 @@
 """The contracts between the runner and its plugins. A plugin needs no other import."""
 
 from runner_strategies.attention import CacheAccess, CacheLayer, CacheReader, CacheWriter, MetadataSlot
-from runner_strategies.backend import Backend, DeviceGraph, DeviceMemory, GraphPool, Packing
+from runner_strategies.backend import Backend, Packing
 from runner_strategies.batch import Batch, Ints, Lengths, ModelInputs, ModelOutput, Phase, Sequences, Share, starts_of
 from runner_strategies.dispatch import kernel, operation
 from runner_strategies.engine import EngineTraits, GraphMode, ModelTraits, Speculation
@@ -25,6 +25,7 @@ from runner_strategies.operands import (
 from runner_strategies.platform import DevicePlatform
 from runner_strategies.plugin import Plugin
 from runner_strategies.ranks import Group, Layout, Ranks
+from runner_strategies.runtime import DeviceGraph, DeviceMemory, GraphPool
 from runner_strategies.sites import Attention, HeadSite, IndexerSite, LatentSite, LatentSizes
 from runner_strategies.speculation import Drafter, Drafts, Proposer, ProposerOptions, Verified
 from runner_strategies.weights import AnyWeight, InputQuantization, Origin, PackedWeight, Prepare, Weight

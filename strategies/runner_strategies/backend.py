@@ -12,10 +12,7 @@ from runner_strategies.errors import Refusal
 from runner_strategies.operands import KVCache, LatentProlog
 from runner_strategies.operations import Operations
 from runner_strategies.platform import DevicePlatform
-from runner_strategies.runtime import DeviceGraph, DeviceMemory, GraphPool
 from runner_strategies.weights import AnyWeight, Prepare, Weight
-
-__all__ = ["Backend", "DeviceGraph", "DeviceMemory", "GraphPool", "Packing"]
 
 Packing = Literal["never", "quantized", "always"]
 """Which weights are given to `Backend.pack`."""

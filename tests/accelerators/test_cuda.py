@@ -21,6 +21,7 @@ from runner_core.conformance import operations
 from runner_core.sampling.options import SamplingOptions
 from runner_core.schedule import NewRequest, Progress, Schedule
 from runner_graph.interception import NoHostReads
+from runner_plugins.formats.fp8.vllm_adapter import FormatConfig
 from runner_strategies import Activation, Backend, InputQuantization, Norm, Scoring, Weight
 from support.checkpoints import tiny
 from support.drafters import served
@@ -146,5 +147,5 @@ def test_the_worker_adopts_a_configuration_made_for_vllms_own():
     assert config.kernel_config.moe_backend == "triton"
     assert config.compilation_config.mode == 0
     assert config.attention_config.backend.get_class() is PendingAttentionBackend
-    assert type(config.quant_config).__name__ == "BlockFp8Config"
+    assert isinstance(config.quant_config, FormatConfig)
     assert ModelRegistry.models["DeepseekV32MTPModel"].load_model_cls().__name__ == "DeepSeekMTP"

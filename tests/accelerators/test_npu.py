@@ -213,12 +213,15 @@ def test_an_event_waits_only_for_what_was_queued_before_it():
 
 @emulated
 def test_our_platform_asks_for_blocks_of_128():
-    from runner_core.bridge.platforms.npu import NpuPlatform
+    from runner_core.bridge.platforms.devices import npu as platform
 
     config = EngineArgs(tiny("llama"), skip_tokenizer_init=True).create_engine_config()
-    NpuPlatform.apply_config_platform_defaults(config)
-    NpuPlatform.update_block_size_for_backend(config)
+    platform.apply_config_platform_defaults(config)
+    platform.update_block_size_for_backend(config)
     assert config.cache_config.block_size == 128
+    assert (platform.device_type, platform.dist_backend, platform.ray_device_key) == ("npu", "hccl", "NPU")
+    assert platform.device_control_env_var == "ASCEND_RT_VISIBLE_DEVICES"
+    assert platform.is_pin_memory_available()
 
 
 def test_on_vllm_ascends_platform_start_up_says_how_to_choose(monkeypatch):

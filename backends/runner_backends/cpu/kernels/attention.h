@@ -1,4 +1,5 @@
-/* Paged attention with an online softmax, as in FlashAttention. reference/attention.py defines what it computes.
+/* Paged attention with an online softmax, as in FlashAttention.
+ * runner_strategies/portable/attention.py defines what it computes.
 
    A query is one (token, head) pair. A task is a set of queries that read the same KV head of the same sequence. */
 #pragma once

@@ -1,4 +1,5 @@
-/* Routes tokens to experts, and sums the experts' outputs. reference/experts.py defines what these compute. */
+/* Routes tokens to experts, and sums the experts' outputs.
+ * runner_strategies/portable/experts.py defines what these compute. */
 #include "tensor.h"
 
 typedef struct {

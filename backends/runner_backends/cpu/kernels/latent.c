@@ -1,4 +1,5 @@
-/* Kernels for MLA's prolog and for the indexer of sparse attention. reference/latent.py defines what these compute. */
+/* Kernels for MLA's prolog and for the indexer of sparse attention.
+ * LatentProlog and runner_strategies/portable/indexer.py define what these compute. */
 #include "ranking.h"
 #include "rows.h"
 #include "tile.h"

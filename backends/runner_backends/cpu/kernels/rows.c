@@ -1,4 +1,5 @@
-/* Per-token kernels: norms, activations, rope and cache writes. reference/layers.py defines what they compute. */
+/* Per-token kernels: norms, activations, rope and cache writes.
+ * runner_strategies/portable/layers.py defines what they compute. */
 #include "rows.h"
 
 typedef struct {

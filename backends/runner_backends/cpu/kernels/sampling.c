@@ -1,4 +1,5 @@
-/* From logits to tokens. reference/sampling.py defines what these compute. */
+/* From logits to tokens.
+ * runner_strategies/portable/sampling.py defines what these compute. */
 #include "ranking.h"
 
 /* Loads the vector at `i`, padded with minus infinity beyond the end of the row. */

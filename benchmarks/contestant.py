@@ -11,7 +11,7 @@ import time
 from functools import cache, partial
 from pathlib import Path
 
-THROUGHPUT = Path(__file__).parents[1] / "runner_core/bridge/throughput.py"
+THROUGHPUT = Path(__file__).parents[1] / "runner_core/bridge/commands/throughput.py"
 
 
 class Vllm:

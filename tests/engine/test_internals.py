@@ -50,7 +50,7 @@ from runner_core.bridge.scheduler.choice import USERS_OWN
 from runner_core.bridge.scheduler.failing import request_error
 from runner_core.bridge.server import ServerGuard, guard
 from runner_core.sampling.failures import Failure
-from support.checkpoints import tiny
+from support.checkpoints import tiny, with_tokenizer
 from support.engines import engine, greedy
 from support.oracle import reference_model
 from support.transfers import connector
@@ -95,6 +95,17 @@ def test_an_engines_own_connector_hears_once_that_its_cache_is_ready(tmp_path, m
     monkeypatch.setattr(LayerByLayer, "on_kv_cache_ready", lambda self: told.append(self.role.name))
     with engine(tiny("llama"), "eager", kv_transfer_config=connector(tmp_path, "kv_both")):
         assert told == ["WORKER"]
+
+
+def test_vllm_gives_no_message_when_a_grammar_refuses_a_token(monkeypatch):
+    """Our scheduler knows this error by its lack of a message, and adds one."""
+    with engine(with_tokenizer(tiny("llama")), "eager", skip_tokenizer_init=False) as running:
+        manager = running.llm.llm_engine.engine_core.engine_core.structured_output_manager
+        monkeypatch.setattr(manager, "accept_tokens", lambda request, tokens: False)
+        params = greedy(structured_outputs=StructuredOutputsParams(regex="a+"), ignore_eos=False)
+        answer = running.generate([[5, 6]], params)[0].outputs[0]
+    assert answer.finish_reason == "error"
+    assert "its grammar refused a token" in answer.stop_reason
 
 
 @pytest.fixture(scope="module")

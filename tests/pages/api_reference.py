@@ -22,7 +22,9 @@ PACKAGES = "runner_strategies", "runner_graph", "runner_backends", "runner_core"
 INTRODUCTION = """# API reference
 
 `make pages` writes this from the docstrings. [Hooks](hooks.md) have a page of their own, and
-[Writing a plugin](plugins.md) is the tutorial. A class lists only what it adds to its public bases."""
+[Writing a plugin](plugins.md) is the tutorial. A class lists only what it adds to its public bases.
+
+<!-- fmt: off -->"""  # ruff formats code in Markdown, which would make the page differ from this script's output.
 SHOWN_DECORATORS = "abstractmethod", "classmethod", "staticmethod", "operation", "contextmanager"
 ONLY_MEMBERS = {"Worker": ["runner_stats"]}  # Its other methods are the interface that vLLM calls.
 PROPERTIES = {"property", "cached_property"}

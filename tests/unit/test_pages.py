@@ -1,6 +1,8 @@
 """Docs that repeat the code are equal to it."""
 
 import ast
+import sys
+from importlib import import_module
 from pathlib import Path
 
 from pages import api_reference, hook_reference
@@ -29,8 +31,12 @@ def test_the_tutorial_shows_the_examples_proposer():
     assert len(code.splitlines()) < 30
 
 
-def test_the_example_imports_only_the_contracts():
-    nodes = [node for path in EXAMPLE.glob("*.py") for node in ast.walk(ast.parse(path.read_text()))]
-    imported = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
-    imported |= {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
-    assert imported == {"runner_strategies", "attrs", "numpy", "torch"}
+def test_the_example_imports_only_public_names():
+    public = {f"{package}.{name}" for package in api_reference.PACKAGES for name in import_module(package).__all__}
+    nodes = [node for path in EXAMPLE.rglob("*.py") for node in ast.walk(ast.parse(path.read_text()))]
+    imported = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
+    imported |= {
+        f"{node.module}.{alias.name}" for node in nodes if type(node) is ast.ImportFrom for alias in node.names
+    }
+    packages = {name.partition(".")[0] for name in imported - public}
+    assert packages - sys.stdlib_module_names == {"runner_example", "attrs", "numpy", "torch"}

@@ -24,6 +24,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from vllm import SamplingParams, _custom_ops
 from vllm.config import ParallelConfig, set_current_vllm_config
 from vllm.distributed import get_tp_group
+from vllm.distributed.kv_transfer import kv_transfer_state
 from vllm.entrypoints.launchers.launcher import serve_http
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.custom_op import op_registry_oot
@@ -89,12 +90,13 @@ class Ours(Theirs):
     assert {name for _, name in private_names.scan({"file": source})} == {f"_{letter}" for letter in "abcdefghij"}
 
 
-def test_an_engines_own_connector_hears_once_that_its_cache_is_ready(tmp_path, monkeypatch):
-    """vLLM would tell only its global connector, which we do not set."""
+def test_the_newest_engines_connector_is_vllms_global_one(tmp_path, monkeypatch):
     told = []
-    monkeypatch.setattr(LayerByLayer, "on_kv_cache_ready", lambda self: told.append(self.role.name))
+    monkeypatch.setattr(kv_transfer_state, "_KV_CONNECTOR_AGENT", "an earlier engine's")
+    monkeypatch.setattr(LayerByLayer, "on_kv_cache_ready", lambda self: told.append(self))
     with engine(tiny("llama"), "eager", kv_transfer_config=connector(tmp_path, "kv_both")):
-        assert told == ["WORKER"]
+        assert told == [kv_transfer_state.get_kv_transfer_group()]
+    assert not kv_transfer_state.has_kv_transfer_group()
 
 
 def test_vllm_gives_no_message_when_a_grammar_refuses_a_token(monkeypatch):

@@ -6,11 +6,12 @@ from dataclasses import fields
 from typing import Any, NoReturn
 
 from vllm import LLM, EngineArgs, SamplingParams
+from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.engine.exceptions import EngineDeadError
 
-from runner_core.bridge.class_paths import METRICS, SERVER_GUARD
+from runner_core.bridge.class_paths import CORRECTED, METRICS, SERVER_GUARD
 from runner_core.bridge.config.arguments import engine_args
 from runner_core.bridge.config.traits import select
 from runner_core.bridge.platforms import cuda as cuda_platform
@@ -30,11 +31,17 @@ def _given(parsed: Namespace, defaults: Namespace) -> dict[str, Any]:
     return {name: getattr(parsed, name) for name in names if getattr(parsed, name) != getattr(defaults, name)}
 
 
+def _arguments(profile: str | None, **given: Any) -> dict[str, Any]:
+    """On CUDA no platform of ours chooses the scheduler, so the commands do."""
+    arguments = engine_args(profile, **given)
+    return {"scheduler_cls": CORRECTED, **arguments} if current_platform.is_cuda() else arguments
+
+
 def engine_flags(model: str, profile: str | None, flags: Sequence[str]) -> dict[str, Any]:
     """Engine arguments from vLLM's own flags and a profile."""
     parser = EngineArgs.add_cli_args(_Parser())
     given = _given(parser.parse_args(list(flags)), parser.parse_args([]))
-    return engine_args(profile, **{**given, "model": model})
+    return _arguments(profile, **{**given, "model": model})
 
 
 def serve(model: str, profile: str | None, flags: Sequence[str]) -> None:
@@ -44,7 +51,7 @@ def serve(model: str, profile: str | None, flags: Sequence[str]) -> None:
     command.subparser_init(parser.add_subparsers(dest="subparser"))
     parsed = parser.parse_args(["serve", model, *flags])
     parsed.host = parsed.host or "127.0.0.1"
-    arguments = engine_args(profile, **{**_given(parsed, parser.parse_args(["serve", model])), "model": model})
+    arguments = _arguments(profile, **{**_given(parsed, parser.parse_args(["serve", model])), "model": model})
     # Here a refusal is one line; in the engine's process it would be a traceback.
     cuda_platform.adopt(config := EngineArgs(**arguments).create_engine_config())
     select(config)

@@ -10,10 +10,9 @@ import psutil
 import torch
 from torch import Tensor
 from vllm.config import VllmConfig
-from vllm.distributed import get_pp_group, get_tp_group
-from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+from vllm.distributed.kv_transfer import ensure_kv_transfer_initialized, get_kv_transfer_group, kv_transfer_state
 from vllm.distributed.kv_transfer.kv_connector.utils import copy_kv_blocks
-from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorBase_V1, KVConnectorRole
+from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorBase_V1
 from vllm.forward_context import create_forward_context, override_forward_context
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
@@ -39,19 +38,16 @@ def _device_index_zero() -> Iterator[None]:
 
 
 def _create(config: VllmConfig, plan: KVCacheConfig) -> KVConnectorBase_V1:
-    """vLLM's own worker keeps its connector in a global. Ours does not, so each engine in a process has its own."""
-    transfer = config.kv_transfer_config
-    assert transfer is not None
-    for group in (get_tp_group(), get_pp_group()):  # Ranks on other machines have drawn other ids.
-        transfer.engine_id = group.broadcast_object(transfer.engine_id)
+    """Makes the engine's connector, and leaves it as vLLM's global one, where other code may look for it."""
+    kv_transfer_state._KV_CONNECTOR_AGENT = None  # Otherwise we would get that of another engine in this process.
     before = _native_threads()
     with _device_index_zero():
-        connector = KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, plan)
-    if "Nixl" in str(transfer):
+        ensure_kv_transfer_initialized(config, plan)
+    if "Nixl" in str(config.kv_transfer_config):
         # NIXL's progress thread polls without pause, and would take a whole core from the model.
         for thread in _native_threads() - before:
             os.setpriority(os.PRIO_PROCESS, thread, NIXL_NICENESS)
-    return connector
+    return get_kv_transfer_group()
 
 
 def _receiving(metadata: Any) -> Iterator[str]:
@@ -100,14 +96,13 @@ class Connector(NoConnector):
         self._connector = _create(config, plan)
         self._connector.register_kv_caches(self._pages)
         self._connector.set_host_xfer_buffer_ops(copy_kv_blocks)
-        if torch.accelerator.is_available():
-            torch.accelerator.synchronize()
-        self._connector.on_kv_cache_ready()  # vLLM would call this only on its global connector.
 
     def handshake(self) -> Any:
         return self._connector.get_handshake_metadata()
 
     def shutdown(self) -> None:
+        if kv_transfer_state._KV_CONNECTOR_AGENT is self._connector:
+            kv_transfer_state._KV_CONNECTOR_AGENT = None
         self._connector.shutdown()
 
     def before_step(self, output: SchedulerOutput) -> None:

@@ -1,5 +1,7 @@
 """The drafts themselves, at every position. Verification would hide a broken drafter."""
 
+from itertools import cycle
+
 import pytest
 import torch
 
@@ -12,19 +14,24 @@ from support.quantized import FOUR_BITS, quantized, rewritten, without_keys
 
 # Random drafters seldom agree with a greedy target. At a high temperature the shared noise makes them.
 HOT = {"temperature": 2.0, "seed": 11}
+# A graph mode, an update strategy, and whether scheduling is asynchronous.
+USUAL = "full", "static_buffers", True
+OTHERS = [
+    ("none", "static_buffers", False),
+    ("full_decode_only", "host_params", True),
+    ("piecewise", "static_buffers", True),
+    ("full", "host_params", False),
+]
 
 
-@pytest.mark.parametrize("name", PAIRS)
-@pytest.mark.parametrize(
-    ("mode", "update", "overlapped"),
-    [
-        ("none", "static_buffers", False),
-        ("full_decode_only", "host_params", True),
-        ("piecewise", "static_buffers", True),
-        ("full", "static_buffers", True),
-        ("full", "host_params", False),
-    ],
-)
+def drafters_in_each_setting():
+    """The fast run gives each drafter the usual setting, and one of the others in turn."""
+    for name, other in zip(PAIRS, cycle(OTHERS)):
+        for setting in [USUAL, *OTHERS]:
+            yield (name, *setting) if setting in (USUAL, other) else slow(name, *setting)
+
+
+@pytest.mark.parametrize(("name", "mode", "update", "overlapped"), list(drafters_in_each_setting()))
 def test_drafts_equal_a_plain_recomputation(name, mode, update, overlapped):
     pair = PAIRS[name]()
     profile = pair.profile(update=update, graph={"mode": mode, "sizes": [2, 8], "token_sizes": [24, 64]})

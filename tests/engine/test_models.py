@@ -26,8 +26,10 @@ def assert_graph_use(stats, mode):
         assert stats["eager_steps"] == {"prefill": stats["steps"] - stats["graph_replays"]}
 
 
-@pytest.mark.parametrize("mode", ["none", "full_decode_only"])
-@pytest.mark.parametrize("backend", ["reference", "cpu"])
+@pytest.mark.parametrize(
+    ("backend", "mode"),
+    [("reference", "none"), ("cpu", "full_decode_only"), slow("reference", "full_decode_only"), slow("cpu", "none")],
+)
 @pytest.mark.parametrize("family", DENSE + WITH_EXPERTS)
 def test_tiny_family(family, backend, mode):
     with engine(tiny(family), {"backend": backend, "graph": {"mode": mode}}) as e:

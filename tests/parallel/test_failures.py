@@ -37,7 +37,7 @@ def test_what_cannot_work_is_refused(family, sizes, plugins, message):
 
 def test_a_shard_must_hold_whole_8_bit_blocks():
     stored, _ = quantized(tiny("llama"), "block_fp8")
-    with pytest.raises(ValueError, match="intermediate_size of 80 into whole 8-bit blocks"):
+    with pytest.raises(ValueError, match="intermediate_size of 80 into whole quantisation blocks of 16"):
         LLM(**arguments_for(stored, **layout(tp=4)))
 
 

@@ -9,15 +9,19 @@ import runner_core
 from runner_backends.reference import ReferenceBackend
 from runner_core import conformance, registry
 from runner_strategies import Partial
+from support.marks import slow
 from support.processes import run
 
 OURS = [name for name, (entry, *_) in registry.installed().items() if entry.module.startswith("runner_")]
 OURS = [name for name in OURS if name not in ("cuda", "npu")]  # tests/accelerators has those
+ONE_FOR_EACH_FAMILY = len(conformance.FAMILIES)
 WRONG_NUMBERS, OTHER_DRAFTS = "has the logprobs", "when it ran alone"
 
 
+@pytest.mark.parametrize("schedules", [ONE_FOR_EACH_FAMILY, slow(conformance.SCHEDULES)])
 @pytest.mark.parametrize("name", OURS)
-def test_our_plugins_pass(name):
+def test_our_plugins_pass(name, schedules, monkeypatch):
+    monkeypatch.setattr(conformance, "SCHEDULES", schedules)
     runner_core.check(name)
 
 

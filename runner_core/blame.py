@@ -39,7 +39,7 @@ def blamed(plugin: str, place: str, function: Callable[..., Result], /, *argumen
         raise PluginError(plugin, place, error) from error
 
 
-def observed(
+def timed_hook(
     plugin: str, hook: str, function: Callable[..., Result], seconds: Counter[tuple[str, str]]
 ) -> Callable[..., Result]:
     """Wraps a hook implementation, so that its errors become `PluginError` and its time is added to `seconds`.

@@ -34,7 +34,7 @@ def resolve_positions(batch: Batch, rows: Ints, values: Ints, backend: Backend) 
     return Lengths(batch.anchors[backend.upload(rows)] + backend.upload(values))
 
 
-class Gathered:
+class GatheredInputs:
     """The input tensors of one pass, padded to `shape`.
 
     `longest` bounds the length of every sequence in the pass, and `max_len` is the model's limit. Padding reads the
@@ -68,11 +68,11 @@ class Gathered:
             return hidden
         return torch.nn.functional.pad(hidden, (0, 0, 0, self._shape.tokens - len(hidden)))
 
-    def sequences(self, table: BlockTable, access: CacheAccess, room: int = 0) -> Sequences:
+    def sequences(self, table: BlockTable, access: CacheAccess, capacity: int = 0) -> Sequences:
         """Returns the slots and the block table for one KV cache group.
 
-        A capture passes `room`, a number of positions. The block table is then all zeros and wide enough for that many,
-        which sets the size of the graph's buffer.
+        A capture passes `capacity`, a number of positions. The block table is then all zeros and wide enough for
+        that many, which sets the size of the graph's buffer.
         """
         size, upload, positions = table.block_size, self._upload, self._positions
         in_use = table.columns(-(-self._longest // size))
@@ -84,7 +84,9 @@ class Gathered:
         else:
             columns, offsets = np.divmod(positions.known, size)
             slots = upload(offsets + in_use[self._token_rows, columns] * size)
-        block_table = np.zeros((len(self._rows), -(-room // size)), dtype=np.int32) if room else in_use[self._rows]
+        block_table = (
+            np.zeros((len(self._rows), -(-capacity // size)), dtype=np.int32) if capacity else in_use[self._rows]
+        )
         sequences = Sequences(self._query_starts, self._kv_lens, upload(block_table), slots)
         for place in access.placements:
             sequences = place(sequences, positions.device)

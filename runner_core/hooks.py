@@ -8,7 +8,7 @@ import attrs
 import numpy as np
 import pluggy
 
-from runner_core.blame import PluginError, observed
+from runner_core.blame import PluginError, timed_hook
 from runner_strategies import (
     Batch,
     CacheAccess,
@@ -40,7 +40,7 @@ def _relay(plugins: Mapping[str, Plugin], seconds: Counter[tuple[str, str]]) -> 
     for hook, caller in vars(manager.hook).items():
         for impl in caller.get_hookimpls():
             if not (impl.wrapper or impl.hookwrapper):
-                impl.function = observed(impl.plugin_name, hook, impl.function, seconds)
+                impl.function = timed_hook(impl.plugin_name, hook, impl.function, seconds)
     return manager.hook
 
 

@@ -8,7 +8,7 @@ import torch
 from attrs import define, evolve, field, frozen
 from torch import Tensor
 
-from runner_core.gather import Gathered
+from runner_core.gather import GatheredInputs
 from runner_core.lockstep import PassSize, agree
 from runner_core.notices import warn
 from runner_core.peak_bytes import PeakBytes
@@ -151,7 +151,7 @@ class ModelPath:
         return output
 
     def _inputs(self, batch: Batch, shape: Shape, longest: int, captured: bool, capacity: int = 0) -> ModelInputs:
-        gathered = Gathered(self._state, batch, shape, longest, self.model.max_len)
+        gathered = GatheredInputs(self._state, batch, shape, longest, self.model.max_len)
         tables, build = self._state.tables, self._hooks.build_metadata
         sequences = {
             group: gathered.sequences(tables[group], access, capacity) for group, access in self._accesses.items()

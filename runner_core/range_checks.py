@@ -39,8 +39,8 @@ class CheckedCache:
 
     def read_keys(self, cache: KVCache, blocks: Tensor, start: int, end: int) -> Tensor:
         """Checks the positions and the blocks, and calls the backend."""
-        if not 0 <= start <= end <= (room := len(blocks) * self._block_size):
-            raise PluginError(self._plugin, "read_keys", f"positions {start} to {end} are not within 0 to {room}")
+        if not 0 <= start <= end <= (capacity := len(blocks) * self._block_size):
+            raise PluginError(self._plugin, "read_keys", f"positions {start} to {end} are not within 0 to {capacity}")
         self._check("read_keys", "block", blocks, -1, self._blocks - 1)
         return self._backend.read_keys(cache, blocks, start, end)
 
@@ -48,9 +48,9 @@ class CheckedCache:
         self, query: Tensor, cache: KVCache, sequences: Sequences, scoring: Scoring, **options: Any
     ) -> Partial:
         """Checks the blocks, the lengths and any selected positions, and calls the backend."""
-        room = self._check_sequences("paged_attention", sequences, len(query))
+        capacity = self._check_sequences("paged_attention", sequences, len(query))
         if (selected := options.get("selected")) is not None:
-            self._check("paged_attention", "selected position", selected, -1, room - 1)
+            self._check("paged_attention", "selected position", selected, -1, capacity - 1)
         return self._backend.paged_attention(query, cache, sequences, scoring, **options)
 
     def select_tokens(
@@ -69,17 +69,17 @@ class CheckedCache:
     def _check_slots(self, operation: str, slots: Tensor, tokens: int) -> None:
         if len(slots) < tokens:
             raise PluginError(self._plugin, operation, f"it gave {len(slots)} slots for {tokens} tokens")
-        room = max(self._blocks * self._block_size, tokens)  # a scratch cache holds just these tokens
-        self._check(operation, "slot", slots, UNBOUNDED, room - 1)
+        capacity = max(self._blocks * self._block_size, tokens)  # a scratch cache holds just these tokens
+        self._check(operation, "slot", slots, UNBOUNDED, capacity - 1)
 
     def _check_sequences(self, operation: str, sequences: Sequences, tokens: int) -> int:
         """Returns how many positions the block table covers."""
-        room = sequences.block_table.shape[1] * self._block_size
+        capacity = sequences.block_table.shape[1] * self._block_size
         self._check(operation, "block", sequences.block_table, -1, self._blocks - 1)
         self._check(operation, "query start", sequences.query_starts.device, 0, tokens)
         for lengths in filter(None, [sequences.kv_lens, sequences.visible]):
-            self._check(operation, "length", lengths.device, 0, room)
-        return room
+            self._check(operation, "length", lengths.device, 0, capacity)
+        return capacity
 
     def _check(self, operation: str, what: str, values: Tensor, lowest: int, highest: int) -> None:
         def check(values: Tensor) -> None:

@@ -38,10 +38,14 @@ class HandbackScheduler(CorrectedScheduler):
         extra.pop(RESUMED_COUNT, None)
         tokens = extra.pop(RESUME, None)
         only_prefills = (request.kv_transfer_params or {}).get("do_remote_decode")
-        room = min(self.max_model_len - request.num_tokens, self.max_model_len if only_prefills else request.max_tokens)
+        tokens_left = min(
+            self.max_model_len - request.num_tokens, self.max_model_len if only_prefills else request.max_tokens
+        )
         vocabulary = range(self.vllm_config.model_config.get_vocab_size())
         valid = (
-            isinstance(tokens, list) and len(tokens) < room and all(type(t) is int and t in vocabulary for t in tokens)
+            isinstance(tokens, list)
+            and len(tokens) < tokens_left
+            and all(type(t) is int and t in vocabulary for t in tokens)
         )
         if tokens and valid:
             extra[RESUMED_COUNT] = len(tokens)
@@ -50,7 +54,7 @@ class HandbackScheduler(CorrectedScheduler):
             self._extend_prompt(request, tokens)
         super().add_request(request)
         if tokens and not valid:
-            error = request_error(Failure(f"{RESUME} must hold fewer than {room} token ids", by_options=True))
+            error = request_error(Failure(f"{RESUME} must hold fewer than {tokens_left} token ids", by_options=True))
             self._end([request.request_id], FinishReason.ERROR, error.message, error)
 
     def _continue_after(self, request: Request, tokens: list[int]) -> None:

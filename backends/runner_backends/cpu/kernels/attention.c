@@ -41,7 +41,7 @@ static void describe_task(const Attention *a, Task *t, i64 index) {
     for (i64 q = 0; q < t->count; q++) {
         const i64 offset = (first + q) / group;
         t->token[q] = integer(&a->query_starts, t->sequence, 0) + offset;
-        const i64 end = a->seen.data ? MIN(integer(&a->seen, t->token[q], 0), length)
+        const i64 end = a->visible_lens.data ? MIN(integer(&a->visible_lens, t->token[q], 0), length)
                         : a->causal  ? length - tokens + offset + 1
                                      : length;
         t->head[q] = t->kv_head * group + (first + q) % group;

@@ -8,9 +8,9 @@
 enum { TASK_QUERIES = 192, CHUNK = 6 * LANES };
 
 typedef struct {
-    /* `table` is the block table. `seen` is the optional `Sequences.visible`, and `selected` the optional key positions
-       of sparse attention. */
-    Tensor out, lse, query, keys, values, table, query_starts, kv_lens, seen, selected;
+    /* `table` is the block table. `visible_lens` is the optional `Sequences.visible`, and `selected` the optional key
+       positions of sparse attention. */
+    Tensor out, lse, query, keys, values, table, query_starts, kv_lens, visible_lens, selected;
     double scale;
     i64 window;
     double soft_cap;

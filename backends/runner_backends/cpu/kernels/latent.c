@@ -38,7 +38,7 @@ KERNEL(finish_prolog, FinishProlog) {
 enum { INDEX_CHUNK = 48, INDEX_SHARES = 8 };
 
 typedef struct {
-    Tensor out, scores, query, weights, keys, table, query_starts, kv_lens, seen;
+    Tensor out, scores, query, weights, keys, table, query_starts, kv_lens, visible_lens;
     Tensor scratch; /* scores of one round of tokens: [tokens, keys], padded to whole vectors */
 } Select;
 
@@ -48,7 +48,7 @@ static i64 visible_keys(const Select *a, i64 token, i64 *sequence) {
     if (token >= integer(&a->query_starts, high, 0)) return 0;
     while (high - low > 1) *(integer(&a->query_starts, (low + high) / 2, 0) <= token ? &low : &high) = (low + high) / 2;
     *sequence = low;
-    if (a->seen.data) return MIN(integer(&a->seen, token, 0), integer(&a->kv_lens, low, 0));
+    if (a->visible_lens.data) return MIN(integer(&a->visible_lens, token, 0), integer(&a->kv_lens, low, 0));
     return integer(&a->kv_lens, low, 0) - (integer(&a->query_starts, low + 1, 0) - token - 1);
 }
 
@@ -88,11 +88,11 @@ static void keep_best(int32_t *out, i64 count, float *scores, i64 visible) {
         for (; kept < visible; kept++) out[kept] = kept;
     } else {
         for (i64 i = visible; i % LANES; i++) scores[i] = -INFINITY;
-        const float bar = threshold(scores, NULL, visible, count);
+        const float min_kept = threshold(scores, NULL, visible, count);
         i64 ties = count;
-        for (i64 i = 0; i < visible; i++) ties -= scores[i] > bar;
+        for (i64 i = 0; i < visible; i++) ties -= scores[i] > min_kept;
         for (i64 i = 0; i < visible && kept < count; i++)
-            if (scores[i] > bar || (scores[i] == bar && ties-- > 0)) out[kept++] = i;
+            if (scores[i] > min_kept || (scores[i] == min_kept && ties-- > 0)) out[kept++] = i;
     }
     while (kept < count) out[kept++] = -1;
 }

@@ -16,12 +16,12 @@ INLINE float value_of(i64 rank) {
     return x;
 }
 
-/* Returns the total weight of the values that are at least `bar`. Without `weights`, it counts them. Both rows must be
-   padded to a multiple of LANES, `values` with minus infinity. */
-INLINE float weight_from(const float *values, const float *weights, i64 size, float bar) {
+/* Returns the total weight of the values that are at least `min_kept`. Without `weights`, it counts them. Both rows must
+   be padded to a multiple of LANES, `values` with minus infinity. */
+INLINE float weight_from(const float *values, const float *weights, i64 size, float min_kept) {
     vec even = {0}, odd = {0};
     _Pragma("GCC unroll 2") for (i64 i = 0; i < size; i += LANES) {
-        const vec sum = even + (vec)((VEC(values + i) >= bar) & (ivec)(weights ? VEC(weights + i) : splat(1)));
+        const vec sum = even + (vec)((VEC(values + i) >= min_kept) & (ivec)(weights ? VEC(weights + i) : splat(1)));
         even = odd, odd = sum;
     }
     return sum_lanes(even + odd);

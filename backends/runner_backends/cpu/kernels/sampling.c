@@ -39,10 +39,10 @@ KERNEL(find_peaks, Peaks) {
    around the cutoff, and only the values in that band are searched exactly. `band` is scratch for 2 * size floats. */
 INLINE float cutoff(const float *values, const float *weights, i64 size, float top, float needed, float *band) {
     float low = -INFINITY, high = INFINITY, above = 0, *band_weights = band + size;
-    for (float bar = top - 16, step = 8; step > 0.1f; step /= 2) {
-        const float weight = weight_from(values, weights, size, bar);
-        if (weight >= needed) low = bar, bar += step;
-        else high = bar, above = weight, bar -= step;
+    for (float min_kept = top - 16, step = 8; step > 0.1f; step /= 2) {
+        const float weight = weight_from(values, weights, size, min_kept);
+        if (weight >= needed) low = min_kept, min_kept += step;
+        else high = min_kept, above = weight, min_kept -= step;
     }
     i64 kept = 0;
     for (i64 i = 0; i < size; i += LANES) {
@@ -55,11 +55,11 @@ INLINE float cutoff(const float *values, const float *weights, i64 size, float t
     return fmaxf(low, threshold(band, band_weights, kept, needed - above));
 }
 
-/* Writes exp(value - top) for each value that is at least `bar`, and 0 for the others. Returns the sum. */
-static float weigh(float *weights, const float *values, i64 size, float top, float bar) {
+/* Writes exp(value - top) for each value that is at least `min_kept`, and 0 for the others. Returns the sum. */
+static float weigh(float *weights, const float *values, i64 size, float top, float min_kept) {
     vec totals = {0};
     for (i64 i = 0; i < size; i += LANES)
-        totals += VEC(weights + i) = choose(VEC(values + i) >= bar, vexp(VEC(values + i) - top), splat(0));
+        totals += VEC(weights + i) = choose(VEC(values + i) >= min_kept, vexp(VEC(values + i) - top), splat(0));
     return sum_lanes(totals);
 }
 
@@ -67,7 +67,7 @@ typedef struct {
     Tensor logits, temperature, top_k, top_p, min_p;
 } Truncate;
 
-/* Applies temperature, min-p, top-k and top-p in place. `bar` is the smallest logit that is kept. */
+/* Applies temperature, min-p, top-k and top-p in place. `min_kept` is the smallest logit that is kept. */
 KERNEL(truncate_logits, Truncate) {
     const i64 size = a->logits.shape[1], padded = round_up(size, LANES);
     float *values = scratch(4 * padded), *weights = values + padded, *band = weights + padded;
@@ -79,13 +79,13 @@ KERNEL(truncate_logits, Truncate) {
         for (i64 i = 0; i < size; i++) values[i] = logits[i] /= temperature;
         for (i64 i = size; i < padded; i++) values[i] = -INFINITY;
         const float top = largest(values, size);
-        float bar = top + logf(real(&a->min_p, row, 0));
-        if (top_k < size) bar = fmaxf(bar, cutoff(values, NULL, padded, top, top_k, band));
+        float min_kept = top + logf(real(&a->min_p, row, 0));
+        if (top_k < size) min_kept = fmaxf(min_kept, cutoff(values, NULL, padded, top, top_k, band));
         if (top_p < 1) {
-            const float needed = fmaxf(top_p * weigh(weights, values, padded, top, bar), 1);
-            bar = fmaxf(bar, cutoff(values, weights, padded, top, needed, band));
+            const float needed = fmaxf(top_p * weigh(weights, values, padded, top, min_kept), 1);
+            min_kept = fmaxf(min_kept, cutoff(values, weights, padded, top, needed, band));
         }
-        for (i64 i = 0; i < size; i++) logits[i] = logits[i] >= bar ? logits[i] : -INFINITY;
+        for (i64 i = 0; i < size; i++) logits[i] = logits[i] >= min_kept ? logits[i] : -INFINITY;
     }
 }
 

@@ -56,7 +56,7 @@ int meet(Member *me) {
     me->meetings++, me->helped = 0;
     atomic_store_explicit(&me->team->taken[me->index][me->meetings & 1].value, 0, memory_order_relaxed);
     atomic_llong *arrivals = &me->team->arrivals.value;
-    for (i64 spins = 0, seen = atomic_fetch_add(arrivals, 1) + 1; seen < me->meetings * me->size; seen = *arrivals) {
+    for (i64 spins = 0, count = atomic_fetch_add(arrivals, 1) + 1; count < me->meetings * me->size; count = *arrivals) {
         if (spins++ < SPINS_BEFORE_YIELDING) PAUSE();
         else sched_yield(); /* the missing thread may be waiting for this core */
     }

@@ -10,7 +10,6 @@ from vllm.v1.worker.gpu_worker import Worker as GpuWorker
 from vllm.v1.worker.worker_base import WorkerBase
 
 from runner_core import Worker, engine_args
-from runner_core.bridge.class_paths import CORRECTED
 from runner_core.bridge.compat import IS_0_35
 from runner_core.bridge.config import settings
 from runner_core.bridge.config.given_flags import GRAPHS, graph_flags_among
@@ -166,7 +165,7 @@ def test_on_vllms_cuda_platform_the_scheduler_is_chosen_where_we_can(monkeypatch
 
     monkeypatch.setattr(current_platform, "is_cuda", lambda: True)
     arguments = engine_args(cudagraph_capture_sizes=[2])
-    assert arguments["scheduler_cls"] == CORRECTED
+    assert "scheduler_cls" not in arguments  # so that a caller can still pass its own beside them
     assert arguments["additional_config"][GRAPHS] == {"cudagraph_capture_sizes": [2]}
 
 

@@ -23,7 +23,7 @@ test-old-vllm: setup
 	$(BIN)/tox -e old-vllm
 
 pages: setup
-	$(BIN)/python tests/pages/hook_reference.py
+	PYTHONPATH=tests $(BIN)/python tests/pages/references.py
 
 matrix: setup
 	$(BIN)/tox -e matrix

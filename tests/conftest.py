@@ -42,3 +42,9 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.parent.name not in INDEPENDENT:
             item.add_marker(pytest.mark.xdist_group(item.path.stem))
+
+
+@pytest.fixture
+def schedules(request, monkeypatch):
+    """See `support.marks.few_schedules_then_all`."""
+    monkeypatch.setattr("runner_core.conformance.SCHEDULES", request.param)

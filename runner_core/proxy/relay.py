@@ -71,7 +71,7 @@ class Relay:
             transcript.add({key: choice.get(key) for key in ("token_ids", "logprobs")})
             if handed_back:
                 return None
-            choice["logprobs"] = transcript.whole["logprobs"]  # the server has only placeholders for earlier tokens
+            choice["logprobs"] = transcript.merged["logprobs"]  # the server has only placeholders for earlier tokens
             return answer, end_to_end_headers(response.headers)
 
         return await _until_finished(transcript, work)

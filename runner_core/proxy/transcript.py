@@ -36,7 +36,7 @@ class Transcript:
 
     def __init__(self) -> None:
         self.tokens: list[int] = []
-        self.whole: Json = {}  # everything that was sent, merged into one choice
+        self.merged: Json = {}  # everything that was sent, merged into one choice
         self._sent: Counter[Path] = Counter()  # characters of each string that the client has
         self.restart()
 
@@ -58,9 +58,9 @@ class Transcript:
         new["token_ids"] = tokens[len(repeated) :]
         if logprobs := choice.get("logprobs"):
             new["logprobs"] = {key: rows and rows[len(repeated) :] for key, rows in logprobs.items()}
-        if self.whole:
+        if self.merged:
             new.pop("prompt_token_ids", None)
-        _merge(self.whole, new)
+        _merge(self.merged, new)
         return new
 
     def _unsent(self, part: Json, path: Path) -> Json:

@@ -9,7 +9,7 @@ from runner_core.sampling.options import SamplingOptions
 from runner_strategies import Backend, Choice, Ints
 
 
-class Choices:
+class SamplingTable:
     """The sampling parameters of every row of the request state, on the host."""
 
     def __init__(self, backend: Backend, rows: int, vocab_size: int, seed: int) -> None:
@@ -52,7 +52,7 @@ class GraphDraw:
     times more after the pass, which evicts the interpreter from the processor's caches.
     """
 
-    def __init__(self, backend: Backend, choices: Choices, rows: int) -> None:
+    def __init__(self, backend: Backend, choices: SamplingTable, rows: int) -> None:
         self._backend = backend
         self._choices = choices
         self._floats = np.zeros((3, rows), dtype=np.float32)

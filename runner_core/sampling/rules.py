@@ -19,7 +19,7 @@ UNSETTLED = 256
 
 
 @frozen(eq=False)
-class Site:
+class RequestLogits:
     """One request's rows of the logits: N consecutive positions, of which all but the first follow a draft."""
 
     logits: Tensor  # [N, vocabulary], changed in place
@@ -33,7 +33,7 @@ class Site:
         return self.tokens[index.clamp(min=0)].masked_fill(index < floor, -1)
 
 
-Rule = Callable[[Site], None]
+Rule = Callable[[RequestLogits], None]
 
 
 def _ids(values: Sequence[int] | Sequence[Sequence[int]], device: torch.device) -> Tensor:
@@ -43,9 +43,9 @@ def _ids(values: Sequence[int] | Sequence[Sequence[int]], device: torch.device) 
 def allow_only(ids: Tensor) -> Rule:
     """The rule for `allowed_token_ids`."""
 
-    def rule(site: Site) -> None:
-        kept = site.logits[:, ids]
-        site.logits.fill_(FORBIDDEN)[:, ids] = kept
+    def rule(view: RequestLogits) -> None:
+        kept = view.logits[:, ids]
+        view.logits.fill_(FORBIDDEN)[:, ids] = kept
 
     return rule
 
@@ -53,8 +53,8 @@ def allow_only(ids: Tensor) -> Rule:
 def add_bias(ids: Tensor, bias: Tensor) -> Rule:
     """The rule for `logit_bias`."""
 
-    def rule(site: Site) -> None:
-        site.logits[:, ids] += bias
+    def rule(view: RequestLogits) -> None:
+        view.logits[:, ids] += bias
 
     return rule
 
@@ -62,13 +62,13 @@ def add_bias(ids: Tensor, bias: Tensor) -> Rule:
 def no_stop_before(position: int, stop_ids: Tensor) -> Rule:
     """The rule for `min_tokens`: it forbids the stop tokens before `position`."""
 
-    def rule(site: Site) -> None:
-        stops = site.logits[:, stop_ids]
-        site.logits[:, stop_ids] = FORBIDDEN
-        may_stop = site.positions >= position
-        if site.has_grammar:  # a finished grammar allows only stop tokens, so they must stay allowed
-            may_stop |= site.logits.amax(1) == FORBIDDEN
-        site.logits[:, stop_ids] = stops.masked_fill(~may_stop[:, None], FORBIDDEN)
+    def rule(view: RequestLogits) -> None:
+        stops = view.logits[:, stop_ids]
+        view.logits[:, stop_ids] = FORBIDDEN
+        may_stop = view.positions >= position
+        if view.has_grammar:  # a finished grammar allows only stop tokens, so they must stay allowed
+            may_stop |= view.logits.amax(1) == FORBIDDEN
+        view.logits[:, stop_ids] = stops.masked_fill(~may_stop[:, None], FORBIDDEN)
 
     return rule
 
@@ -80,21 +80,21 @@ def ban_words(words: Sequence[Sequence[int]], prompt_len: int, device: torch.dev
     table = _ids([[-1] * (longest - len(word)) + list(word) for word in words], device)
     prefixes, endings = table[:, :-1], table[:, -1]
 
-    def rule(site: Site) -> None:
-        recent = site.preceding(longest - 1, prompt_len)[:, None]
+    def rule(view: RequestLogits) -> None:
+        recent = view.preceding(longest - 1, prompt_len)[:, None]
         prefix_matches = ((recent == prefixes) | (prefixes < 0)).all(-1)
-        site.logits.index_add_(1, endings, torch.where(prefix_matches, FORBIDDEN, 0.0))
+        view.logits.index_add_(1, endings, torch.where(prefix_matches, FORBIDDEN, 0.0))
 
     return rule
 
 
-def force(site: Site, where: Tensor, tokens: Tensor) -> None:
+def force(view: RequestLogits, where: Tensor, tokens: Tensor) -> None:
     """In each row for which `where` is true, forbids every token but that row's entry in `tokens`."""
-    only = torch.full_like(site.logits, FORBIDDEN).scatter_(1, tokens[:, None], 0.0)
-    site.logits.copy_(torch.where(where[:, None], only, site.logits))
+    only = torch.full_like(view.logits, FORBIDDEN).scatter_(1, tokens[:, None], 0.0)
+    view.logits.copy_(torch.where(where[:, None], only, view.logits))
 
 
-class LastEnd:
+class MarkerSearch:
     """Finds, for each sampled position, where a marker last ended before it.
 
     A call returns [N] positions, each just after the marker, or 0 if it has not appeared. The result for settled tokens
@@ -106,32 +106,32 @@ class LastEnd:
         self._settled = 0
         self._found = _ids([0], device)  # the answer for position `_settled`
 
-    def __call__(self, site: Site) -> Tensor:
-        size, length = len(self._marker), len(site.tokens)
+    def __call__(self, view: RequestLogits) -> Tensor:
+        size, length = len(self._marker), len(view.tokens)
         if length < self._settled + UNSETTLED // 2:  # the request is still short, or was rewound
             self._settled, self._found = 0, torch.zeros_like(self._found)
         first = self._settled
-        padded = torch.nn.functional.pad(site.tokens[max(first - size, 0) :], (max(size - first, 0), 0), value=-1)
+        padded = torch.nn.functional.pad(view.tokens[max(first - size, 0) :], (max(size - first, 0), 0), value=-1)
         ends_here = (padded.unfold(0, size, 1) == self._marker).all(1)
         candidates = torch.arange(first, length + 1, device=padded.device)
         ends = torch.where(ends_here, candidates, self._found).cummax(0).values
         self._settled = max(length - UNSETTLED, first)
         self._found = ends[self._settled - first]
-        return ends[site.positions - first]
+        return ends[view.positions - first]
 
 
 def limit_thinking(budget: int, markers: ThinkingMarkers, device: torch.device) -> Rule:
     """The rule for a thinking budget: it forces the end marker once an open reasoning section has `budget` tokens."""
     forced_end = _ids(markers.forced_end, device)
-    searches = [LastEnd(marker, device) for marker in (markers.start, markers.natural_end, markers.forced_end)]
+    searches = [MarkerSearch(marker, device) for marker in (markers.start, markers.natural_end, markers.forced_end)]
 
-    def rule(site: Site) -> None:
-        opened, *endings = (search(site) for search in searches)
+    def rule(view: RequestLogits) -> None:
+        opened, *endings = (search(view) for search in searches)
         written = torch.zeros_like(opened)  # how many tokens of the forced end marker are in the output already
         for count in range(1, len(forced_end)):
-            written[(site.preceding(count, 0) == forced_end[:count]).all(1)] = count
-        over_budget = (opened > torch.maximum(*endings)) & (site.positions - opened >= min(budget, NEVER))
-        force(site, over_budget, forced_end[written])
+            written[(view.preceding(count, 0) == forced_end[:count]).all(1)] = count
+        over_budget = (opened > torch.maximum(*endings)) & (view.positions - opened >= min(budget, NEVER))
+        force(view, over_budget, forced_end[written])
 
     return rule
 
@@ -154,16 +154,16 @@ class Penalties:
     def recount(self, output: Tensor) -> None:
         self._counts = output.bincount(minlength=self._vocab_size).float()
 
-    def __call__(self, site: Site) -> None:
+    def __call__(self, view: RequestLogits) -> None:
         counts, options = self._counts[None], self._options
-        if len(site.positions) > 1:  # each row also counts the drafts before it
-            drafts = torch.zeros_like(site.logits)
-            drafts[1:].scatter_(1, site.preceding(1, 0)[1:].long(), 1.0)
+        if len(view.positions) > 1:  # each row also counts the drafts before it
+            drafts = torch.zeros_like(view.logits)
+            drafts[1:].scatter_(1, view.preceding(1, 0)[1:].long(), 1.0)
             counts = counts + drafts.cumsum(0)
         if options.repetition_penalty != 1:
             factor = torch.where(self._in_prompt | (counts > 0), options.repetition_penalty, 1.0)
-            site.logits.mul_(torch.where(site.logits > 0, 1 / factor, factor))
-        site.logits.sub_(counts * options.frequency_penalty + (counts > 0) * options.presence_penalty)
+            view.logits.mul_(torch.where(view.logits > 0, 1 / factor, factor))
+        view.logits.sub_(counts * options.frequency_penalty + (counts > 0) * options.presence_penalty)
 
     def count(self, tokens: Tensor, kept: Tensor) -> None:
         """Adds a step's sampled tokens to the counts. `kept` is false for those after a rejected draft."""

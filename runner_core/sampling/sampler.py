@@ -12,13 +12,13 @@ import torch
 from attrs import evolve, frozen
 from torch import Tensor
 
-from runner_core.sampling.choices import Choices, GraphDraw
+from runner_core.sampling.choices import GraphDraw, SamplingTable
 from runner_core.sampling.failures import Failure
 from runner_core.sampling.logprobs import PromptScorer, Scores, score
 from runner_core.sampling.options import SamplerSettings, SamplingOptions
 from runner_core.sampling.positions import SampledPositions
 from runner_core.sampling.result import Download, StepResult
-from runner_core.sampling.rules import FORBIDDEN, Penalties, Rule, Site, forbidden_by, has_penalties, rules_for
+from runner_core.sampling.rules import FORBIDDEN, Penalties, RequestLogits, Rule, forbidden_by, has_penalties, rules_for
 from runner_core.schedule import Grammar, NewRequest
 from runner_core.state import RequestState
 from runner_strategies import Batch, Ints, ModelOutput, Refusal, starts_of
@@ -52,7 +52,7 @@ class Sampler:
         self._masked = torch.tensor(settings.masked_ids, dtype=torch.int64, device=state.backend.device)
         self._extras: dict[int, Extras] = {}  # by row
         self._failed: dict[int, Failure] = {}  # by row: reported in place of the request's next token
-        self.choices = Choices(state.backend, len(state.tokens), vocab_size, settings.seed)
+        self.choices = SamplingTable(state.backend, len(state.tokens), vocab_size, settings.seed)
         in_graphs = state.backend.shares_host_memory and not settings.masked_ids and not settings.count_nans
         self._graph_draw = GraphDraw(state.backend, self.choices, len(state.tokens)) if in_graphs else None
         # Set when the coming pass will sample: the token table's cells for its tokens, and `StepResult.starts`.
@@ -215,9 +215,11 @@ class Sampler:
         self, logits: Tensor, batch: Batch, sampled: SampledPositions, index: int, extra: Extras, has_grammar: bool
     ) -> None:
         known = self._state.tokens[batch.rows[index], : batch.positions_bound[index] + batch.query_lens[index]]
-        site = Site(logits[sampled.slice_of(index)], sampled.positions[sampled.slice_of(index)], known, has_grammar)
+        view = RequestLogits(
+            logits[sampled.slice_of(index)], sampled.positions[sampled.slice_of(index)], known, has_grammar
+        )
         for rule in extra.rules:
-            rule(site)
+            rule(view)
 
     def _pick(self, logits: Tensor, sampled: SampledPositions, extras: dict[int, Extras]) -> Tensor:
         """[L] Samples a token at each position, and then overwrites those of requests with forced output."""

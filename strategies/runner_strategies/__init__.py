@@ -1,4 +1,4 @@
-"""The contracts between the runner and its plugins. A plugin needs no other import."""
+"""The contracts between the runner and its plugins. Most plugins need no other import."""
 
 from runner_strategies.attention import CacheAccess, CacheLayer, CacheReader, CacheWriter, MetadataSlot
 from runner_strategies.backend import Backend, Packing

@@ -26,6 +26,7 @@ from runner_strategies import Activation, Backend, InputQuantization, Norm, Scor
 from support.checkpoints import tiny
 from support.drafters import served
 from support.engines import arguments_for, engine, greedy
+from support.marks import slow
 from support.operands import paged, randn
 from support.oracle import assert_matches, prompts
 from support.processes import run
@@ -76,7 +77,7 @@ def test_the_conformance_kit():
     runner_core.check(backend="cuda")
 
 
-@pytest.mark.parametrize("name", ["llama", "mtp-sfa"])
+@pytest.mark.parametrize("name", ["llama", slow("mtp-sfa")])
 def test_through_vllm(name):
     pair, profile = served(name)
     with engine(pair.target, {**profile, "backend": "cuda", "graph": {"sizes": [2]}}) as e:

@@ -23,6 +23,7 @@ from runner_strategies import Backend, PackedWeight, Scoring
 from support.checkpoints import tiny
 from support.drafters import mtp
 from support.engines import engine, greedy, refused
+from support.marks import few_schedules_then_all, slow
 from support.oracle import assert_as_close_as_transformers, errors_against_float32, prompts
 from support.quantized import quantized
 from support.ranks import apart, spread
@@ -55,6 +56,7 @@ def calls(e):
     return e.on_ranks(lambda _: Device.current.calls)[0]
 
 
+@few_schedules_then_all
 @emulated
 def test_the_conformance_kit():
     runner_core.check(backend="npu")
@@ -85,7 +87,7 @@ def test_through_vllm(family, sizes, operators):
 
 @pytest.mark.parametrize(
     ("family", "sizes", "layout"),
-    [("deepseek_v3", DEEPSEEK, {"tp": 2, "dcp": 2, "ep": True}), ("deepseek_v32", SPARSE, {"pcp": 2, "dcp": 2})],
+    [("deepseek_v3", DEEPSEEK, {"tp": 2, "dcp": 2, "ep": True}), slow("deepseek_v32", SPARSE, {"pcp": 2, "dcp": 2})],
     ids=["mla", "sfa"],
 )
 @emulated

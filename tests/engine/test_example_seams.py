@@ -11,6 +11,7 @@ from support.checkpoints import VOCAB, random_model, tiny
 from support.engines import arguments_for, engine, greedy, refused
 from support.installing import installed_example
 from support.int4 import grouped_int4
+from support.marks import few_schedules_then_all
 from support.oracle import assert_matches, prompts, reference_model
 from support.quantized import rewritten
 
@@ -137,6 +138,7 @@ def test_the_kit_needs_the_reference_of_an_attention_that_changes_the_maths(monk
         runner_core.check("streaming")
 
 
+@few_schedules_then_all
 @pytest.mark.parametrize("name", ["streaming", "linear_heads", "long_eagle", "numpy"])
 def test_it_conforms(name):
     runner_core.check(name)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from runner_core.sampling.choices import Choices
+from runner_core.sampling.choices import SamplingTable
 from runner_core.schedule import Grammar
 from support.checkpoints import VOCAB, tiny
 from support.engines import engine, greedy
@@ -43,8 +43,8 @@ def expected():
     ids=["async", "preempted", "piecewise", "ngram"],
 )
 def test_the_tokens_are_the_reference_backends(expected, profile, flags, monkeypatch):
-    outside, choose = [], Choices.choose
-    monkeypatch.setattr(Choices, "choose", lambda *call: outside.append(1) or choose(*call))
+    outside, choose = [], SamplingTable.choose
+    monkeypatch.setattr(SamplingTable, "choose", lambda *call: outside.append(1) or choose(*call))
     with engine(tiny("llama"), profile, **flags) as e:
         assert e.tokens(PROMPTS, ASKED) == expected
         assert len(outside) < e.stats["steps"] - 5

@@ -10,6 +10,8 @@ from vllm.v1.worker.gpu_worker import Worker as GpuWorker
 from vllm.v1.worker.worker_base import WorkerBase
 
 from runner_core import Worker, engine_args
+from runner_core.bridge.class_paths import CORRECTED
+from runner_core.bridge.commands.engine import _arguments
 from runner_core.bridge.compat import IS_0_35
 from runner_core.bridge.config import settings
 from runner_core.bridge.config.given_flags import GRAPHS, graph_flags_among
@@ -167,6 +169,8 @@ def test_on_vllms_cuda_platform_the_scheduler_is_chosen_where_we_can(monkeypatch
     arguments = engine_args(cudagraph_capture_sizes=[2])
     assert "scheduler_cls" not in arguments  # so that a caller can still pass its own beside them
     assert arguments["additional_config"][GRAPHS] == {"cudagraph_capture_sizes": [2]}
+    assert _arguments(None)["scheduler_cls"] == CORRECTED  # our commands
+    assert _arguments(None, scheduler_cls="theirs")["scheduler_cls"] == "theirs"
 
 
 def test_greedy_drafts_for_a_request_that_samples():

@@ -120,7 +120,7 @@ def test_a_role_without_its_scheduler_is_refused(tmp_path):
     refused("needs --scheduler-cls", tiny("llama"), "pd-decode", **flags)
 
 
-class TestCompanion:
+class TestHandbackScheduler:
     @pytest.fixture(scope="class", params=[True, False], ids=["async", "sync"])
     @classmethod
     def e(cls, request, tmp_path_factory):

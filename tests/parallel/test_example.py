@@ -29,6 +29,7 @@ def site(tmp_path_factory):
     return str(folder / "site")
 
 
+@pytest.mark.slow
 def test_it_conforms(site):
     result = runner_core("check", *NAMES, PYTHONPATH=site)
     assert result.stdout.splitlines() == [f"{name}: passed" for name in NAMES]

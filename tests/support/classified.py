@@ -1,4 +1,4 @@
-"""What becomes of each of vLLM's engine arguments and worker methods, where `bridge/settings.py` does not say."""
+"""What becomes of vLLM's engine arguments and worker methods, where `bridge/config/settings.py` does not say."""
 
 
 def _names(text):
@@ -40,7 +40,7 @@ HONOURED = _names("""
     distributed_timeout_seconds spec_method spec_model spec_tokens
     disable_custom_all_reduce disable_nccl_for_dp_synchronization
 """)  # the last two ask for what we always do
-# Refused by `bridge/limits.py`, whole or for some values.
+# Refused by `bridge/config/limits.py`, whole or for some values.
 LIMITED = _names("""
     enable_return_routed_experts aux_output_config return_sampling_mask runner convert enable_prompt_embeds enable_lora
     kv_cache_dtype distributed_executor_backend all2all_backend enable_dbo ubatch_size enable_eplb cpu_offload_gb

@@ -9,7 +9,7 @@ from torch import nn
 from transformers.modeling_layers import MtpLayer
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
-from runner_backends.reference.sampling import waits
+from runner_strategies.portable.sampling import exponential_noise
 from support.checkpoints import VOCAB, edit_config, new_folder, random_model, randomize, save, tiny
 from support.oracle import logits_of, reference_model
 
@@ -194,6 +194,6 @@ def assert_drafts_match(pair, made, temperature=0.0, seed=0, every=1):
         for index, token in enumerate(drafts):
             logits = _remembered(pair.next_logits, tuple(history), tuple(drafts[:index]))
             if temperature:
-                logits = logits / temperature - waits(seed, len(history) + index, VOCAB).log()
+                logits = logits / temperature - exponential_noise(seed, len(history) + index, VOCAB).log()
             assert token == logits.argmax(), f"draft {index} after {len(history)} tokens"
     made.clear()

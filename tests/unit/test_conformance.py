@@ -9,19 +9,18 @@ import runner_core
 from runner_backends.reference import ReferenceBackend
 from runner_core import conformance, registry
 from runner_strategies import Partial
-from support.marks import slow
+from support.marks import few_schedules_then_all
 from support.processes import run
 
 OURS = [name for name, (entry, *_) in registry.installed().items() if entry.module.startswith("runner_")]
-OURS = [name for name in OURS if name not in ("cuda", "npu")]  # tests/accelerators has those
-ONE_FOR_EACH_FAMILY = len(conformance.FAMILIES)
+NEED_VLLM = ["fp8", "compressed_tensors", "dense_layers", "experts"]
+OURS = [name for name in OURS if name not in ("cuda", "npu", *NEED_VLLM)]  # tests/accelerators has the first two
 WRONG_NUMBERS, OTHER_DRAFTS = "has the logprobs", "when it ran alone"
 
 
-@pytest.mark.parametrize("schedules", [ONE_FOR_EACH_FAMILY, slow(conformance.SCHEDULES)])
+@few_schedules_then_all
 @pytest.mark.parametrize("name", OURS)
-def test_our_plugins_pass(name, schedules, monkeypatch):
-    monkeypatch.setattr(conformance, "SCHEDULES", schedules)
+def test_our_plugins_pass(name):
     runner_core.check(name)
 
 
@@ -62,6 +61,12 @@ def test_a_broken_plugin_is_caught(name, symptom, monkeypatch):
     monkeypatch.setattr(conformance, "SHRINKING_SECONDS", 0)
     with pytest.raises(AssertionError, match=symptom):
         runner_core.check(getattr(broken_plugins, name))
+
+
+@pytest.mark.parametrize("name", NEED_VLLM)
+def test_what_the_kit_cannot_check_is_not_called_passed(name):
+    with pytest.warns(UserWarning, match=f"{name}: not checked"):
+        runner_core.check(name)
 
 
 def test_the_failing_case_is_the_smallest():

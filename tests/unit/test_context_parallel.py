@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from runner_backends.cpu.backend import CpuBackend, CpuOptions
 from runner_backends.reference import ReferenceBackend
 from runner_plugins.parallel.dcp.shard import Shard, best_of
-from runner_plugins.parallel.pcp.shares import deal, gathered_order, share_of
+from runner_plugins.parallel.pcp.shares import gathered_order, share_of, zigzag_pieces
 from runner_strategies import Batch, Lengths, Scoring, Sequences
 from support.operands import randn
 
@@ -47,7 +47,7 @@ def tokens_of(batch):
 
 
 def shares(batch, ranks):
-    pieces = deal(batch.query_lens, batch.num_decodes, ranks)
+    pieces = zigzag_pieces(batch.query_lens, batch.num_decodes, ranks)
     return [share_of(batch, pieces, rank) for rank in range(ranks)], pieces
 
 
@@ -59,7 +59,7 @@ def queries(longest, least):
 def test_shares_hold_each_token_once_and_go_back_in_order(ranks, decodes, prompts):
     batch = batch_of(decodes, prompts)
     parts, pieces = shares(batch, ranks)
-    order, longest = gathered_order(pieces.tokens_by_rank())
+    order, longest = gathered_order(pieces.rank_of_each_token())
     joined = [token for part in parts for token in (tokens_of(part) + [None] * longest)[:longest]]
     assert [joined[place] for place in order] == tokens_of(batch)
     assert sum(part.num_tokens for part in parts) == batch.num_tokens
@@ -85,7 +85,7 @@ def test_each_position_has_one_place(ranks, interleave, length):
         local = shard.to_local(positions)
         assert local[local >= 0].tolist() == list(range(len(own)))
         assert shard.to_global(local[local >= 0]).tolist() == own
-        assert shard.held_below(np.array([length])) == len(own)
+        assert shard.num_local_before(np.array([length])) == len(own)
         assert shard.to_local(torch.tensor([-1, -16])).tolist() == [-1, -1]
 
 
@@ -94,8 +94,8 @@ def held_by(shard, backend, keys, count):
     positions = torch.arange(len(keys))
     cache = backend.kv_cache(torch.full((1, 1, len(keys), keys.shape[2]), torch.nan), keys.shape[2], 6)
     backend.write_kv(cache, keys, None, shard.to_local(positions))
-    starts, lengths = Lengths(torch.tensor([0, count])), Lengths(shard.held_below(torch.tensor([len(keys)])))
-    visible = Lengths(shard.held_below(positions[-count:] + 1))
+    starts, lengths = Lengths(torch.tensor([0, count])), Lengths(shard.num_local_before(torch.tensor([len(keys)])))
+    visible = Lengths(shard.num_local_before(positions[-count:] + 1))
     return cache, Sequences(starts, lengths, torch.zeros(1, 1, dtype=torch.int32), positions[-count:], visible)
 
 
@@ -117,7 +117,7 @@ def test_merged_shares_equal_attention_over_all(backend, ranks, interleave, coun
             local[rank] = shard.to_global(local[rank])
         best, _ = best_of(local, scores)
         assert torch.equal(best.sort().values, expected.sort().values)
-        selections = [shard.own_selection(best) for shard in shards]
+        selections = [shard.local_selection(best) for shard in shards]
 
     parts = [backend.paged_attention(query, *own, scoring, selected=s) for own, s in zip(held, selections, strict=True)]
     merged, result = reduce(backend.merge, parts), oracle.paged_attention(query, *whole, scoring, selected=expected)

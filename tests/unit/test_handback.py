@@ -67,8 +67,8 @@ def test_a_stream_that_starts_over_is_passed_on_once(broken_off, last):
     assert "".join(choice["delta"]["content"] for choice in sent) == "0123456789"
     assert "".join(call["function"]["arguments"] for call in calls) == "abcdefghij"
     assert sum("id" in call for call in calls) == sum("role" in choice["delta"] for choice in sent) == 1
-    assert transcript.whole["delta"]["tool_calls"][0]["function"] == {"name": "f", "arguments": "abcdefghij"}
-    assert transcript.whole["logprobs"]["content"] == transcript.tokens == list(range(20))
+    assert transcript.merged["delta"]["tool_calls"][0]["function"] == {"name": "f", "arguments": "abcdefghij"}
+    assert transcript.merged["logprobs"]["content"] == transcript.tokens == list(range(20))
 
 
 def test_a_server_that_starts_afresh_is_an_error_and_not_a_spliced_answer():

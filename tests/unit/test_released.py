@@ -14,6 +14,7 @@ from released.install import EXAMPLE, PLUGINS, released_example
 from released.surface import breaks, describe
 from runner_core import registry
 from runner_core.profile.reading import load_profile
+from support.marks import few_schedules_then_all
 
 PROFILES = freeze.HERE / "profiles"
 BUILTIN = sorted(PROFILES.glob("builtin/*.toml"))
@@ -23,6 +24,7 @@ def test_the_record_is_unchanged():
     assert freeze.checksums() == json.loads((freeze.HERE / "checksums.json").read_text())
 
 
+@few_schedules_then_all
 @pytest.mark.parametrize("name", PLUGINS)
 def test_the_example_conforms(name):
     with released_example():

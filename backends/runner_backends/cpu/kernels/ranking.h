@@ -16,8 +16,8 @@ INLINE float value_of(i64 rank) {
     return x;
 }
 
-/* Returns the total weight of the values that are at least `min_kept`. Without `weights`, it counts them. Both rows must
-   be padded to a multiple of LANES, `values` with minus infinity. */
+/* Returns the total weight of the values that are at least `min_kept`. Without `weights`, it counts them. Both rows
+   must be padded to a multiple of LANES, `values` with minus infinity. */
 INLINE float weight_from(const float *values, const float *weights, i64 size, float min_kept) {
     vec even = {0}, odd = {0};
     _Pragma("GCC unroll 2") for (i64 i = 0; i < size; i += LANES) {

@@ -30,7 +30,7 @@ class ShardedReader:
         """Rewrites a step's lengths and slots so that they refer to this rank's shard."""
         if self.token_group.size > 1:
             sequences, positions = self._pooled(sequences, len(positions)), self._gather_tokens(positions)
-        count_local, lengths = self.shard.held_below, sequences.kv_lens
+        count_local, lengths = self.shard.num_local_before, sequences.kv_lens
         return evolve(
             sequences,
             kv_lens=Lengths(count_local(lengths.device), None if lengths.known is None else count_local(lengths.known)),
@@ -71,7 +71,7 @@ class ShardedReader:
         # [token ranks, tokens, head ranks, heads, head size]
         queries = all_gather(query, self.group).unflatten(0, (token_ranks, -1)).transpose(1, 2)
         if selected is not None:
-            selected = self.shard.own_selection(self._gather_tokens(selected))
+            selected = self.shard.local_selection(self._gather_tokens(selected))
         local = self.inner.paged_attention(
             queries.flatten(2, 3).flatten(0, 1), cache, sequences, scoring, selected=selected
         )

@@ -26,7 +26,7 @@ class Shard:
     ranks: int
     interleave: int
 
-    def held_below(self, end: Numbers) -> Numbers:
+    def num_local_before(self, end: Numbers) -> Numbers:
         """Returns how many of the positions before `end` this rank stores."""
         period = self.ranks * self.interleave
         in_last_period: Numbers = (end % period - self.rank * self.interleave).clip(0, self.interleave)
@@ -38,14 +38,14 @@ class Shard:
 
     def to_local(self, position: Tensor) -> Tensor:
         """Returns the local position, or -1 if the position is negative or another rank stores it."""
-        return torch.where((position >= 0) & (self.owner(position) == self.rank), self.held_below(position), -1)
+        return torch.where((position >= 0) & (self.owner(position) == self.rank), self.num_local_before(position), -1)
 
     def to_global(self, local: Tensor) -> Tensor:
         """The inverse of `to_local`. A negative position gives -1."""
         position = (local // self.interleave * self.ranks + self.rank) * self.interleave + local % self.interleave
         return torch.where(local >= 0, position, -1)
 
-    def own_selection(self, selected: Tensor) -> Tensor:
+    def local_selection(self, selected: Tensor) -> Tensor:
         """Maps [T, k] selected positions to the local ones that this rank stores, sorted and padded with -1."""
         local = self.to_local(selected)
         local = local.masked_fill(local < 0, SORTS_LAST).sort(dim=1).values

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from runner_graph import all_gather
-from runner_plugins.parallel.pcp.shares import deal, gathered_order, share_of
+from runner_plugins.parallel.pcp.shares import gathered_order, share_of, zigzag_pieces
 from runner_plugins.parallel.pcp.writer import SharingWriter
 from runner_strategies import Backend, Batch, CacheAccess, EngineTraits, Plugin, Share, hookimpl
 
@@ -29,9 +29,9 @@ class PCP(Plugin):
         if not batch.num_tokens:
             return None
         group, upload = self.ranks.prefill_context, self.backend.upload
-        pieces = deal(batch.query_lens, batch.num_decodes, group.size)
+        pieces = zigzag_pieces(batch.query_lens, batch.num_decodes, group.size)
         part = share_of(batch, pieces, group.rank)
-        owners = pieces.tokens_by_rank()
+        owners = pieces.rank_of_each_token()
         if batch.hidden is not None:
             part = evolve(part, hidden=batch.hidden[upload(np.flatnonzero(owners == group.rank))])
         order, longest = gathered_order(owners)

@@ -15,12 +15,12 @@ class Pieces:
     lengths: Ints
     ranks: Ints
 
-    def tokens_by_rank(self) -> Ints:
+    def rank_of_each_token(self) -> Ints:
         """Returns the rank that computes each token of the batch."""
         return self.ranks.repeat(self.lengths)
 
 
-def deal(query_lens: Ints, decodes: int, ranks: int) -> Pieces:
+def zigzag_pieces(query_lens: Ints, decodes: int, ranks: int) -> Pieces:
     """Cuts each prefill query into `2 * ranks` pieces, and assigns them in zigzag order.
 
     Later tokens attend to more keys, so a rank gets one early piece and the matching late one. With 2 ranks, the four

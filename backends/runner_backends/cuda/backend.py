@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from triton import knobs
 
-from runner_backends import AcceleratorBackend, AcceleratorGraph, AcceleratorGraphPool, HostBackend
+from runner_backends import AcceleratorGraph, AcceleratorGraphPool, HostBackend
 from runner_backends.cuda import launches
+from runner_backends.cuda.sampling import CudaSampling
 from runner_graph import unrecorded
 from runner_strategies import Backend, GraphPool, KVCache, Partial, Refusal, Rotary, Scoring, Sequences, kernel
 
@@ -31,7 +32,7 @@ def _tables(sequences: Sequences) -> tuple[Tensor, Tensor, Tensor, Tensor | None
     return sequences.block_table, sequences.query_starts.device, sequences.kv_lens.device, visible_lens
 
 
-class CudaBackend(AcceleratorBackend):
+class CudaBackend(CudaSampling):
     """Triton attention, vLLM's other kernels, and CUDA graphs."""
 
     vllm_adapter: ClassVar[str | None] = "runner_backends.cuda.vllm_adapter"

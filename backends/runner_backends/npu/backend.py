@@ -7,12 +7,12 @@ import torch
 from attrs import frozen
 from torch import Tensor
 
-from runner_backends import AcceleratorBackend
 from runner_backends.npu import attention, products
 from runner_backends.npu import cache as caches
 from runner_backends.npu import prolog as prologs
 from runner_backends.npu.cache import NpuCache
 from runner_backends.npu.graphs import AclGraphs
+from runner_backends.npu.sampling import NpuSampling
 from runner_strategies import (
     Activation,
     AnyWeight,
@@ -78,7 +78,7 @@ def _placed(result: Partial, query: Tensor, out: Tensor | None) -> Partial:
     return Partial(result.out.to(query.dtype) if out is None else out.copy_(result.out), result.lse)
 
 
-class NpuBackend(AcceleratorBackend):
+class NpuBackend(NpuSampling):
     """Ascend's operators through torch_npu, and ACL graphs."""
 
     Options = NpuOptions

@@ -17,6 +17,7 @@ from rich.table import Table
 from rich.text import Text
 
 from runner_core import registry
+from runner_core.cli.check import check as check
 from runner_core.cli.parser import DEFAULT_MODEL
 from runner_core.profile.reading import builtin_profiles, load_profile
 from runner_core.versions import import_bridge
@@ -162,17 +163,6 @@ def _print_memory(plan: Any) -> None:
     if plan.loading_excess:
         sizes.append(("loading", plan.loading_excess, "more for a moment, while the largest weight is packed"))
     _print_table(["memory of a rank", "MiB", ""], [(name, f"{size / 2**20:,.1f}", note) for name, size, note in sizes])
-
-
-def check(options: Namespace, flags: list[str]) -> None:
-    from runner_core.conformance import reports
-
-    failed = False
-    for report in reports(options.plugins, options.backend, options.profile):
-        print(report, flush=True)
-        failed |= not report.passed
-    if failed:
-        sys.exit(1)
 
 
 def plugins(options: Namespace, flags: list[str]) -> None:

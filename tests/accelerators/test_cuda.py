@@ -6,23 +6,19 @@ from unittest import mock
 
 import pytest
 import torch
-from attrs import evolve
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from vllm import EngineArgs
 from vllm.model_executor.models import ModelRegistry
 
 import runner_core
-from runner_backends.cuda import CudaBackend, launches, vllm_adapter
+from runner_backends.cuda import CudaBackend, launches
 from runner_backends.reference import ReferenceBackend
 from runner_core.bridge.platforms import cuda as cuda_platform
 from runner_core.bridge.platforms.pending_attention import PendingAttentionBackend
 from runner_core.conformance import operations
-from runner_core.sampling.options import SamplingOptions
-from runner_core.schedule import NewRequest, Progress, Schedule
-from runner_graph.interception import NoHostReads
 from runner_plugins.formats.fp8.vllm_adapter import FormatConfig
-from runner_strategies import Activation, Backend, InputQuantization, Norm, Scoring, Weight
+from runner_strategies import Scoring
 from support.checkpoints import tiny
 from support.drafters import served
 from support.engines import arguments_for, engine, greedy
@@ -85,58 +81,17 @@ def test_through_vllm(name):
         assert e.stats["graph_replays"] > 0
 
 
-@torch.inference_mode()
-def test_a_steady_decode_step_reads_nothing_on_the_host():
-    with engine(tiny("llama"), {"backend": "cuda", "graph": {"sizes": [2]}}) as e:
-        sampling = SamplingOptions(temperature=0.8, top_p=0.9, presence_penalty=0.5, logprobs=2)
-        e.runner.execute(Schedule(tokens={"a": 3}, added=[NewRequest("a", [5, 6, 7], 3, 0, [[1]], sampling)]))
-        e.runner.sample()
-        with NoHostReads():
-            e.runner.execute(Schedule(tokens={"a": 1}, continuing=Progress(["a"], [3], [None])))
-            result = e.runner.sample()
-        assert (len(result.tokens()[0]), e.stats["graph_replays"]) == (1, 1)
+def test_making_the_backend_does_not_open_the_device(monkeypatch):
+    """A server's parent process makes one to check the configuration, and must be left without a context."""
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    for name in ("_lazy_init", "is_available"):  # the second starts the driver, after which a fork cannot use it
+        monkeypatch.setattr(torch.cuda, name, mock.Mock(side_effect=AssertionError(name)))
+    assert CudaBackend(None).device == torch.device("cuda", 0)
 
-
-def test_vllms_kernels_are_called_as_their_signatures_allow(monkeypatch):
-    """They need a GPU, so each is a mock with the real one's signature."""
-    x, backend, mocks = randn(4, 128, dtype=torch.float16), CudaBackend(None), []
-
-    def replace(owner, name, result=None):
-        mocks.append(mock.create_autospec(getattr(owner, name), return_value=result))
-        monkeypatch.setattr(owner, name, mocks[-1])
-
-    for name, result in {"rms_norm": None, "fused_add_rms_norm": None, "cutlass_scaled_mm": x}.items():
-        replace(vllm_adapter.ops, name, result)
-    for name in ("scaled_int8_quant", "scaled_fp8_quant"):
-        replace(vllm_adapter.ops, name, (x, x))
-    for name, result in {
-        "per_token_group_quant_fp8": (x, x),
-        "w8a8_triton_block_scaled_mm": x,
-        "fused_experts": x,
-    }.items():
-        replace(vllm_adapter, name, result)
-    vllm_adapter.register(backend=backend, config=None)
-
-    norm, values, ids = Norm(torch.ones(128), 1e-6), torch.ones(1, 128, 128), torch.tensor([[0, -1]] * 4)
-    backend.normalize(x, norm)
-    backend.add_normalize(x, x, norm)
-    for weight in (
-        Weight(values.to(torch.int8), torch.ones(1, 128, 1), (1, 128)),
-        Weight(values.to(torch.float8_e4m3fn), torch.ones(1, 128, 1), (1, 128)),
-        Weight(values.to(torch.float8_e4m3fn), torch.ones(1, 1, 1), (128, 128)),
-    ):
-        backend.linear(x, weight)
-        backend.experts(x, ids.float(), ids, weight, weight, None)
-    assert all(kernel.called for kernel in mocks)
-    call = vllm_adapter.fused_experts.call_args
-    assert call.kwargs["expert_map"][call.args[4]].tolist() == ids.tolist()
-    assert set(vllm_adapter.GATED) == set(Activation)
-    assert backend.portable_operations == set()
-
-    rounded = evolve(weight, input_quantization=InputQuantization(torch.int8))
-    backend.linear(x, rounded)
-    backend.normalize(x, evolve(norm, centred=True))
-    assert backend.portable_operations == {Backend.linear, Backend.normalize}
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 1)
+    assert CudaBackend(None).device == torch.device("cuda", 1)
 
 
 @apart

@@ -1,6 +1,7 @@
 """The cuda backend: its runtime, and the operations that have Triton kernels. `vllm_adapter` adds vLLM's kernels."""
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
@@ -44,16 +45,21 @@ class CudaBackend(CudaSampling):
 
     def __init__(self, options: Any) -> None:
         super().__init__(options)
-        self._open_device()
+        self.device = self._find_device()
 
-    def _open_device(self) -> None:
-        if not torch.cuda.is_available():
+    def _find_device(self) -> torch.device:
+        """The current GPU. This does not open it, as a server's parent process makes a backend too."""
+        if not torch.cuda.device_count():
             raise Refusal("the cuda backend needs a GPU that torch can use")
-        self.device = torch.device("cuda", torch.cuda.current_device())
-        self._capture_stream = torch.cuda.Stream()
-        with torch.cuda.stream(self._capture_stream):  # cuBLAS cannot start while a stream is captured
+        return torch.device("cuda", torch.cuda.current_device() if torch.cuda.is_initialized() else 0)
+
+    @cached_property
+    def _capture_stream(self) -> torch.cuda.Stream:
+        stream = torch.cuda.Stream()
+        with torch.cuda.stream(stream):  # cuBLAS cannot start while a stream is captured
             square = torch.ones(16, 16, device=self.device)
             torch.mm(square, square)
+        return stream
 
     def graph_pool(self) -> GraphPool:
         """A pool of CUDA graphs."""
@@ -117,8 +123,8 @@ class Interpreted(HostBackend, CudaBackend):
     vllm_adapter = None  # vLLM's kernels need a GPU
     reads_on_host = False  # so the portable defaults are those that a GPU runs
 
-    def _open_device(self) -> None:
-        """There is no device to open."""
+    def _find_device(self) -> torch.device:
+        return torch.device("cpu")
 
     def launch(self, function: Callable[..., object], *arguments: Any) -> None:
         """Each launch is a callback node, in which the interpreter may read tensors."""

@@ -21,3 +21,5 @@ class DevicePlatform:
     """The Ray resource of which each rank takes one. vLLM places ranks only on what Ray calls accelerators."""
     visible_devices_variable: str | None = None
     """The environment variable that limits a process to some of the devices."""
+    transfer_alignment: int = 1
+    """A connector registers the KV cache only at an address that is a multiple of this many bytes."""

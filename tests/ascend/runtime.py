@@ -1,9 +1,13 @@
 """Streams, events and ACL graphs. It computes at once, and raises where a device would hang or misread."""
 
+import functools
 import importlib.machinery
+import os
+import tempfile
 import types
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import torch
 
@@ -11,13 +15,30 @@ from runner_backends.host.memory import host_memory
 from runner_graph import HostGraphPool
 from runner_graph.host import recording, unrecorded
 
+DEVICE_FILE = "emulated-davinci"  # a process that has opened the device holds such a file, as it would /dev/davinci0
+WITHOUT_OPENING = {"is_available", "is_initialized", "device_count", "empty_cache"}
+
 
 class Hang(AssertionError):
     pass
 
 
+def _hold_device_file():
+    os.unlink(tempfile.mkstemp(prefix=DEVICE_FILE)[1])  # its descriptor stays open
+
+
+def has_opened_the_device(pid):
+    links = []
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with suppress(FileNotFoundError):  # closed since it was listed
+            links.append(os.readlink(link))
+    return any(DEVICE_FILE in link for link in links)
+
+
 class Stream:
-    def __init__(self):
+    def __init__(self, is_default=False):
+        if not is_default:
+            Device.current.open()
         self.waited_after = -1  # this many replays
 
     def wait_stream(self, other):
@@ -29,6 +50,7 @@ class Event:
     """Waits for what was queued before it, whatever another thread has queued since."""
 
     def record(self):
+        Device.current.open()
         self.behind_a_stall = Device.current.stalled is not None
 
     def synchronize(self):
@@ -91,8 +113,29 @@ class Device:
         self.workspaces = set()  # addresses
         self.replays, self.stalled = 0, None
         self.capturing, self.updating, self.update_stream = None, None, None
-        self._stream, self._pools = Stream(), []
+        self._stream, self._pools = Stream(is_default=True), []
         self.config = types.SimpleNamespace(allow_internal_format=False)
+        self._opened_by = None
+
+    def open(self):
+        """As torch_npu, which starts on first use, and cannot start again in a child that was forked after that."""
+        if self._opened_by is None:
+            self._opened_by = os.getpid()
+            _hold_device_file()
+        elif self._opened_by != os.getpid():
+            raise RuntimeError("Cannot re-initialize NPU in forked subprocess")
+
+    def is_initialized(self):
+        return self._opened_by == os.getpid()
+
+    def device_count(self):
+        return 1
+
+    def current_device(self):
+        return 0
+
+    def set_device(self, device):
+        assert torch.device(device).index in (None, 0)
 
     def proceed(self):
         if not self.stalled.unrecorded:
@@ -165,9 +208,18 @@ class Device:
 
 
 def torch_npu_module(device):
-    torch.Tensor.npu = torch.Tensor.pin_memory = lambda tensor: tensor
+    def opening(function):
+        @functools.wraps(function)
+        def opened(*arguments, **keywords):
+            device.open()
+            return function(*arguments, **keywords)
+
+        return opened
+
+    torch.Tensor.npu = torch.Tensor.pin_memory = opening(lambda tensor: tensor)
     npu = types.ModuleType("torch_npu.npu")
-    vars(npu).update({name: getattr(device, name) for name in vars(Device) if not name.startswith("_")})
+    for name in (name for name in vars(Device) if callable(getattr(device, name)) and not name.startswith("_")):
+        setattr(npu, name, getattr(device, name) if name in WITHOUT_OPENING else opening(getattr(device, name)))
     vars(npu).update({kind.__name__: kind for kind in (Stream, Event, ExternalEvent, NPUGraph)}, config=device.config)
     module = types.ModuleType("torch_npu")
     module.__spec__ = importlib.machinery.ModuleSpec("torch_npu", None)

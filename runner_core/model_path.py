@@ -93,7 +93,7 @@ class ModelPath:
         self._backend = selection.backend
         self._ranks = selection.ranks
         self._host_params = selection.graph_update.host_params
-        self._piecewise = plan.mode == "piecewise"
+        self._whole_shapes = [shape for shape in plan.shapes if not plan.is_piecewise(shape)]
         small_decodes = [shape for shape in plan.shapes if not shape.mixed and shape.tokens <= MOST_LOGITS_IN_A_GRAPH]
         self._with_logits = small_decodes if draw else []
         self._draw = draw
@@ -160,8 +160,9 @@ class ModelPath:
         return ModelInputs(gathered.token_ids, gathered.positions, gathered.hidden, metadata)
 
     def _graph_inputs(self, batch: Batch, shape: Shape, longest: int, capacity: int = 0) -> ModelInputs:
-        inputs = self._inputs(batch, shape, longest, not self._piecewise, capacity)
-        if not self._piecewise:
+        piecewise = self.plan.is_piecewise(shape)
+        inputs = self._inputs(batch, shape, longest, not piecewise, capacity)
+        if not piecewise:
             return inputs
         self._publish(inputs)  # attention runs between the pieces, on the step's own metadata
         return evolve(inputs, metadata=())
@@ -213,7 +214,7 @@ class ModelPath:
     def _capture(self, shape: Shape, pool: GraphPool) -> Graph:
         example = self._graph_inputs(self._no_requests(), shape, longest=1, capacity=self._state.longest)
         forward = self._forward_to_logits if shape in self._with_logits else self._forward
-        return Graph(forward, example, pool, piecewise=self._piecewise, host_params=self._host_params)
+        return Graph(forward, example, pool, piecewise=self.plan.is_piecewise(shape), host_params=self._host_params)
 
     def capture(self) -> None:
         """Captures all graphs. The largest goes first, so that the others can reuse its memory."""
@@ -228,17 +229,17 @@ class ModelPath:
     def measure(self, max_tokens: int, *, has_weights: bool = True) -> tuple[int, int]:
         """Bytes for the graphs, and for the largest eager step. The passes are recorded, not run."""
         pool, shapes = self._backend.graph_pool(), self.plan.shapes
-        for shape in sorted({*shapes[-1:], *self._with_logits[-1:]}, reverse=True):
+        for shape in sorted({*shapes[-1:], *self._whole_shapes[-1:], *self._with_logits[-1:]}, reverse=True):
             self._capture(shape, pool)
         tokens = -(-max_tokens // self._ranks.prefill_context.size)
         return pool.size + self._block_table_bytes(), self.measure_prefill(tokens, has_weights=has_weights)
 
     def _block_table_bytes(self) -> int:
         """Each graph has block tables that fit the longest request. On the host, only their used part takes memory."""
-        if self._backend.shares_host_memory or self._piecewise:
+        if self._backend.shares_host_memory:
             return 0
         columns = sum(-(-self._state.longest // self._state.tables[group].block_size) for _, group in self._slots)
-        return 4 * columns * sum(shape.requests for shape in self.plan.shapes)
+        return 4 * columns * sum(shape.requests for shape in self._whole_shapes)
 
     def measure_prefill(self, tokens: int, cached: int = 0, *, has_weights: bool = True) -> int:
         """Bytes for an eager pass over one prompt's chunk."""

@@ -149,11 +149,12 @@ class Selection:
         return mode
 
     def _default_graph_mode(self) -> GraphMode:
-        """Prefill goes into graphs only where padding is cheap. With several ranks it is not, as it is sent too."""
+        """Whole graphs take prefill only where padding is cheap. With several ranks it is not, as it is sent too."""
+        if self.engine.decode_only:
+            return "full_decode_only"
         attention = [plugin for plugin in self.plugins.values() if isinstance(plugin, Attention)]
         cheap = self._cheap_padding and all(plugin.prefills_alike_in_graphs for plugin in attention)
-        wanted = self.engine.layout == Layout() and not self.engine.decode_only
-        return "full" if cheap and wanted else "full_decode_only"
+        return "full" if cheap and self.engine.layout == Layout() else self.backend.default_graph_mode
 
     def _find_providers(self) -> dict[str, str]:
         """The plugins that the engine's features need, each with one such feature."""

@@ -10,6 +10,7 @@ from attrs import evolve
 from torch import Tensor
 
 from runner_graph.buffers import buffer_for, copy_into, leaves, map_tensors
+from runner_graph.leftovers import Leftovers
 from runner_strategies import DeviceGraph, GraphPool, Lengths, ModelInputs, ModelOutput
 
 Task = Callable[[], None]
@@ -26,6 +27,8 @@ class Graph:
     - `pool` records the work and provides the memory.
     - With `piecewise`, calls made through `between_pieces` stay outside the capture, and run eagerly in each replay.
     - With `host_params`, launches can register update tasks through `update_tasks`.
+
+    A tensor that `forward` makes and keeps has a value only in this graph. Any other use of it raises `Refusal`.
     """
 
     def __init__(
@@ -54,6 +57,7 @@ class Graph:
         self._pool = pool
         self._pieces: list[DeviceGraph] = []
         self._steps: list[Task] = []
+        self._leftovers = Leftovers(example.token_ids.device)
         token = _capturing.set(self)
         try:
             with ExitStack() as self._recording:
@@ -64,6 +68,7 @@ class Graph:
         # Weak views let the pool's later captures reuse the output's memory.
         weak = map_tensors(output, pool.weak)
         self._output = evolve(weak, features=weak.hidden) if output.features is output.hidden else weak
+        self._leftovers.seal([leaf for _, leaf in leaves(weak)])
 
     @property
     def callbacks(self) -> int:
@@ -77,18 +82,25 @@ class Graph:
 
     def run_tasks(self) -> None:
         """Gives each launch that takes host-side lengths the values that were last copied in."""
-        for task in self.tasks:
-            task()
+        self._run(self.tasks)
         self.tasks_are_due = False
 
     def replay(self) -> ModelOutput:
         """Runs the pass on the static buffers. The result is valid until any graph of the same pool runs."""
-        for step in self._steps:
-            step()
+        self._run(self._steps)
         return self._output
+
+    def _run(self, steps: list[Task]) -> None:
+        self._leftovers.are_usable = True
+        try:
+            for step in steps:
+                step()
+        finally:
+            self._leftovers.are_usable = False
 
     def _begin_piece(self) -> None:
         piece = self._recording.enter_context(self._pool.record())
+        self._recording.enter_context(self._leftovers)
         self._pieces.append(piece)
         self._steps.append(piece.replay)
 

@@ -16,6 +16,8 @@ def all_gather(x: Tensor, group: Group) -> Tensor:
     """Returns every rank's `x`, stacked in the order of the ranks: [...] -> [ranks, ...]."""
     if group.size == 1:
         return x[None]
+    if group.communicator:
+        return group.communicator.all_gather(x[None].contiguous(), 0)
     out = torch.empty((group.size, *x.shape), dtype=x.dtype, device=x.device)
     call_on_host(_all_gather, out.view(-1), x.contiguous().view(-1), group.device)
     return out
@@ -23,9 +25,12 @@ def all_gather(x: Tensor, group: Group) -> Tensor:
 
 def all_reduce(x: Tensor, group: Group) -> Tensor:
     """Returns the sum of every rank's `x`. It may overwrite `x`."""
-    if group.size > 1:
-        x = x.contiguous()
-        call_on_host(dist.all_reduce, x, dist.ReduceOp.SUM, group.device)
+    if group.size == 1:
+        return x
+    x = x.contiguous()
+    if group.communicator:
+        return group.communicator.all_reduce(x)
+    call_on_host(dist.all_reduce, x, dist.ReduceOp.SUM, group.device)
     return x
 
 
@@ -33,6 +38,8 @@ def reduce_scatter(x: Tensor, group: Group) -> Tensor:
     """Returns, on rank `r`, the sum of every rank's `x[r]`: [ranks, ...] -> [...]."""
     if group.size == 1:
         return x[0]
+    if group.communicator:
+        return group.communicator.reduce_scatter(x, 0)[0]
     out = torch.empty(x.shape[1:], dtype=x.dtype, device=x.device)
     call_on_host(_reduce_scatter, out.view(-1), x.contiguous().view(-1), dist.ReduceOp.SUM, group.device)
     return out

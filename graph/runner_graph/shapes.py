@@ -1,6 +1,7 @@
 """Which graphs to capture, and which of them a batch fits."""
 
 from collections.abc import Iterable
+from functools import cached_property
 
 from attrs import evolve, frozen
 
@@ -43,6 +44,10 @@ class GraphPlan:
     min_tokens: int = 1
     """The fewest tokens that the model accepts. A smaller pass is padded, even if it runs eagerly."""
 
+    @cached_property
+    def _by_preference(self) -> list[Shape]:
+        return sorted(self.shapes, key=self.is_piecewise)
+
     @classmethod
     def make(
         cls,
@@ -77,12 +82,16 @@ class GraphPlan:
             shapes += [Shape(tokens, min(tokens, max_requests), True) for tokens in mixed]
         return cls(mode=mode, shapes=tuple(sorted(shapes)), min_tokens=min_tokens)
 
+    def is_piecewise(self, shape: Shape) -> bool:
+        """Whether attention stays outside the graph of this shape."""
+        return self.mode == "piecewise" or (self.mode == "full_and_piecewise" and shape.mixed)
+
     def eager(self, needed: Shape) -> Shape:
         """Returns the shape that a batch is padded to when it runs without a graph."""
         return evolve(needed, tokens=max(needed.tokens, self.min_tokens))
 
     def choose(self, needed: Shape) -> Shape | str:
-        """Returns the smallest graph that holds a batch of this shape.
+        """Returns the smallest graph that holds a batch of this shape, and a whole one before a piecewise one.
 
         If there is none, it returns the reason: "graphs_off", "prefill" or "too_large".
         """
@@ -90,7 +99,7 @@ class GraphPlan:
             return "graphs_off"
         if needed.mixed and self.mode == "full_decode_only":
             return "prefill"
-        for shape in self.shapes:
+        for shape in self._by_preference:
             if shape.tokens >= needed.tokens and shape.requests >= needed.requests and shape.mixed >= needed.mixed:
                 return shape
         return "too_large"

@@ -7,7 +7,7 @@ from attrs import evolve
 from torch import Tensor
 
 from runner_strategies.component import Component
-from runner_strategies.engine import EngineTraits
+from runner_strategies.engine import EngineTraits, GraphMode
 from runner_strategies.errors import Refusal
 from runner_strategies.operands import KVCache, LatentProlog
 from runner_strategies.operations import Operations
@@ -30,6 +30,8 @@ class Backend(Component, Operations):
     """What vLLM must know of the device. None if vLLM has a platform of its own for it."""
     default_packing: Packing = "never"
     """Which weights are packed if the profile does not say."""
+    default_graph_mode: ClassVar[GraphMode] = "full_decode_only"
+    """The graph mode that is used if the profile names none. With `cheap_padding`, "full" may take its place."""
     default_graph_update: ClassVar[str] = "static_buffers"
     """The graph-update plugin that is used if the profile names none."""
     free_tokens: ClassVar[int] = 6

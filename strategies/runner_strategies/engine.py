@@ -8,7 +8,7 @@ from attrs import field, frozen
 
 from runner_strategies.ranks import Layout
 
-GraphMode = Literal["none", "full_decode_only", "piecewise", "full"]
+GraphMode = Literal["none", "full_decode_only", "piecewise", "full_and_piecewise", "full"]
 """Which batches replay from graphs, as `mode` under `[graph]` in a profile."""
 
 

@@ -1,8 +1,9 @@
 """How an engine is spread over processes."""
 
-from typing import Literal
+from typing import Literal, Protocol
 
 from attrs import frozen
+from torch import Tensor
 from torch.distributed import ProcessGroup
 
 ContextAxis = Literal["prefill_context", "decode_context"]
@@ -28,6 +29,16 @@ class Layout:
     """
 
 
+class Communicator(Protocol):
+    """A device's own collectives, which its graphs can record. They have the form of vLLM's."""
+
+    def all_reduce(self, input_: Tensor) -> Tensor: ...
+
+    def all_gather(self, input_: Tensor, dim: int) -> Tensor: ...
+
+    def reduce_scatter(self, input_: Tensor, dim: int) -> Tensor: ...
+
+
 @frozen(eq=False)
 class Group:
     """The ranks along one axis, including this process. Pass it to the collectives in `runner_graph`."""
@@ -40,6 +51,8 @@ class Group:
     """torch's process group for tensors on the device. It may be None if `size` is 1."""
     host: ProcessGroup | None = None
     """torch's process group for tensors on the host. It may be None if `size` is 1."""
+    communicator: Communicator | None = None
+    """On CUDA, vLLM's communicator. The collectives in `runner_graph` prefer it to `device`."""
 
     @property
     def is_last(self) -> bool:

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from runner_backends.cpu.library import Library
-from runner_graph import call_on_host
+from runner_graph import Shape, call_on_host
 from support.checkpoints import tiny
 from support.engines import DECODE_ONLY, engine, greedy
 from support.oracle import assert_matches, prompts
@@ -91,6 +91,20 @@ def test_prefill_is_replayed_by_default_only_where_that_is_cheap(family, profile
     with engine(tiny(family), profile) as e:
         assert_matches(tiny(family), e.generate(prompts(1, 17, 90)))
         assert set(e.stats["eager_steps"]) == eager
+
+
+@pytest.mark.parametrize("family", ["llama", "deepseek_v3"])
+def test_full_and_piecewise_decodes_in_whole_graphs_and_prefills_in_pieces(family):
+    graph = {"mode": "full_and_piecewise", "sizes": [4], "token_sizes": [2, 24, 64], "verify": 1}
+    with engine(tiny(family), {"graph": graph}) as e:
+        assert_matches(tiny(family), e.generate(prompts(1, 17, 90)))
+        path = e.runner.target
+        assert e.stats["eager_steps"] == {}
+        assert {(shape.mixed, graph.piecewise) for shape, graph in path.graphs.items()} == {
+            (False, False),
+            (True, True),
+        }
+        assert path.plan.choose(Shape(1, 1)) == Shape(4, 4)  # although a piecewise graph is smaller
 
 
 @pytest.mark.parametrize("family", ["qwen2", "gpt2", "qwen3_moe"])

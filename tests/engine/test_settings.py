@@ -145,6 +145,12 @@ def test_graph_flags(flags, expected):
     assert graphs_with(**flags) == expected
 
 
+def test_vllms_full_and_piecewise_is_ours_and_agrees_with_full():
+    flags = {"compilation_config": {"cudagraph_mode": "FULL_AND_PIECEWISE"}}
+    assert graphs_with(**flags)[0] == "full_and_piecewise"
+    assert graphs_with({"graph": {"mode": "full"}}, **flags)[0] == "full"
+
+
 def test_graph_flags_that_cannot_be_followed():
     with pytest.raises(ValueError, match=r"cudagraph_capture_sizes=\[3\] and graph.sizes in the profile disagree"):
         graphs_with({"graph": {"sizes": [4]}}, cudagraph_capture_sizes=[3])

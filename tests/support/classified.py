@@ -39,7 +39,7 @@ HONOURED = _names("""
     prefill_context_parallel_size decode_context_parallel_size dcp_kv_cache_interleave_size cp_kv_cache_interleave_size
     distributed_timeout_seconds spec_method spec_model spec_tokens
     disable_custom_all_reduce disable_nccl_for_dp_synchronization
-""")  # the last two ask for what we always do
+""")  # the last asks for what we always do
 # Refused by `bridge/config/limits.py`, whole or for some values.
 LIMITED = _names("""
     enable_return_routed_experts aux_output_config return_sampling_mask runner convert enable_prompt_embeds enable_lora

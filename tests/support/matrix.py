@@ -26,7 +26,7 @@ AXES = {
     "attention": ["gqa", "mla", "sfa"],
     "proposer": ["none", "ngram", "mtp", "eagle", "eagle3", "draft_model"],
     "parallelism": list(LAYOUTS),
-    "graph mode": ["none", "full_decode_only", "piecewise", "full"],
+    "graph mode": ["none", "full_decode_only", "piecewise", "full_and_piecewise", "full"],
     "update": ["static_buffers", "host_params"],
     "PD": [False, True],
     "async": [False, True],

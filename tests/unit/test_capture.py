@@ -1,9 +1,13 @@
 """Host graphs: what is recorded, what is frozen, and what stops a capture."""
 
+import functools
+
 import pytest
 import torch
 
 from runner_backends.cpu.backend import CpuBackend, CpuOptions
+from runner_backends.cuda import CudaBackend
+from runner_backends.reference import ReferenceBackend
 from runner_graph import Graph, between_pieces
 from runner_graph.arena import Arena
 from runner_strategies import ModelInputs, ModelOutput, Refusal, Weight
@@ -23,11 +27,11 @@ def inputs(seed, *metadata):
     return ModelInputs(torch.arange(4), torch.arange(4), randn(4, 8, seed=seed), metadata)
 
 
-def capture(function, *metadata, **options):
+def capture(function, *metadata, backend=BACKEND, **options):
     def forward(step):
         return ModelOutput(result := function(step.hidden), result)
 
-    return Graph(forward, inputs(0, *metadata), BACKEND.graph_pool(), **options)
+    return Graph(forward, inputs(0, *metadata), backend.graph_pool(), **options)
 
 
 def replay(graph, seed, *metadata):
@@ -99,6 +103,30 @@ def test_a_piecewise_graph_calls_the_cut_out_function_on_every_replay():
     graph = capture(function, piecewise=True)
     factor[0] = 5.0
     torch.testing.assert_close(replay(graph, 1), function(inputs(1).hidden))
+
+
+@pytest.mark.parametrize(
+    "backend", [BACKEND, ReferenceBackend(None), CudaBackend(None)], ids=lambda b: type(b).__name__
+)
+@pytest.mark.parametrize("kept", [lambda gain: gain.float(), lambda gain: (gain * 2).float()[None].chunk(1)[0]])
+def test_a_tensor_first_made_in_a_capture_serves_only_that_graph(backend, kept):
+    gain = randn(8, dtype=torch.float16)
+    lazily = functools.cache(lambda: kept(gain))
+    graph = capture(lambda x: x * lazily(), backend=backend)
+    torch.testing.assert_close(replay(graph, 1), inputs(1).hidden * kept(gain))
+    message = r"first made inside a graph's capture, by `float`, and is now used outside that graph"
+    with pytest.raises(Refusal, match=message):
+        torch.ones(8) * lazily()
+    with pytest.raises(Refusal, match=message):
+        lazily().data_ptr()  # as a native launch would ask
+    with pytest.raises(Refusal, match=message):
+        capture(lambda x: torch.mul(x, other=lazily()), backend=backend)
+
+
+def test_a_capture_may_keep_views_of_older_tensors():
+    gain, kept = randn(8), []
+    capture(lambda x: kept.extend([gain[2:], gain.float(), gain.mul_(1)]) or x + 1)
+    assert [tensor[-1] for tensor in kept] == [gain[-1]] * 3
 
 
 def test_the_arena_reuses_a_block_only_when_its_last_view_is_gone():

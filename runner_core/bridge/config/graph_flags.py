@@ -15,7 +15,7 @@ MODES = {
     "PIECEWISE": "piecewise",
     "FULL": "full",
     "FULL_DECODE_ONLY": "full_decode_only",
-    "FULL_AND_PIECEWISE": "full",  # like vLLM's mode, "full" replays any batch and has full graphs for decoding
+    "FULL_AND_PIECEWISE": "full_and_piecewise",
 }
 # The first two flags count tokens, and apply to both decode and prefill graphs.
 SIZES, MAX_SIZE = "cudagraph_capture_sizes", "max_cudagraph_capture_size"
@@ -71,6 +71,8 @@ def _named(flags: Mapping[str, Any]) -> str:
 def with_graph_flags(options: GraphOptions, flags: Mapping[str, Any], max_drafts: int) -> GraphOptions:
     """Returns the profile's options with the flags applied. Raises `Refusal` where the two disagree."""
     changes = {key: value for key, value in _options(flags, 1 + max_drafts).items() if value}
+    if (options.mode, changes.get("mode")) == ("full", "full_and_piecewise"):
+        del changes["mode"]  # "full" also replays any batch, and has whole graphs for decoding
     for key, value in changes.items():
         if (in_profile := getattr(options, key)) is None:
             continue

@@ -11,6 +11,8 @@ from runner_core.bridge.model.formats import register_formats
 from runner_core.bridge.platforms.pending_attention import PendingAttentionBackend
 from runner_core.bridge.scheduler.choice import settle_scheduler_from_worker
 
+FLASH_MLA_BLOCK_SIZE = 64
+
 
 def adopt(config: VllmConfig) -> None:
     """Does what our own platforms do while the configuration is made. Elsewhere it does nothing."""
@@ -25,7 +27,10 @@ def adopt(config: VllmConfig) -> None:
         config.kernel_config.moe_backend = "triton"
     if config.parallel_config._all2all_backend_auto_one_sided:  # vLLM's choice, not the user's
         config.parallel_config.all2all_backend = "allgather_reducescatter"
-    parallel_state.set_custom_all_reduce(False)
+    parallel_state.set_custom_all_reduce(not config.parallel_config.disable_custom_all_reduce)
+    if config.model_config.use_mla and not (cache := config.cache_config).user_specified_block_size:
+        cache.block_size = FLASH_MLA_BLOCK_SIZE
+        cache.user_specified_block_size = True  # or vLLM would choose again
 
     if config.attention_config.backend in (None, AttentionBackendEnum.CUSTOM):  # another is refused
         register_backend(AttentionBackendEnum.CUSTOM)(PendingAttentionBackend)

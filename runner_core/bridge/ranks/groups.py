@@ -1,5 +1,6 @@
 """Joining vLLM's process groups."""
 
+from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from importlib import import_module
 from typing import Any, cast
@@ -13,7 +14,6 @@ from vllm.platforms.interface import set_assigned_physical_gpu_ids
 from vllm.utils.network_utils import get_file_store_init_method
 
 from runner_core.bridge.config.speculation import config_for_groups
-from runner_core.bridge.ranks.communicator import ReplayableCommunicator
 from runner_strategies import Group, Ranks
 
 
@@ -69,10 +69,10 @@ def join_groups(config: VllmConfig, rank: int, local_rank: int, address: str) ->
             _leave_gloo(group)
         if group.world_size == 1:  # A handle would keep the group's threads alive after the engine has ended.
             return Group()
-        if not isinstance(group.device_communicator, ReplayableCommunicator):  # vLLM's own, on CUDA
-            group.device_communicator = ReplayableCommunicator(group.cpu_group, group.device, group.device_group)
-        group.use_custom_op_call = False
-        return Group(group.rank_in_group, group.world_size, group.device_group, group.cpu_group)
+        group.use_custom_op_call = False  # The operator exists for torch.compile.
+        # On CUDA, vLLM's own communicator chooses among NCCL and its faster all-reduces.
+        communicator = group.device_communicator if current_platform.is_cuda() else None
+        return Group(group.rank_in_group, group.world_size, group.device_group, group.cpu_group, communicator)
 
     return Ranks(
         tensor=ours(groups.get_tp_group()),
@@ -82,6 +82,12 @@ def join_groups(config: VllmConfig, rank: int, local_rank: int, address: str) ->
         decode_context=ours(groups.get_dcp_group()),
         experts=ours(groups.get_ep_group()) if config.model_config.is_moe else Group(),
     )
+
+
+def registering_graph_buffers() -> AbstractContextManager[None]:
+    """For the block in which graphs are captured. vLLM's custom all-reduce then reads their buffers without a copy."""
+    custom_all_reduce = getattr(groups.get_tp_group().device_communicator, "ca_comm", None)
+    return nullcontext() if custom_all_reduce is None else custom_all_reduce.capture()
 
 
 def _has_expert_group() -> bool:

@@ -94,6 +94,8 @@ class Selection:
         self.draft_attention = self._choose_attention(draft) if draft else None
         self._choose_context_parallel()
         self.graph_mode = self._choose_graph_mode(enforce_eager, mode_reason)
+        if self.graph_mode != "none":
+            self.backend.check_graphs()
         self.graph_update = self._choose_graph_update()
         self.proposer = self._choose_proposer()
         self._choose_formats(engine.model, draft)

@@ -56,6 +56,9 @@ class Backend(Component, Operations):
         if self.block_size not in (None, engine.block_size):
             raise Refusal(f"this backend needs --block-size {self.block_size}, not {engine.block_size}")
 
+    def check_graphs(self) -> None:
+        """Raises `Refusal` if graphs cannot be captured here. It is called only if the engine will use them."""
+
     def pack(self, weight: Weight) -> AnyWeight:
         """The weight in the layout of this backend's kernels, or unchanged if they do not take it.
 

@@ -6,6 +6,7 @@ from importlib import import_module
 from typing import Any
 
 from runner_core.blame import blamed
+from runner_core.selection import Selection
 
 
 def from_adapter(name: str, component: Any, attribute: str) -> Any:
@@ -19,3 +20,10 @@ def adapter_function(name: str, component: Any, function: str) -> Callable[..., 
     """The same for a function, whose errors will name the plugin."""
     found = from_adapter(name, component, function)
     return found and partial(blamed, name, function, found)
+
+
+def call_adapters(selection: Selection, function: str, **arguments: Any) -> None:
+    """Calls this function in each adapter that has it, the backend's first."""
+    for name, component in {selection.backend_name: selection.backend, **selection.plugins}.items():
+        if found := adapter_function(name, component, function):
+            found(backend=selection.backend, **arguments)

@@ -13,7 +13,7 @@ from vllm.distributed.parallel_state import single_pp_stage
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 
-from runner_core.bridge.adapters import adapter_function
+from runner_core.bridge.adapters import adapter_function, call_adapters
 from runner_core.bridge.config.layout import config_for_layers
 from runner_core.bridge.model.checkpoint import load_marked, refuse_missing
 from runner_core.bridge.model.classes import Load, load_with_right_class, temporary_registrations
@@ -83,9 +83,7 @@ def load_models(config: VllmConfig, selection: Selection, load: Load = load_mark
     """Builds the target and the draft model, and lets the plugins take their layers."""
     register_formats()
     config = config_for_layers(config, selection.profile.experts.shared)
-    for name, component in {selection.backend_name: selection.backend, **selection.plugins}.items():
-        if register := adapter_function(name, component, "register"):
-            register(config=config, backend=selection.backend)
+    call_adapters(selection, "register", config=config)
     module = load_with_right_class(load, config, config.model_config)
     refuse_missing(module, config.model_config.model)
     target = VllmModel(

@@ -1,0 +1,65 @@
+"""The published configurations, with fewer layers: one of each kind launches what all of them would."""
+
+QWEN3_8B = {
+    "architectures": ["Qwen3ForCausalLM"],
+    "model_type": "qwen3",
+    "torch_dtype": "bfloat16",
+    "num_hidden_layers": 2,
+    "vocab_size": 151936,
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "max_position_embeddings": 40960,
+    "rope_theta": 1000000,
+}
+DEEPSEEK_V3 = {
+    "architectures": ["DeepseekV3ForCausalLM"],
+    "model_type": "deepseek_v3",
+    "torch_dtype": "bfloat16",
+    "num_hidden_layers": 2,
+    "first_k_dense_replace": 1,
+    "num_nextn_predict_layers": 1,
+    "vocab_size": 129280,
+    "hidden_size": 7168,
+    "intermediate_size": 18432,
+    "moe_intermediate_size": 2048,
+    "num_attention_heads": 128,
+    "num_key_value_heads": 128,
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "n_routed_experts": 256,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 8,
+    "n_group": 8,
+    "topk_group": 4,
+    "topk_method": "noaux_tc",
+    "scoring_func": "sigmoid",
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 2.5,
+    "max_position_embeddings": 163840,
+    "rope_theta": 10000,
+    "rope_scaling": {
+        "type": "yarn", "factor": 40, "original_max_position_embeddings": 4096,
+        "beta_fast": 32, "beta_slow": 1, "mscale": 1.0, "mscale_all_dim": 1.0,
+    },
+    "quantization_config": {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
+}
+DEEPSEEK_V32 = DEEPSEEK_V3 | {"architectures": ["DeepseekV32ForCausalLM"], "model_type": "deepseek_v32"}
+DEEPSEEK_V32 |= {"index_head_dim": 128, "index_n_heads": 64, "index_topk": 2048}
+EIGHT_RANKS_WITH_MTP = {
+    "tensor_parallel_size": 8,
+    "enable_expert_parallel": True,
+    "speculative_config": {"method": "mtp", "num_speculative_tokens": 2},
+}
+
+# Each has a configuration and vLLM's flags.
+DEPLOYMENTS = {
+    "qwen3": (QWEN3_8B, {}),
+    "deepseek_v3": (DEEPSEEK_V3, EIGHT_RANKS_WITH_MTP),
+    "deepseek_v32": (DEEPSEEK_V32, EIGHT_RANKS_WITH_MTP),
+}

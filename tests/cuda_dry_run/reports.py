@@ -1,0 +1,90 @@
+"""What the tests ask of a dry run. Each report is made in a process of its own, and is plain data."""
+
+import functools
+from unittest import mock
+
+import torch
+import triton
+
+from cuda_dry_run.ledger import LEDGER
+from cuda_dry_run.serving import start
+from runner_strategies import Norm, Refusal
+
+
+def serve(deployment, **flags):
+    """The launches of some typical steps, and the faults of those and of many others."""
+    server = start(deployment, **flags)
+    steps = {"prefill": server.steps_of(1, 300)[0], "long prefill": server.steps_of(1, 1500)[0]}
+    for requests in (1, 64):
+        for sampling in ("greedy", "sampled", "penalties and logprobs", "truncated"):
+            steps[f"{requests} {sampling}"] = server.steps_of(requests, 2, sampling)[-2]
+    server.serve_a_mix(30)
+    block_size = server.engine.llm.llm_engine.vllm_config.cache_config.block_size
+    return {"steps": steps, "faults": LEDGER.faults, "stats": server.engine.stats, "block_size": block_size}
+
+
+@triton.jit
+def _new_kernel(x):
+    pass
+
+
+# Each acts on the hidden states in the middle of a step.
+PLANTED = {
+    "nothing": lambda x: x[:, x.new_zeros(1, dtype=torch.long)].fill_(1),
+    "item": lambda x: x[0, 0].item(),
+    "int": lambda x: int(x[0, 0]),
+    "if": lambda x: bool(x.any()),
+    "tolist": lambda x: x[0].tolist(),
+    "cpu": lambda x: x.cpu(),
+    "nonzero": lambda x: x.nonzero(),
+    "mask": lambda x: x[x > 0],
+    "bincount": lambda x: x[0].long().bincount(),
+    "synchronize": lambda x: torch.cuda.synchronize(),
+    "scalar": lambda x: x.__setitem__((0, 0), 1.0),
+    "list": lambda x: x[[0]],
+    "pageable": lambda x: torch.ones(4).to(x.device, non_blocking=True),
+    "constant": lambda x: torch.tensor([1.0], device=x.device),
+    "compile": lambda x: _new_kernel[(1,)](x),
+    "schema": lambda x: torch.ops._C.rms_norm(x, x, x[0]),
+    "host operand": lambda x: torch.ops._C.rms_norm(x, x, torch.ones(4), 1e-6),
+}
+
+
+def plant_faults():
+    """What the dry run says of each planted fault."""
+    server = start("qwen3", enforce_eager=True)
+    path, found = server.engine.runner.target, {}
+
+    def run_with(plant, batch, run=path.run):
+        output = run(batch)
+        try:
+            plant(output.hidden)
+        except RuntimeError as error:
+            LEDGER.faults.append(f"error: {error}")
+        return output
+
+    for name, plant in PLANTED.items():
+        LEDGER.faults = found[name] = []
+        path.run = functools.partial(run_with, plant)
+        server.steps_of(1, 3)
+    return found
+
+
+def cache_a_gain():
+    """The error if a norm's gain is converted on first use, which for one of DeepSeek's is inside a capture."""
+    with mock.patch.object(Norm, "gain_in", functools.cache(lambda norm, dtype: norm.gain.to(dtype, copy=True))):
+        try:
+            start("deepseek_v3").steps_of(1, 1500)
+        except Refusal as refusal:
+            return str(refusal)
+
+
+REPORTS = {
+    "qwen3": functools.partial(serve, "qwen3"),
+    "deepseek_v3": functools.partial(serve, "deepseek_v3"),
+    "deepseek_v32": functools.partial(serve, "deepseek_v32"),
+    "qwen3_eager": functools.partial(serve, "qwen3", enforce_eager=True),
+    "deepseek_v3_eager": functools.partial(serve, "deepseek_v3", enforce_eager=True),
+    "planted": plant_faults,
+    "cached_gain": cache_a_gain,
+}

@@ -1,59 +1,142 @@
-"""Compiles the kernels as real models would launch them, and prints each one's name and shared memory."""
+"""Runs the named layers' steps through Triton's own compiler and cache, on a driver that only takes notes.
+
+For each layer it prints a line of JSON, with the kernels that its first step loaded and those that later steps did.
+"""
+
+import json
+import re
+import subprocess
+import sys
+from functools import partial
+from tempfile import NamedTemporaryFile
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource, make_backend
-from triton.runtime.jit import create_function_from_signature
 
-from runner_backends.cuda import kernels, launches
+from runner_backends.cuda import CudaBackend
+from runner_strategies import Lengths, Rotary, Scoring, Sequences
 
-SM_90 = GPUTarget("cuda", 90, 32)
+# Tokens, requests and the longest context. Each size is 1, a multiple of 16, and neither. The first is a padding pass.
+STEPS = [(1, 1, 1), (3, 3, 700), (16, 16, 1024), (17, 1, 17), (64, 32, 40_000), (300, 7, 5000), (70_000, 1, 131_072)]
 
 
-class Compiler:
-    def __init__(self, kernel):
-        self.kernel = kernel
+def describe(name, cubin, shared):
+    """What the machine code says of a kernel."""
+    cuobjdump = triton.knobs.nvidia.cuobjdump.path
+    with NamedTemporaryFile() as file:
+        file.write(cubin)
+        file.flush()
+        usage, code = (
+            subprocess.check_output([cuobjdump, flag, file.name], text=True, stderr=subprocess.DEVNULL)
+            for flag in ("-res-usage", "-sass")
+        )
+    return {
+        "name": name,
+        "shared": shared,
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "loads": sorted(set(re.findall(r"\bLDG[A-Z]*\.E\S*", code))),
+    }
 
-    def __getitem__(self, grid):
-        return self.compile
 
-    def compile(self, *arguments, **keywords):
-        """Specialises the arguments as a launch would, which needs no driver."""
-        kernel, backend = self.kernel, make_backend(SM_90)
-        bound = create_function_from_signature(kernel.signature, kernel.params, backend)(*arguments, **keywords)
-        options, *source = kernel._pack_args(backend, keywords, *bound)
-        compiled = triton.compile(ASTSource(kernel, *source), SM_90, vars(options))
-        assert compiled.asm["cubin"]
-        print(self.kernel.__name__, compiled.metadata.shared)
+class Driver:
+    def __init__(self):
+        self.utils, self.loaded = self, []
+
+    def get_current_target(self):
+        return GPUTarget("cuda", 90, 32)
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_device_properties(self, device):
+        return {"max_shared_mem": 227 * 1024}
+
+    def launcher_cls(self, source, metadata):
+        return lambda *arguments: None
+
+    def load_binary(self, name, cubin, shared, device):
+        self.loaded.append(describe(name, cubin, shared))
+        return name, name, 0, 0, 1024
+
+    def unload_module(self, module):
+        pass
+
+
+class MetaBackend(CudaBackend):
+    def _find_device(self):
+        return torch.device("meta")
 
 
 def tensor(*shape, dtype=torch.bfloat16):
-    return torch.empty(shape, dtype=dtype)
+    return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def attend(tokens, requests, heads, kv_heads, key_size, value_size, *, sparse=False, share=False, window=0, cap=0.0):
-    pages = tensor(2, kv_heads, 64, key_size if key_size > value_size else 2 * key_size)
-    values = pages[..., :value_size] if key_size > value_size else pages[..., key_size:]
-    launches.attend(
-        *(tensor(tokens, heads, value_size), tensor(tokens, heads, dtype=torch.float32)),
-        *(tensor(tokens, heads, key_size), pages[..., :key_size], values, tensor(requests, 512, dtype=torch.int32)),
-        *(tensor(count, dtype=torch.int64) for count in (requests + 1, requests)),
-        tensor(tokens, dtype=torch.int64) if share else None,
-        tensor(tokens, 2048, dtype=torch.int32) if sparse else None,
-        *(0.1, window, cap, True),
-    )
+def numbers(count):
+    """Every other size starts 8 bytes into its memory, as a slice of a batch's lengths may."""
+    return tensor(count + count % 2, dtype=torch.int64)[count % 2 :]
+
+
+def batch(tokens, requests, longest, block, shard=False):
+    table = tensor(requests, -(-longest // block), dtype=torch.int32)
+    visible = Lengths(numbers(tokens)) if shard else None
+    return Sequences(Lengths(numbers(requests + 1)), Lengths(numbers(requests)), table, numbers(tokens), visible)
+
+
+def gqa(backend, tokens, requests, longest, heads=32, kv_heads=8, size=128, block=16, dtype=torch.bfloat16, **scoring):
+    """The first pass has a cache of one block."""
+    cache = backend.kv_cache(tensor(longest, kv_heads, block, 2 * size, dtype=dtype), size, size)
+    query, keys, values = tensor(tokens, heads + 2 * kv_heads, size, dtype=dtype).split([heads, kv_heads, kv_heads], 1)
+    sequences = batch(tokens, requests, longest, block)
+    backend.rotate(query, numbers(tokens), Rotary(tensor(4096, size, dtype=dtype), False))
+    backend.write_kv(cache, keys, values, sequences.slots)
+    backend.paged_attention(query, cache, sequences, Scoring(scale=0.1, **scoring))
+
+
+def latent(backend, tokens, requests, longest, heads=16, sparse=False, shard=False):
+    cache = backend.kv_cache(tensor(longest, 1, 64, 576), 576, 512)
+    sequences = batch(tokens, requests, longest, 64, shard)
+    selected = tensor(tokens, 2048, dtype=torch.int32) if sparse else None
+    if sparse:
+        index = backend.kv_cache(tensor(longest, 1, 64, 128), 128, 128)
+        backend.select_tokens(tensor(min(tokens, 300), 64, 128), tensor(tokens, 64), index, sequences, selected[:300])
+    backend.rotate(tensor(tokens, heads, 192)[..., 128:], numbers(tokens), Rotary(tensor(4096, 64), True))
+    backend.write_kv(cache, tensor(tokens, 1, 576), None, sequences.slots)
+    backend.paged_attention(tensor(tokens, heads, 576), cache, sequences, Scoring(scale=0.1), selected=selected)
+
+
+def expanded(backend, tokens, requests, longest):
+    keys, values = tensor(longest, 128, 192), tensor(longest, 128, 256)[..., 128:]
+    backend.attention(tensor(tokens, 128, 192), keys, values, Scoring(scale=0.1, causal=requests == 1))
+
+
+LAYERS = {
+    "gqa": gqa,
+    "mla": latent,
+    "sparse": partial(latent, heads=128, sparse=True),
+    "expanded": expanded,
+    "mla_shard": partial(latent, heads=128, shard=True),
+    "heads_of_64": partial(gqa, heads=14, kv_heads=2, size=64, block=64, dtype=torch.float16),
+    "heads_of_96": partial(gqa, heads=32, kv_heads=32, size=96),
+    "heads_of_256": partial(gqa, heads=16, size=256, window=4096, soft_cap=50.0),
+}
+
+
+def compiled_by(layer, driver):
+    backend, loaded = MetaBackend(None), []
+    for steps in (STEPS[:1], STEPS[1:]):
+        for step in steps:
+            layer(backend, *step)
+        loaded.append(driver.loaded)
+        driver.loaded = []
+    return dict(zip(("first", "later"), loaded, strict=True))
 
 
 if __name__ == "__main__":
-    for name in ("attend", "join_splits", "write_cache", "rotate", "rank_keys"):
-        setattr(kernels, name, Compiler(getattr(kernels, name)))
-    attend(1, 1, 32, 8, 128, 128)
-    attend(512, 2, 32, 8, 128, 128, window=1024, cap=50.0)
-    attend(8, 4, 128, 1, 576, 512, share=True)
-    attend(8, 4, 128, 1, 576, 512, sparse=True)
-    numbers = torch.arange(9)
-    launches.write_cache(tensor(2, 8, 64, 128), tensor(8, 8, 128), numbers)
-    launches.rotate(tensor(8, 128, 64), numbers, tensor(100, 64), True)
-    operands = tensor(8, 64, 128), tensor(8, 64), tensor(2, 1, 64, 128), tensor(8, 64, dtype=torch.int32)
-    launches.select_tokens(tensor(8, 2048, dtype=torch.int32), None, *operands, numbers, numbers[:8], None)
+    triton.runtime.driver.set_active(driver := Driver())
+    for name in sys.argv[1:]:
+        print(json.dumps(compiled_by(LAYERS[name], driver)), flush=True)

@@ -1,5 +1,6 @@
 """The cuda backend without a GPU: its kernels in Triton's interpreter, and compiled for sm_90."""
 
+import json
 import sys
 from pathlib import Path
 from unittest import mock
@@ -17,8 +18,9 @@ from runner_backends.reference import ReferenceBackend
 from runner_core.bridge.platforms import cuda as cuda_platform
 from runner_core.bridge.platforms.pending_attention import PendingAttentionBackend
 from runner_core.conformance import operations
+from runner_graph.pages import map_pages
 from runner_plugins.formats.fp8.vllm_adapter import FormatConfig
-from runner_strategies import Scoring
+from runner_strategies import KVCache, Lengths, Rotary, Scoring, Sequences
 from support.checkpoints import tiny
 from support.drafters import served
 from support.engines import arguments_for, engine, greedy
@@ -30,7 +32,7 @@ from support.quantized import quantized
 from support.ranks import apart
 
 CUDA, REFERENCE = CudaBackend(None), ReferenceBackend(None)
-H100_SHARED_MEMORY = 227 * 1024
+LEAST_SHARED_MEMORY = 99 * 1024  # of any GPU since Ampere
 
 
 def test_operations_at_real_sizes(monkeypatch):
@@ -40,7 +42,7 @@ def test_operations_at_real_sizes(monkeypatch):
 
 @settings(max_examples=12)
 @given(
-    st.lists(st.tuples(st.sampled_from([0, 1, 2, 19]), st.integers(0, 200)), min_size=1, max_size=3),
+    st.lists(st.tuples(st.sampled_from([0, 1, 2, 19, 45]), st.integers(0, 200)), min_size=1, max_size=3),
     st.sampled_from([(1, 1), (6, 2), (20, 1)]),
     st.sampled_from([(8, 8), (20, 12), (72, 64)]),
     st.builds(Scoring, scale=st.just(0.3), window=st.sampled_from([0, 70]), causal=st.booleans()),
@@ -49,23 +51,64 @@ def test_operations_at_real_sizes(monkeypatch):
 def test_attention_at_awkward_sizes_with_and_without_splits(requests, heads, sizes, scoring, worth_a_split):
     cache, sequences = paged(REFERENCE, requests, heads[1], *sizes, padding=2, latent=heads[1] == 1 and sizes[0] > 8)
     query = randn(len(sequences.slots), heads[0], sizes[0])
-    with mock.patch.multiple(launches, KEYS_WORTH_A_SPLIT=worth_a_split, MOST_SPLITS=2):
+    with mock.patch.multiple(launches, KEYS_WORTH_A_SPLIT=worth_a_split, MOST_SPLITS=4, SPLITS_JOINED_AT_ONCE=2):
         ours, theirs = (backend.paged_attention(query, cache, sequences, scoring) for backend in (CUDA, REFERENCE))
     torch.testing.assert_close((ours.out, ours.lse), (theirs.out, theirs.lse), atol=1e-4, rtol=1e-4)
 
 
 def test_slots_beyond_the_cache_stay_inside_it():
     memory = torch.zeros(4, 1, 16, 8)
-    launches.write_cache(memory[:2], randn(2, 1, 8), torch.tensor([32, 63]))
+    CUDA.write_kv(CUDA.kv_cache(memory[:2], 4, 4), randn(2, 1, 4), randn(2, 1, 4), torch.tensor([32, 63]))
     assert not memory[2:].any()
 
 
-def test_the_kernels_compile_for_sm_90(tmp_path):
-    result = run(sys.executable, Path(__file__).with_name("compile_for_sm90.py"), TRITON_CACHE_DIR=str(tmp_path))
+def far_apart(x, dimension):
+    """A copy whose stride in this dimension fits int32, though twice that does not. Its gaps take no memory."""
+    x, stride = x.movedim(dimension, 0).contiguous(), 2**30 + 2**20
+    memory = torch.frombuffer(map_pages(len(x) * stride * x.itemsize, sparse=True), dtype=x.dtype)
+    return memory.as_strided(x.shape, (stride, *x.stride()[1:])).copy_(x).movedim(0, dimension)
+
+
+@pytest.mark.parametrize("dimension", [0, 1, 2], ids=["blocks", "heads", "tokens"])
+@apart  # an overflow would end the process
+def test_offsets_beyond_int32(dimension):
+    def results(backend, place):
+        keys, values, query = (place(randn(3, 3, 16, seed=n, dtype=torch.float16), dimension % 2) for n in range(3))
+        cache = backend.kv_cache(place(torch.zeros(3, 3, 3, 32, dtype=torch.float16), dimension), 16, 16)
+        table, slots = torch.tensor([[2]], dtype=torch.int32), torch.arange(6, 9)
+        sequences = Sequences(Lengths(torch.tensor([0, 3])), Lengths(torch.tensor([3])), table, slots)
+        backend.rotate(query, slots, Rotary(randn(9, 16, dtype=torch.float16), interleaved=dimension == 1))
+        backend.write_kv(cache, keys, values, slots)
+        selected, index = torch.empty(3, 2, dtype=torch.int32), KVCache(cache.keys[:, :1], cache.keys[:, :1])
+        backend.select_tokens(query, torch.ones(3, 3), index, sequences, selected)
+        return [
+            backend.attention(query, keys, values, Scoring(scale=0.3)).out,
+            backend.paged_attention(query, cache, sequences, Scoring(scale=0.3), out=keys).out,
+            selected.sort().values,
+        ]
+
+    torch.testing.assert_close(results(CUDA, far_apart), results(REFERENCE, lambda x, _: x), atol=1e-2, rtol=1e-2)
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [("gqa", "mla", "sparse", "expanded"), slow(("mla_shard", "heads_of_64", "heads_of_96", "heads_of_256"))],
+    ids=["common", "others"],
+)
+def test_the_code_for_sm_90_is_efficient_and_all_compiled_in_a_layers_first_step(layers, tmp_path):
+    script = Path(__file__).with_name("compile_for_sm90.py")
+    result = run(sys.executable, script, *layers, TRITON_CACHE_DIR=str(tmp_path), TRITON_INTERPRET="0")
     assert result.returncode == 0, result.stderr[-3000:]
-    compiled = [line.split() for line in result.stdout.splitlines()]
-    assert {name for name, _ in compiled} == {"attend", "join_splits", "write_cache", "rotate", "rank_keys"}
-    assert max(int(shared) for _, shared in compiled) <= H100_SHARED_MEMORY
+    for layer, compiled in zip(layers, map(json.loads, result.stdout.splitlines()), strict=True):
+        assert compiled["later"] == [], layer
+        assert 1 <= [kernel["name"] for kernel in compiled["first"]].count("attend") <= 2, layer
+        for kernel in compiled["first"]:
+            assert kernel["spilled"] == 0, (layer, kernel)
+            assert kernel["shared"] <= LEAST_SHARED_MEMORY, (layer, kernel)
+            if kernel["name"] in ("attend", "write_kv"):
+                assert not any("U16" in load for load in kernel["loads"]), (layer, kernel)
+            if kernel["name"] == "attend":  # keys and values go to shared memory asynchronously, 16 bytes at a time
+                assert "LDGSTS.E.BYPASS.128" in kernel["loads"], (layer, kernel)
 
 
 @pytest.mark.slow

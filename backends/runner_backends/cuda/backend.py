@@ -27,12 +27,6 @@ def _is_standard(cache: KVCache) -> bool:
     return type(cache) is KVCache
 
 
-def _tables(sequences: Sequences) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    """The block table, the query starts, the KV lengths and the visible lengths."""
-    visible_lens = None if sequences.visible is None else sequences.visible.device
-    return sequences.block_table, sequences.query_starts.device, sequences.kv_lens.device, visible_lens
-
-
 class CudaBackend(CudaSampling):
     """Triton attention, vLLM's other kernels, and CUDA graphs."""
 
@@ -73,9 +67,7 @@ class CudaBackend(CudaSampling):
 
     @kernel(Backend.write_kv, when=_is_standard)
     def _write_kv(self, cache: KVCache, keys: Tensor, values: Tensor | None, slots: Tensor) -> None:
-        self.launch(launches.write_cache, cache.keys, keys, slots)
-        if values is not None:
-            self.launch(launches.write_cache, cache.values, values, slots)
+        self.launch(launches.write_kv, cache, keys, values, slots)
 
     @kernel(Backend.paged_attention, when=_is_standard)
     def _paged_attention(
@@ -88,16 +80,21 @@ class CudaBackend(CudaSampling):
         selected: Tensor | None = None,
         out: Tensor | None = None,
     ) -> Partial:
-        if out is None:
-            out = self.empty(*query.shape[:2], cache.value_size, dtype=query.dtype)
-        lse = self.empty(*query.shape[:2], dtype=torch.float32)
-        how = float(scoring.scale), scoring.window, float(scoring.soft_cap), scoring.causal
-        self.launch(launches.attend, out, lse, query, cache.keys, cache.values, *_tables(sequences), selected, *how)
-        return Partial(out, lse)
+        result = self._empty_partial(query, cache.value_size, out)
+        self.launch(launches.attend, result, query, cache, sequences, scoring, selected)
+        return result
 
     @kernel(Backend.attention)
     def _attention(self, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Partial:
-        return self._paged_attention(query, *KVCache.of_one_request(keys, values, len(query)), scoring)
+        result = self._empty_partial(query, values.shape[2], None)
+        one_block = KVCache(keys.transpose(0, 1)[None], values.transpose(0, 1)[None])
+        self.launch(launches.attend, result, query, one_block, None, scoring)
+        return result
+
+    def _empty_partial(self, query: Tensor, value_size: int, out: Tensor | None) -> Partial:
+        if out is None:
+            out = self.empty(*query.shape[:2], value_size, dtype=query.dtype)
+        return Partial(out, self.empty(*query.shape[:2], dtype=torch.float32))
 
     @kernel(Backend.select_tokens, when=_is_standard)
     def _select_tokens(
@@ -109,7 +106,7 @@ class CudaBackend(CudaSampling):
         out: Tensor,
         scores: Tensor | None = None,
     ) -> None:
-        self.launch(launches.select_tokens, out, scores, query, weights, cache.keys, *_tables(sequences))
+        self.launch(launches.select_tokens, out, scores, query, weights, cache, sequences)
 
 
 def _interpret(function: Callable[..., object], *arguments: Any) -> None:

@@ -1,10 +1,16 @@
-"""Triton kernels. Grids depend on shapes alone, so each can be captured. Rows are dense."""
+"""Triton kernels. Grids depend on shapes alone, so each can be captured. Rows are dense.
+
+Triton compiles a kernel again when an integer becomes 1 or a multiple of 16, or when a pointer's alignment changes.
+So `do_not_specialize` names all that depends on the batch. An index is widened to int64 before it meets a stride.
+"""
 
 import triton
 import triton.language as tl
 from triton.language import constexpr
 
 LEAST_RANK = tl.constexpr(-(2**63))
+LOG2_E, LN_2 = tl.constexpr(1.4426950408889634), tl.constexpr(0.6931471805599453)
+BATCH = ["table", "starts", "lengths", "visible_lens", "table_stride", "requests", "tokens"]
 
 
 @triton.jit
@@ -17,7 +23,7 @@ def _owner(starts: tl.tensor, requests: int, index: int, GROUP: constexpr, TILE:
     high = requests + 1
     while high - low > 1:
         middle = (low + high) // 2
-        first = tl.load(starts + middle).to(tl.int32)
+        first = tl.load(starts + middle).to(tl.int64)
         if TILE > 0:
             first = first * GROUP // TILE + middle
         low, high = tl.where(first <= index, middle, low), tl.where(first <= index, high, middle)
@@ -33,42 +39,59 @@ def _extent(starts: tl.tensor, lengths: tl.tensor, request: int, requests: int, 
 
 
 @triton.jit
+def _load_rows(rows: tl.tensor, wanted: tl.tensor, FIRST: constexpr, LANES: constexpr, SIZE: constexpr) -> tl.tensor:
+    """[rows, LANES] from lane FIRST of each row. It is 0 in the rows that are not wanted, and from lane SIZE on."""
+    lanes = FIRST + tl.arange(0, LANES)[None, :]
+    mask = wanted[:, None]
+    if FIRST + LANES > SIZE:
+        mask = mask & (lanes < SIZE)
+    return tl.load(rows[:, None] + lanes, mask=mask, other=0.0)
+
+
+@triton.jit(do_not_specialize=[*BATCH, "lse", "selected", "selected_stride", "key_count", "window", "causal"])
 def attend(
-    out: tl.tensor, lse: tl.tensor, query: tl.tensor, keys: tl.tensor, values: tl.tensor,
+    out: tl.tensor, parts: tl.tensor, lse: tl.tensor, query: tl.tensor, keys: tl.tensor, values: tl.tensor,
+    out_strides: tl.tuple, query_strides: tl.tuple, key_strides: tl.tuple, value_strides: tl.tuple,
     table: tl.tensor, starts: tl.tensor, lengths: tl.tensor, visible_lens: tl.tensor, selected: tl.tensor,
-    out_strides: tl.tuple, query_strides: tl.tuple,
-    key_strides: tl.tuple, value_strides: tl.tuple,
-    table_stride: int, selected_stride: int, requests: int, tokens: int, block_size: int, scale: float,
-    GROUP: constexpr, KEY_SIZE: constexpr, VALUE_SIZE: constexpr, SELECTED: constexpr,
-    LEAD: constexpr, REST: constexpr, VALUE_LANES: constexpr, LATENT: constexpr,
-    WINDOW: constexpr, SOFT_CAP: constexpr, CAUSAL: constexpr, TILE: constexpr, STEP: constexpr,
+    table_stride: int, selected_stride: int, requests: int, tokens: int, key_count: int,
+    scale: float, window: int, causal: int,
+    GROUP: constexpr, BLOCK: constexpr, KEY_SIZE: constexpr, VALUE_SIZE: constexpr, SOFT_CAP: constexpr,
+    LEAD: constexpr, REST: constexpr, VALUE_LANES: constexpr, LATENT: constexpr, TILE: constexpr, STEP: constexpr,
 ) -> None:  # fmt: skip
     """A tile of (token, head) queries that read one KV head, over one split of their keys.
 
+    One split writes `out`, and several write `parts`. Without a table, there is one request of `key_count` keys.
+    With `selected`, each token has `key_count` keys of its own.
     A key's first LEAD lanes and the REST are separate products, as 576 is no power of two.
     """
-    kv_head, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
+    tile, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
+    split, splits = tl.program_id(2), tl.num_programs(2)
     rows = tl.arange(0, TILE)
-    if SELECTED > 0:  # each token has keys of its own
-        own = tl.program_id(0) // tl.cdiv(GROUP, TILE)
+    if selected is not None:
+        own = tile // tl.cdiv(GROUP, TILE)
         request = _owner(starts, requests, own, GROUP, 0)
-        rows += tl.program_id(0) % tl.cdiv(GROUP, TILE) * TILE
+        rows += tile % tl.cdiv(GROUP, TILE) * TILE
         token, live = own + rows * 0, rows < GROUP
-        ends = tl.where(request < requests, SELECTED, 0) + rows * 0
+        ends = tl.where(request < requests, key_count, 0) + tl.zeros([TILE], tl.int32)
+        selected += own * selected_stride
     else:
-        request = _owner(starts, requests, tl.program_id(0), GROUP, TILE)
-        start, end, length = _extent(starts, lengths, request, requests, tokens)
-        rows += (tl.program_id(0) - start * GROUP // TILE - request) * TILE
+        if table is None:
+            start, end, length = 0, tokens, key_count
+        else:
+            request = _owner(starts, requests, tile, GROUP, TILE)
+            start, end, length = _extent(starts, lengths, request, requests, tokens)
+            tile -= start.to(tl.int64) * GROUP // TILE + request
+        rows += tile * TILE
         token = start + rows // GROUP
         live = token < end
         if visible_lens is not None:
             ends = tl.minimum(tl.load(visible_lens + token, mask=live, other=0).to(tl.int32), length)
-        elif CAUSAL:
-            ends = length - (end - 1 - token)
         else:
-            ends = length + rows * 0
+            ends = length - causal * (end - 1 - token.to(tl.int32))
+    if table is not None:
+        table += request.to(tl.int64) * table_stride
     ends = tl.where(live, tl.maximum(ends, 0), 0)
-    firsts = tl.maximum(ends - WINDOW, 0) if WINDOW > 0 else ends * 0
+    firsts = tl.where(window > 0, tl.maximum(ends - window, 0), 0)
     last = tl.max(ends)
     first = tl.min(tl.where(live, firsts, last))
     share = tl.cdiv(tl.cdiv(last - first, splits), STEP) * STEP
@@ -76,127 +99,172 @@ def attend(
     last = tl.minimum(last, first + share)
 
     head = kv_head * GROUP + rows % GROUP
-    lead, rest, lanes = tl.arange(0, LEAD), LEAD + tl.arange(0, max(REST, 16)), tl.arange(0, VALUE_LANES)
-    query += (token.to(tl.int64) * query_strides[0] + head * query_strides[1])[:, None]
-    query_lead = tl.load(query + lead, mask=live[:, None] & (lead < KEY_SIZE), other=0.0)
-    query_rest = tl.load(query + rest, mask=live[:, None] & (rest < KEY_SIZE), other=0.0)
-    top = tl.full([TILE], -1e30, tl.float32)
+    query += token * query_strides[0] + head * query_strides[1]
+    query_lead = _load_rows(query, live, 0, LEAD, KEY_SIZE)
+    if REST > 0:
+        query_rest = _load_rows(query, live, LEAD, REST, KEY_SIZE)
+    keys += kv_head * key_strides[1]
+    values += kv_head * value_strides[1]
+    top = tl.full([TILE], -1e30, tl.float32)  # in base 2, as the scores are
     total = tl.zeros([TILE], tl.float32)
     result = tl.zeros([TILE, VALUE_LANES], tl.float32)
-    for begin in range(first, last, STEP):
-        index = begin + tl.arange(0, STEP)
-        there = index < last
-        position = index
-        if SELECTED > 0:
-            position = tl.load(selected + own.to(tl.int64) * selected_stride + index, mask=there, other=-1)
-            there = position >= 0
-        block = tl.load(table + request * table_stride + position // block_size, mask=there, other=0)
-        block, offset = tl.maximum(block, 0).to(tl.int64), position % block_size
-        key = keys + (block * key_strides[0] + kv_head * key_strides[1] + offset * key_strides[2])[:, None]
-        key_lead = tl.load(key + lead, mask=there[:, None] & (lead < KEY_SIZE), other=0.0)
+    # Triton 3.8 loads two bytes at a time, and does not pipeline, if this loop starts at `first`.
+    for done in range(0, last - first, STEP):
+        index = first + done + tl.arange(0, STEP)
+        there, position = index < last, index
+        if selected is not None:
+            position = tl.load(selected + index, mask=there, other=-1)
+            there, position = position >= 0, tl.maximum(position, 0)
+        if table is None:
+            block, offset = 0, position.to(tl.int64)
+        else:
+            block = tl.maximum(tl.load(table + position // BLOCK, mask=there, other=0), 0).to(tl.int64)
+            offset = (position % BLOCK).to(tl.int64)
+        key = keys + block * key_strides[0] + offset * key_strides[2]
+        key_lead = _load_rows(key, there, 0, LEAD, KEY_SIZE)
         scores = tl.dot(query_lead, tl.trans(key_lead), input_precision="ieee")
         if REST > 0:
-            key_rest = tl.load(key + rest, mask=there[:, None] & (rest < KEY_SIZE), other=0.0)
-            scores += tl.dot(query_rest, tl.trans(key_rest), input_precision="ieee")
-        scores *= scale
+            key_rest = _load_rows(key, there, LEAD, REST, KEY_SIZE)
+            scores = tl.dot(query_rest, tl.trans(key_rest), scores, input_precision="ieee")
         if SOFT_CAP > 0:
-            scores = SOFT_CAP * (2 * tl.sigmoid(2 * scores / SOFT_CAP) - 1)
-        scores = tl.where(there & (index >= firsts[:, None]) & (index < ends[:, None]), scores, -float("inf"))
+            scores = SOFT_CAP * LOG2_E * (2 * tl.sigmoid(scores * (2 * scale / SOFT_CAP)) - 1)
+        else:
+            scores *= scale * LOG2_E
+        seen = there[None, :] & (index[None, :] >= firsts[:, None]) & (index[None, :] < ends[:, None])
+        scores = tl.where(seen, scores, -float("inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
-        weights, fade = tl.exp(scores - new_top[:, None]), tl.exp(top - new_top)
+        weights, fade = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
         if LATENT:
             value = key_lead
         else:
-            place = block * value_strides[0] + kv_head * value_strides[1] + offset * value_strides[2]
-            value = tl.load(values + place[:, None] + lanes, mask=there[:, None] & (lanes < VALUE_SIZE), other=0.0)
-        result = result * fade[:, None] + tl.dot(weights.to(value.dtype), value, input_precision="ieee")
+            value = values + block * value_strides[0] + offset * value_strides[2]
+            value = _load_rows(value, there, 0, VALUE_LANES, VALUE_SIZE)
+        result = tl.dot(weights.to(value.dtype), value, result * fade[:, None], input_precision="ieee")
         top, total = new_top, total * fade + tl.sum(weights, 1)
 
-    out += (token.to(tl.int64) * out_strides[0] + head * out_strides[1] + split * out_strides[2])[:, None]
-    tl.store(out + lanes, result / tl.maximum(total, 1e-30)[:, None], mask=live[:, None] & (lanes < VALUE_SIZE))
-    tl.store(lse + (token * tl.num_programs(1) * GROUP + head) * splits + split, top + tl.log(total), mask=live)
+    result /= tl.maximum(total, 1e-30)[:, None]
+    part = (token * tl.num_programs(1) * GROUP + head) * splits + split
+    tl.store(lse + part, (top + tl.log2(total)) * LN_2, mask=live)
+    lanes = tl.arange(0, VALUE_LANES)[None, :]
+    wanted = live[:, None] & (lanes < VALUE_SIZE)
+    if splits == 1:
+        tl.store(out + (token * out_strides[0] + head * out_strides[1])[:, None] + lanes, result, mask=wanted)
+    else:
+        tl.store(parts + part[:, None] * VALUE_SIZE + lanes, result, mask=wanted)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["lse", "part_lse", "splits"])
 def join_splits(
-    out: tl.tensor, lse: tl.tensor, parts: tl.tensor, part_lse: tl.tensor, out_strides: tl.tuple,
-    SPLITS: constexpr, SIZE: constexpr, LANES: constexpr,
+    out: tl.tensor, lse: tl.tensor, parts: tl.tensor, part_lse: tl.tensor, out_strides: tl.tuple, splits: int,
+    SIZE: constexpr, LANES: constexpr, MOST_SPLITS: constexpr, STEP: constexpr,
 ) -> None:  # fmt: skip
     """Merges the splits of one token and head, weighting each by its log-sum-exp."""
-    token, head = tl.program_id(0), tl.program_id(1)
-    row = token.to(tl.int64) * tl.num_programs(1) + head
-    splits, lanes = row * SPLITS + tl.arange(0, SPLITS), tl.arange(0, LANES)
-    sums = tl.load(part_lse + splits)
+    token, head = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
+    row = token * tl.num_programs(1) + head
+    every, lanes = tl.arange(0, MOST_SPLITS), tl.arange(0, LANES)
+    sums = tl.load(part_lse + row * splits + every, mask=every < splits, other=-float("inf"))
     top = tl.maximum(tl.max(sums), -1e30)
-    weights = tl.exp(sums - top)
-    total = tl.sum(weights)
-    result = tl.sum(tl.load(parts + splits[:, None] * SIZE + lanes, mask=lanes < SIZE, other=0.0) * weights[:, None], 0)
-    place = token.to(tl.int64) * out_strides[0] + head * out_strides[1]
-    tl.store(out + place + lanes, result / tl.maximum(total, 1e-30), mask=lanes < SIZE)
+    total = tl.sum(tl.exp(sums - top))
+    result = tl.zeros([STEP, LANES], tl.float32)
+    for begin in range(0, splits, STEP):
+        split = begin + tl.arange(0, STEP)
+        part, there = row * splits + split, split < splits
+        weights = tl.exp(tl.load(part_lse + part, mask=there, other=-float("inf")) - top)
+        result += _load_rows(parts + part * SIZE, there, 0, LANES, SIZE) * weights[:, None]
+    out += token * out_strides[0] + head * out_strides[1]
+    tl.store(out + lanes, tl.sum(result, 0) / tl.maximum(total, 1e-30), mask=lanes < SIZE)
     tl.store(lse + row, top + tl.log(total))
 
 
 @triton.jit
-def write_cache(
-    cache: tl.tensor, x: tl.tensor, slots: tl.tensor, cache_strides: tl.tuple, x_strides: tl.tuple,
-    block_size: int, last_slot: int, HEADS: constexpr, SIZE: constexpr, HEAD_LANES: constexpr, LANES: constexpr,
+def _copy_heads(
+    cache: tl.tensor, x: tl.tensor, cache_strides: tl.tuple, x_strides: tl.tuple, token: int, block: int, offset: int,
+    HEADS: constexpr, SIZE: constexpr, HEAD_LANES: constexpr, LANES: constexpr,
 ) -> None:  # fmt: skip
-    """Stores one token's heads in its slot, unless that is negative."""
+    heads, lanes = tl.arange(0, HEAD_LANES).to(tl.int64), tl.arange(0, LANES)[None, :]
+    rows = _load_rows(x + token * x_strides[0] + heads * x_strides[1], heads < HEADS, 0, LANES, SIZE)
+    cache += block * cache_strides[0] + heads * cache_strides[1] + offset * cache_strides[2]
+    tl.store(cache[:, None] + lanes, rows, mask=(heads < HEADS)[:, None] & (lanes < SIZE))
+
+
+@triton.jit(do_not_specialize=["slots", "block_size", "blocks"])
+def write_kv(
+    key_cache: tl.tensor, keys: tl.tensor, key_cache_strides: tl.tuple, key_strides: tl.tuple,
+    value_cache: tl.tensor, values: tl.tensor, value_cache_strides: tl.tuple, value_strides: tl.tuple,
+    slots: tl.tensor, block_size: int, blocks: int,
+    HEADS: constexpr, KEY_SIZE: constexpr, VALUE_SIZE: constexpr,
+    HEAD_LANES: constexpr, KEY_LANES: constexpr, VALUE_LANES: constexpr,
+) -> None:  # fmt: skip
+    """Stores one token's keys, and its values if there are any, in its slot. A negative slot drops the token."""
     token = tl.program_id(0).to(tl.int64)
-    slot = tl.minimum(tl.load(slots + token).to(tl.int64), last_slot)  # a plugin's wrong slot stays in the cache
-    heads, lanes = tl.arange(0, HEAD_LANES)[:, None], tl.arange(0, LANES)
-    wanted = (slot >= 0) & (heads < HEADS) & (lanes < SIZE)
-    place = slot // block_size * cache_strides[0] + slot % block_size * cache_strides[2] + heads * cache_strides[1]
-    tl.store(cache + place + lanes, tl.load(x + token * x_strides[0] + heads * x_strides[1] + lanes, wanted), wanted)
+    slot = tl.load(slots + token).to(tl.int64)
+    if slot >= 0:
+        block = tl.minimum(slot // block_size, blocks - 1)  # a plugin's wrong slot stays in the cache
+        offset = slot % block_size
+        _copy_heads(
+            key_cache, keys, key_cache_strides, key_strides, token, block, offset,
+            HEADS, KEY_SIZE, HEAD_LANES, KEY_LANES,
+        )  # fmt: skip
+        if values is not None:
+            _copy_heads(
+                value_cache, values, value_cache_strides, value_strides, token, block, offset,
+                HEADS, VALUE_SIZE, HEAD_LANES, VALUE_LANES,
+            )  # fmt: skip
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["positions"])
 def rotate(
     x: tl.tensor, positions: tl.tensor, table: tl.tensor, x_strides: tl.tuple,
     HEADS: constexpr, HALF: constexpr, INTERLEAVED: constexpr, HEAD_LANES: constexpr, LANES: constexpr,
 ) -> None:  # fmt: skip
     """Rope on one token's heads, in place."""
     token = tl.program_id(0).to(tl.int64)
-    heads, pairs = tl.arange(0, HEAD_LANES)[:, None], tl.arange(0, LANES)
-    angles = table + tl.load(positions + token) * 2 * HALF + pairs
+    heads, pairs = tl.arange(0, HEAD_LANES).to(tl.int64)[:, None], tl.arange(0, LANES)[None, :]
+    angles = table + tl.load(positions + token).to(tl.int64) * 2 * HALF + pairs
     cos, sin = tl.load(angles, pairs < HALF).to(tl.float32), tl.load(angles + HALF, pairs < HALF).to(tl.float32)
-    first = x + token * x_strides[0] + heads * x_strides[1] + (2 * pairs if INTERLEAVED else pairs)
-    second = first + (1 if INTERLEAVED else HALF)
-    wanted = (heads < HEADS) & (pairs < HALF)
-    a, b = tl.load(first, wanted).to(tl.float32), tl.load(second, wanted).to(tl.float32)
-    tl.store(first, a * cos - b * sin, wanted)
-    tl.store(second, b * cos + a * sin, wanted)
+    x += token * x_strides[0] + heads * x_strides[1]
+    if INTERLEAVED:  # whole rows are loaded and then split, as every other lane would be a load of its own
+        lanes = tl.arange(0, 2 * LANES)[None, :]
+        wanted = (heads < HEADS) & (lanes < 2 * HALF)
+        a, b = tl.split(tl.reshape(tl.load(x + lanes, wanted).to(tl.float32), [HEAD_LANES, LANES, 2]))
+        rotated = tl.join(a * cos - b * sin, b * cos + a * sin)
+        tl.store(x + lanes, tl.reshape(rotated, [HEAD_LANES, 2 * LANES]), wanted)
+    else:
+        wanted = (heads < HEADS) & (pairs < HALF)
+        a, b = tl.load(x + pairs, wanted).to(tl.float32), tl.load(x + HALF + pairs, wanted).to(tl.float32)
+        tl.store(x + pairs, a * cos - b * sin, wanted)
+        tl.store(x + HALF + pairs, b * cos + a * sin, wanted)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=[*BATCH, "gains", "gain_stride", "first_token"])
 def rank_keys(
     ranks: tl.tensor, query: tl.tensor, gains: tl.tensor, keys: tl.tensor,
     table: tl.tensor, starts: tl.tensor, lengths: tl.tensor, visible_lens: tl.tensor,
     query_strides: tl.tuple, key_strides: tl.tuple, gain_stride: int, table_stride: int,
-    first_token: int, requests: int, tokens: int, block_size: int,
-    HEADS: constexpr, SIZE: constexpr, HEAD_LANES: constexpr, LANES: constexpr, STEP: constexpr,
+    first_token: int, requests: int, tokens: int,
+    BLOCK: constexpr, HEADS: constexpr, SIZE: constexpr, HEAD_LANES: constexpr, LANES: constexpr, STEP: constexpr,
 ) -> None:  # fmt: skip
     """An integer for each key that sorts as the indexer's score does. Among equal scores, the earlier key wins."""
-    token = first_token + tl.program_id(0)
+    row = tl.program_id(0).to(tl.int64)
+    token = first_token + row
     request = _owner(starts, requests, token, 1, 0)
     _, end, length = _extent(starts, lengths, request, requests, tokens)
     if visible_lens is None:
-        visible = length - (end - 1 - token)
+        visible = length - (end - 1 - token.to(tl.int32))
     else:
         visible = tl.minimum(tl.load(visible_lens + token).to(tl.int32), length)
     position = tl.program_id(1) * STEP + tl.arange(0, STEP)
     there = position < visible
     rank = tl.full([STEP], LEAST_RANK, tl.int64)
     if tl.program_id(1) * STEP < visible:
-        heads, lanes = tl.arange(0, HEAD_LANES), tl.arange(0, LANES)
-        block = tl.maximum(tl.load(table + request * table_stride + position // block_size, there, 0), 0).to(tl.int64)
-        place = block * key_strides[0] + position % block_size * key_strides[2]
-        key = tl.load(keys + place[:, None] + lanes, there[:, None] & (lanes < SIZE), 0.0)
-        rows = query + token.to(tl.int64) * query_strides[0] + heads[:, None] * query_strides[1] + lanes
-        own = tl.load(rows, (heads[:, None] < HEADS) & (lanes < SIZE), 0.0)
+        heads = tl.arange(0, HEAD_LANES).to(tl.int64)
+        block = tl.maximum(tl.load(table + request.to(tl.int64) * table_stride + position // BLOCK, there, 0), 0)
+        place = block.to(tl.int64) * key_strides[0] + (position % BLOCK).to(tl.int64) * key_strides[2]
+        key = _load_rows(keys + place, there, 0, LANES, SIZE)
+        own = _load_rows(query + token * query_strides[0] + heads * query_strides[1], heads < HEADS, 0, LANES, SIZE)
         gain = tl.load(gains + token * gain_stride + heads, heads < HEADS, 0.0).to(tl.float32)
         score = tl.sum(tl.maximum(tl.dot(own, tl.trans(key), input_precision="ieee"), 0) * gain[:, None], 0)
         bits = tl.where(score == 0, 0, score.to(tl.int32, bitcast=True))  # minus zero ties with zero
         ordered = tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits).to(tl.int64)
         rank = tl.where(there, (ordered << 32) + (0x7FFFFFFF - position), rank)
-    tl.store(ranks + tl.program_id(0).to(tl.int64) * tl.num_programs(1) * STEP + position, rank)
+    tl.store(ranks + row * tl.num_programs(1) * STEP + position, rank)

@@ -1,115 +1,192 @@
-"""Choosing the grid and the tile sizes for each Triton kernel, and launching it."""
+"""Choosing the grid and the tile sizes for each Triton kernel, and launching it.
+
+A layer's sizes decide which variants of a kernel it needs, and the batch never adds one. The layer's first call
+compiles them all.
+"""
+
+from collections.abc import Hashable
+from typing import Any
 
 import torch
+from attrs import evolve, frozen
 from torch import Tensor
-from triton import cdiv, next_power_of_2
 
 from runner_backends.cuda import kernels
+from runner_strategies import KVCache, Partial, Scoring, Sequences
 
 BUSY_PROGRAMS = 512  # about four for each multiprocessor of an H100
-MOST_SPLITS, KEYS_WORTH_A_SPLIT = 64, 256
+MOST_SPLITS, KEYS_WORTH_A_SPLIT, SPLITS_JOINED_AT_ONCE = 64, 256, 8
 RANKS_AT_ONCE, RANK_STEP = 1 << 25, 128
+
+_compiled: set[Hashable] = set()  # the kinds of attention layer that have had their first call
+
+
+@frozen
+class Tiling:
+    """How one variant of `attend` divides its work."""
+
+    rows: int  # (token, head) queries in a program
+    step: int  # keys in a turn of its loop
+    warps: int
+    stages: int  # of Triton's pipeline, which copies the next keys while it multiplies
+
+
+# The widest key and value, in lanes together; then its tiling for few queries, and that for many.
+# No tiling spills on sm_90, or needs more than the 99 KiB of shared memory that every GPU since Ampere has.
+TILINGS = {
+    256: (Tiling(16, 64, 4, 5), Tiling(128, 64, 8, 3)),
+    320: (Tiling(16, 32, 4, 5), Tiling(128, 32, 8, 3)),
+    512: (Tiling(16, 32, 4, 5), Tiling(32, 32, 4, 3)),
+    576: (Tiling(16, 32, 8, 5), Tiling(32, 32, 8, 3)),
+}
+SMALLEST_TILING = Tiling(16, 16, 8, 3)
+FLOAT32_COST = 8  # in lanes; exact products in float32 use no tensor cores, and keep their operands in registers
+
+
+def _cdiv(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def _power_of_2(size: int) -> int:
+    return 1 << (size - 1).bit_length()
 
 
 def _lanes(size: int) -> int:
     """A product's operands are at least 16 wide."""
-    return max(int(next_power_of_2(size)), 16)
+    return max(_power_of_2(size), 16)
 
 
-def _splits(programs: int, longest: int) -> int:
-    """Few queries cannot fill the device, so each one's keys are split."""
-    wanted = min(BUSY_PROGRAMS // programs, longest // KEYS_WORTH_A_SPLIT, MOST_SPLITS)
-    return 1 << max(wanted, 1).bit_length() - 1
+def _tilings(sizes: dict[str, Any], dtype: torch.dtype) -> tuple[Tiling, Tiling]:
+    """The layer's tilings for few queries and for many."""
+    lanes = sizes["LEAD"] + sizes["REST"] + (0 if sizes["LATENT"] else sizes["VALUE_LANES"])
+    lanes *= FLOAT32_COST if dtype == torch.float32 else 1
+    return next((pair for widest, pair in TILINGS.items() if lanes <= widest), (SMALLEST_TILING, SMALLEST_TILING))
+
+
+def _tables(sequences: Sequences) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """The block table, the query starts, the KV lengths and the visible lengths."""
+    visible_lens = None if sequences.visible is None else sequences.visible.device
+    return sequences.block_table, sequences.query_starts.device, sequences.kv_lens.device, visible_lens
+
+
+def _attention_sizes(query: Tensor, cache: KVCache, scoring: Scoring, is_paged: bool) -> dict[str, Any]:
+    key_size, value_size = cache.key_size, cache.value_size
+    lead = max(1 << key_size.bit_length() - 1, 16)
+    return {
+        "GROUP": query.shape[1] // cache.heads,
+        "BLOCK": cache.block_size if is_paged else 0,
+        "KEY_SIZE": key_size,
+        "VALUE_SIZE": value_size,
+        "SOFT_CAP": float(scoring.soft_cap),
+        "LEAD": lead,
+        "REST": _lanes(key_size - lead) if key_size > lead else 0,
+        "VALUE_LANES": _lanes(value_size),
+        "LATENT": is_paged and value_size == lead and cache.keys.data_ptr() == cache.values.data_ptr(),
+    }
 
 
 def attend(
-    out: Tensor,
-    lse: Tensor,
+    result: Partial,
     query: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    table: Tensor,
-    query_starts: Tensor,
-    kv_lens: Tensor,
-    visible_lens: Tensor | None,
-    selected: Tensor | None,
-    scale: float,
-    window: int,
-    soft_cap: float,
-    causal: bool,
+    cache: KVCache,
+    sequences: Sequences | None,
+    scoring: Scoring,
+    selected: Tensor | None = None,
 ) -> None:
-    """Paged attention into `out` and `lse`."""
-    (tokens, heads, key_size), (_, kv_heads, block_size, value_size) = query.shape, values.shape
-    group, requests, wide = heads // kv_heads, len(kv_lens), value_size * query.itemsize > 512
-    rows = group if selected is not None else tokens * group // max(requests, 1)
-    tile = min(_lanes(rows), 32 if wide else 64)
-    tiles = tokens * group // tile + requests + 1 if selected is None else tokens * cdiv(group, tile)
-    splits = _splits(cdiv(tokens * group, tile) * kv_heads if rows >= tile else max(requests, 1) * kv_heads,
-                     table.shape[1] * block_size if selected is None else selected.shape[1])  # fmt: skip
-    parts, part_lse = out[:, :, None], lse
+    """Attention into `result`. Without `sequences`, the cache's only block holds the keys of one request."""
+    tokens, heads, _ = query.shape
+    sizes = _attention_sizes(query, cache, scoring, sequences is not None)
+    group, (few, many) = sizes["GROUP"], _tilings(sizes, query.dtype)
+    tables: tuple[Tensor | None, ...] = (None,) * 4
+    requests, longest, table_stride = 1, cache.block_size, 0
+    if sequences is None:  # without a table to read, the pipeline needs a stage less
+        few = many = evolve(many, stages=2)
+    else:
+        tables, table_stride = _tables(sequences), sequences.block_table.stride(0)
+        requests, longest = len(sequences.block_table), sequences.block_table.shape[1] * cache.block_size
+    if selected is not None:
+        longest = selected.shape[1]
+
+    # Each owner's queries fill tiles of their own. It is a request, or a token if that has its own keys.
+    owners = max(requests if selected is None else tokens, 1)
+    rows = max(_cdiv(tokens * group, owners), group)
+    tiling = few if rows <= many.rows // 2 else many
+    tiles = busy = owners * _cdiv(rows, tiling.rows)
+    if sequences is not None and selected is None:  # the most that queries of any lengths and the padding need
+        tiles = tokens * group // tiling.rows + requests + 1
+    # Few queries cannot fill the device, so each one's keys are split.
+    splits = max(min(BUSY_PROGRAMS // max(busy * cache.heads, 1), longest // KEYS_WORTH_A_SPLIT, MOST_SPLITS), 1)
+    out, lse = result.out, result.lse
+    parts = part_lse = lse
     if splits > 1:
-        parts, part_lse = lse.new_empty(tokens, heads, splits, value_size), lse.new_empty(tokens, heads, splits)
-    lead = max(1 << key_size.bit_length() - 1, 16)
-    kernels.attend[tiles, kv_heads, splits](
-        *(parts, part_lse, query, keys, values, table, query_starts, kv_lens, visible_lens, selected),
-        *(parts.stride(), query.stride(), keys.stride(), values.stride(), table.stride(0)),
-        *(0 if selected is None else selected.stride(0), requests, tokens, block_size, scale),
-        GROUP=group,
-        KEY_SIZE=key_size,
-        VALUE_SIZE=value_size,
-        SELECTED=0 if selected is None else selected.shape[1],
-        LEAD=lead,
-        REST=_lanes(key_size - lead) if key_size > lead else 0,
-        VALUE_LANES=_lanes(value_size),
-        LATENT=keys.data_ptr() == values.data_ptr() and value_size == lead,
-        WINDOW=window,
-        SOFT_CAP=soft_cap,
-        CAUSAL=causal,
-        TILE=tile,
-        STEP=32 if wide else 64,
-        num_warps=8 if wide else 4,
-        num_stages=2 if wide or query.itemsize > 2 else 3,
+        parts, part_lse = lse.new_empty(tokens, heads, splits, cache.value_size), lse.new_empty(tokens, heads, splits)
+    # One block's stride grows with the keys, and would outgrow int32. The kernel does not need it.
+    key_strides, value_strides = (
+        x.stride() if sequences is not None else (0, *x.stride()[1:]) for x in (cache.keys, cache.values)
     )
+
+    def launch(tiling: Tiling, tiles: int) -> None:
+        kernels.attend[tiles, cache.heads, splits](
+            *(out, parts, part_lse, query, cache.keys, cache.values),
+            *(out.stride()[:2], query.stride()[:2], key_strides, value_strides),
+            *(*tables, selected, table_stride, 0 if selected is None else selected.stride(0)),
+            *(requests, tokens, longest, float(scoring.scale), scoring.window, int(scoring.causal)),
+            **sizes,
+            TILE=tiling.rows,
+            STEP=tiling.step,
+            num_warps=tiling.warps,
+            num_stages=tiling.stages,
+        )
+
+    def join(tokens: int) -> None:
+        kernels.join_splits[tokens, heads](
+            *(out, lse, parts, part_lse, out.stride()[:2], splits),
+            *(cache.value_size, sizes["VALUE_LANES"], MOST_SPLITS, SPLITS_JOINED_AT_ONCE),
+        )
+
+    launch(tiling, tiles)
     if splits > 1:
-        sizes = {"SPLITS": splits, "SIZE": value_size, "LANES": _lanes(value_size)}
-        kernels.join_splits[tokens, heads](out, lse, parts, part_lse, out.stride(), **sizes)
+        join(tokens)
+    layer = *sizes.values(), query.device, query.dtype, out.dtype, tables[-1] is None, selected is None
+    if layer not in _compiled:  # a launch on an empty grid compiles and loads a kernel, and runs nothing
+        _compiled.add(layer)
+        if selected is None:  # with it, the number of heads alone decides the tiling
+            launch(few if group <= many.rows // 2 else many, 0)
+            launch(many, 0)
+        join(0)
 
 
-def write_cache(cache: Tensor, x: Tensor, slots: Tensor) -> None:
-    """Stores [T, heads, size] in a cache's keys, or in its values."""
-    tokens, heads, size = x.shape
-    sizes = {"HEADS": heads, "SIZE": size, "HEAD_LANES": next_power_of_2(heads), "LANES": next_power_of_2(size)}
-    block_size, last_slot = cache.shape[2], len(cache) * cache.shape[2] - 1
-    kernels.write_cache[(tokens,)](cache, x, slots, cache.stride(), x.stride(), block_size, last_slot, **sizes)
+def write_kv(cache: KVCache, keys: Tensor, values: Tensor | None, slots: Tensor) -> None:
+    """Stores keys and values, both [T, heads, size], in one launch."""
+    sizes = cache.heads, cache.key_size, cache.value_size
+    kernels.write_kv[(len(keys),)](
+        *(cache.keys, keys, cache.keys.stride()[:3], keys.stride()[:2]),
+        *(cache.values, values, cache.values.stride()[:3], None if values is None else values.stride()[:2]),
+        *(slots, cache.block_size, len(cache.keys), *sizes, *map(_power_of_2, sizes)),
+        num_warps=min(_power_of_2(_cdiv(cache.heads * cache.key_size, 256)), 8),  # a warp moves 256 numbers at once
+    )
 
 
 def rotate(x: Tensor, positions: Tensor, table: Tensor, interleaved: bool) -> None:
     """Rope on [T, heads, size], in place."""
     heads, half = x.shape[1], table.shape[1] // 2
-    sizes = {"HEADS": heads, "HALF": half, "HEAD_LANES": next_power_of_2(heads), "LANES": next_power_of_2(half)}
-    kernels.rotate[(len(x),)](x, positions, table, x.stride(), INTERLEAVED=interleaved, **sizes)
+    sizes = {"HEADS": heads, "HALF": half, "HEAD_LANES": _power_of_2(heads), "LANES": _power_of_2(half)}
+    kernels.rotate[(len(x),)](x, positions, table, x.stride()[:2], INTERLEAVED=interleaved, **sizes)
 
 
 def select_tokens(
-    out: Tensor,
-    scores: Tensor | None,
-    query: Tensor,
-    weights: Tensor,
-    keys: Tensor,
-    table: Tensor,
-    query_starts: Tensor,
-    kv_lens: Tensor,
-    visible_lens: Tensor | None,
+    out: Tensor, scores: Tensor | None, query: Tensor, weights: Tensor, cache: KVCache, sequences: Sequences
 ) -> None:
     """The indexer: a kernel ranks every key, and torch takes the top k. Positions come best first."""
-    (tokens, heads, size), count = query.shape, out.shape[1]
-    steps = cdiv(max(table.shape[1] * keys.shape[2], count), RANK_STEP)
+    (tokens, heads, size), count, table = query.shape, out.shape[1], sequences.block_table
+    steps = _cdiv(max(table.shape[1] * cache.block_size, count), RANK_STEP)
     at_once = max(RANKS_AT_ONCE // (steps * RANK_STEP), 1)
     for first in range(0, tokens, at_once):
         ranks = out.new_empty(min(at_once, tokens - first), steps * RANK_STEP, dtype=torch.int64)
         kernels.rank_keys[len(ranks), steps](
-            *(ranks, query, weights, keys, table, query_starts, kv_lens, visible_lens, query.stride(), keys.stride()),
-            *(weights.stride(0), table.stride(0), first, len(kv_lens), tokens, keys.shape[2]),
+            *(ranks, query, weights, cache.keys, *_tables(sequences), query.stride()[:2], cache.keys.stride()[:3]),
+            *(weights.stride(0), table.stride(0), first, len(table), tokens),
+            BLOCK=cache.block_size,
             HEADS=heads,
             SIZE=size,
             HEAD_LANES=_lanes(heads),

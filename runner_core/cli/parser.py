@@ -27,7 +27,11 @@ def make_parser() -> ArgumentParser:
 
     def command(name: str, summary: str, epilog: str | None = PASSED_ON) -> ArgumentParser:
         sub = subparsers.add_parser(name, help=summary, description=summary, epilog=epilog, allow_abbrev=False)
-        sub.add_argument("--profile", help="a TOML file or a built-in name (default: $RUNNER_PROFILE)")
+        sub.add_argument(
+            "--profile",
+            action="append",
+            help="a TOML file or a built-in name; repeatable, and later ones win (default: $RUNNER_PROFILE)",
+        )
         sub.add_argument("--verbose", action="store_true", help="show vLLM's log, and tracebacks")
         return sub
 

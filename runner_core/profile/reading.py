@@ -1,21 +1,23 @@
-"""Finding and parsing a profile."""
+"""Finding, parsing and combining profiles."""
 
 import json
 import os
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from runner_core.profile.schema import Profile
 from runner_core.profile.structure import canonical, structure, unknown
-from runner_core.registry import check_plugins
+from runner_core.registry import check_plugins, load, names_in
 from runner_strategies import Refusal
 
 MAX_BYTES = 1 << 20
 BUILTIN = Path(__file__).parent / "builtin"
 
-ProfileSource = str | os.PathLike[str] | Mapping[str, Any] | None
+OneProfile = str | os.PathLike[str] | Mapping[str, Any]
+ProfileSource = OneProfile | Sequence[OneProfile] | None
 
 
 def builtin_profiles() -> dict[str, Path]:
@@ -24,18 +26,56 @@ def builtin_profiles() -> dict[str, Path]:
 
 
 def load_profile(source: ProfileSource = None) -> Profile:
-    """Reads a path, a built-in name or parsed data. Without a source, it reads what RUNNER_PROFILE names."""
+    """Reads a path, a built-in name or parsed data, or combines several, of which later ones win.
+
+    Without a source, it reads what RUNNER_PROFILE names.
+    """
     if source is None:
         source = os.environ.get("RUNNER_PROFILE") or {}
-    if not isinstance(source, str | os.PathLike | Mapping):
-        raise Refusal(f"a profile is a path, a built-in name or a table, not {source!r}")
-    path = None if isinstance(source, Mapping) else _locate(os.fspath(source))
-    try:
-        profile = structure(Profile, source if path is None else _parse(path))
+    combined, labels = Profile().as_data(), []
+    for part in _parts(source):
+        labels.append(str(part) if isinstance(part, Path) else "profile")
+        with _blaming(labels[-1]):
+            profile = structure(Profile, _parse(part) if isinstance(part, Path) else part)
+            for name, role in names_in(profile):
+                load(name, role)
+        combined = _overlay(combined, profile.as_data())
+    with _blaming(" + ".join(labels)):  # a plugin's options may come from several profiles, so they are checked last
+        profile = structure(Profile, combined)
         check_plugins(profile)
-    except Refusal as error:
-        raise Refusal(f"{path or 'profile'}: {error}") from error
     return profile
+
+
+def _parts(source: object) -> Iterator[Path | Mapping[str, Any]]:
+    """Each file or table that a source names. Commas separate names, unless they belong to the name of a file."""
+    for item in source if isinstance(source, list | tuple) else [source]:
+        if isinstance(item, Mapping):
+            yield item
+        elif isinstance(item, str) and "," in item and not os.path.exists(os.path.expanduser(item)):
+            if not all(names := [name.strip() for name in item.split(",")]):
+                raise Refusal(f"the list of profiles {item!r} has an empty name")
+            yield from map(_locate, names)
+        elif isinstance(item, str | os.PathLike):
+            yield _locate(os.fspath(item))
+        else:
+            raise Refusal(f"a profile is a path, a built-in name or a table, not {item!r}")
+
+
+@contextmanager
+def _blaming(label: str) -> Iterator[None]:
+    try:
+        yield
+    except Refusal as error:
+        raise Refusal(f"{label}: {error}") from error
+
+
+def _overlay(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
+    """Tables merge key by key. Any other value, a list too, replaces the earlier one."""
+    merged = dict(earlier)
+    for key, value in later.items():
+        are_tables = isinstance(value, dict) and isinstance(earlier.get(key), dict)
+        merged[key] = _overlay(earlier[key], value) if are_tables else value
+    return merged
 
 
 def _locate(name: str) -> Path:

@@ -27,12 +27,7 @@ def free_ports(count: int) -> list[int]:
 
 def _profile_for_role(profile: Profile, role: str) -> dict[str, Any]:
     """Returns the user's profile, completed from the built-in profile for a "prefill" or "decode" server."""
-    users, base = profile.as_data(), load_profile(f"pd_{role}").as_data()
-    return {
-        **users,
-        "disaggregation": base["disaggregation"],
-        "strategies": {**base["strategies"], **users["strategies"]},
-    }
+    return load_profile([f"pd_{role}", profile.as_data(), {"disaggregation": {"role": role}}]).as_data()
 
 
 def is_up(url: str) -> bool:

@@ -57,14 +57,17 @@ def test_plugins_lists_a_broken_one_beside_the_rest(command):
 
 def test_explain_needs_no_weights(command):
     (folder := new_folder()).joinpath("config.json").symlink_to(f"{tiny('llama')}/config.json")
-    status, out, _ = command("explain", str(folder), "--profile", "host-params", "--enforce-eager")
+    status, out, _ = command(
+        "explain", str(folder), "--profile", "host-params", "--profile", "ngram", "--enforce-eager"
+    )
     assert status == 0
     for line in (
         "attention +gqa +LlamaForCausalLM caches",
         "graph_update +host_params +named in the profile",
         "graph +none +--enforce-eager",
         "classify +decode +the default",
-        "proposer +none",
+        "proposer +ngram",
+        "context_parallel +none",
     ):
         assert re.search(line, out)
 
@@ -85,8 +88,9 @@ def test_bench(command):
         (["explain", "{tiny}", "--max-model-len", "99999"], "User-specified max_model_len (99999) is greater"),
         (["explain", "{empty}"], "Invalid repository ID or local directory"),
         (["bench", "--profile", "absent.toml"], "absent.toml: cannot read the profile"),
+        (["proxy", "{tiny}", "--profile", "npu"], "a local pair runs only on the CPU, as on npu each server needs"),
     ],
-    ids=["lora", "kv-dtype", "flag", "length", "no-model", "profile"],
+    ids=["lora", "kv-dtype", "flag", "length", "no-model", "profile", "local-pair"],
 )
 def test_bad_input_is_one_message(command, arguments, message):
     status, out, err = command(*(part.format(tiny=tiny("llama"), empty=new_folder()) for part in arguments))

@@ -163,3 +163,38 @@ def test_types_of_options(kind, given, expected):
 def test_an_option_of_the_wrong_type(kind, given, message):
     with pytest.raises(Refusal, match=message):
         option(kind, given)
+
+
+def test_later_profiles_win_key_by_key_and_lists_are_replaced():
+    first = {"graph": {"mode": "full", "sizes": [1, 2]}, "plugins": {"ngram": {"tokens": 2, "min_match": 1}}}
+    second = {"Graph": {"sizes": 4}, "strategies": {"classify": "decode"}, "plugins": {"NGram": {"Min-Match": 2}}}
+    assert load_profile(["cuda", first, "pd-decode", second, "npu"]) == load_profile(
+        {
+            "backend": "npu",
+            "strategies": {"classify": ["decode"]},
+            "graph": {"mode": "full", "sizes": [4]},
+            "disaggregation": {"role": "decode"},
+            "plugins": {"ngram": {"tokens": 2, "min_match": 2}},
+        }
+    )
+
+
+def test_commas_separate_profiles_unless_a_file_has_that_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("RUNNER_PROFILE", "npu, eager")
+    assert (load_profile().backend, load_profile().graph.mode) == ("npu", "none")
+    assert load_profile(["ngram"]).backend is None
+    Path("npu, eager").write_text('backend = "reference"')
+    assert load_profile().backend == "reference"
+    with pytest.raises(Refusal, match="has an empty name"):
+        load_profile("npu,")
+
+
+def test_an_error_names_the_one_file_or_all_that_set_the_options(tmp_path):
+    (first := tmp_path / "first.toml").write_text('backend = "npo"')
+    with pytest.raises(Refusal, match=r"first\.toml: unknown plugin 'npo'"):
+        load_profile([first, "cuda"])
+    first.write_text("[plugins.ngram]\ntokens = 99")
+    assert load_profile([first, {"plugins": {"ngram": {"tokens": 2}}}]).plugins == {"ngram": {"tokens": 2}}
+    with pytest.raises(Refusal, match=r"first\.toml \+ .*ngram\.toml: .*'tokens' must be <="):
+        load_profile([first, "ngram"])

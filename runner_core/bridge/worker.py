@@ -24,6 +24,7 @@ from vllm.v1.worker.gpu.shutdown import free_before_shutdown
 from vllm.v1.worker.utils import copy_kv_cache_blocks_inplace
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
+from runner_core.bridge.adapters import call_adapters
 from runner_core.bridge.config.settings import warn_of_settings
 from runner_core.bridge.config.speculation import config_for_groups
 from runner_core.bridge.config.traits import sampler_settings
@@ -31,13 +32,13 @@ from runner_core.bridge.model.classes import refusing_a_failed_first_pass
 from runner_core.bridge.model.loading import load_models
 from runner_core.bridge.platforms import cuda as cuda_platform
 from runner_core.bridge.ranks.agreement import select_together
-from runner_core.bridge.ranks.groups import join_groups, lacks_groups, rejoin_groups
+from runner_core.bridge.ranks.groups import join_groups, lacks_groups, registering_graph_buffers, rejoin_groups
 from runner_core.bridge.ranks.machine import share_machine
 from runner_core.bridge.refused_calls import refusing_calls
 from runner_core.bridge.scheduler.choice import has_our_scheduler
 from runner_core.bridge.step import cache
 from runner_core.bridge.step.connector import Connector, NoConnector
-from runner_core.bridge.step.outputs import PendingOutput
+from runner_core.bridge.step.outputs import PendingOutput, transfers_only
 from runner_core.bridge.step.requests import schedule_of
 from runner_core.memory import measure_needs
 from runner_core.runner import Runner
@@ -167,11 +168,13 @@ class Worker(WorkerBase):
 
     @torch.inference_mode()
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
-        groups = cache.allocate(kv_cache_config, self.selection.backend, self.vllm_config)
+        if self.kv_transfer_config is not None and self.kv_transfer_config.is_kv_transfer_instance:
+            self._connector = Connector(self.vllm_config, kv_cache_config)
+        with self._connector.allocating():
+            groups = cache.allocate(kv_cache_config, self.selection.backend, self.vllm_config)
         self.runner.bind(groups)
         pages = {name: pages for group in groups for name, pages in group.pages.items()}
-        if self.kv_transfer_config is not None and self.kv_transfer_config.is_kv_transfer_instance:
-            self._connector = Connector(self.vllm_config, kv_cache_config, pages)
+        self._connector.register(pages)
         self._pages = list(pages.values())
         self._blocks = kv_cache_config.num_blocks
         self._memory["kv_cache"] = size = max(tensor.size for tensor in kv_cache_config.kv_cache_tensors)
@@ -181,7 +184,9 @@ class Worker(WorkerBase):
     def compile_or_warm_up_model(self) -> CompilationTimes:
         started = time.perf_counter()
         self._keep_groups()
-        self.runner.warm_up()
+        call_adapters(self.selection, "warm_up", config=self.vllm_config, weights=list(self._models.origins))
+        with registering_graph_buffers():
+            self.runner.warm_up()
         self._warm_up_seconds += time.perf_counter() - started
         return CompilationTimes(language_model=0.0, encoder=0.0)
 
@@ -203,17 +208,32 @@ class Worker(WorkerBase):
         self.runner.execute(schedule_of(scheduler_output))
         if scheduler_output.num_scheduled_tokens:
             return None
-        return ModelRunnerOutput.with_kv_conn_output_only(self._connector.after_step())
+        return transfers_only(self._connector.after_step())
 
     def _sample(self, grammar_output: GrammarOutput | None) -> ModelRunnerOutput | AsyncModelRunnerOutput:
         if not self.runner.pipeline.is_last:
-            return ModelRunnerOutput.with_kv_conn_output_only(self._connector.after_step())
+            return transfers_only(self._connector.after_step())
         grammar = None
         if grammar_output is not None:
             grammar = Grammar(grammar_output.structured_output_request_ids, grammar_output.grammar_bitmask)
         result = self.runner.sample(grammar)
-        output = PendingOutput(result, self._connector.after_step(), failures_are_read=self._has_our_scheduler)
+        if (transfers := self._connector.after_step()) and self._models.draft:
+            # The drafter writes its cache after the tokens are downloaded, and transfers do not wait for the device.
+            transfers.wait_for_cache = self._queued_work()
+        output = PendingOutput(result, transfers, failures_are_read=self._has_our_scheduler)
         return output if self.scheduler_config.async_scheduling else output.get_output()
+
+    def _queued_work(self) -> Callable[[], object]:
+        """A function that waits for what the device has been given so far, but not for later work."""
+        backend = self.selection.backend
+        return backend.download(backend.empty(1, dtype=torch.int32))
+
+    def next_kv_transfer_poll_time(self) -> float | None:
+        return self._connector.next_poll_time()
+
+    @torch.inference_mode()
+    def poll_kv_transfers(self) -> None:
+        self._connector.poll()
 
     @torch.inference_mode()
     def take_draft_token_ids(self) -> DraftTokenIds:
@@ -225,6 +245,7 @@ class Worker(WorkerBase):
         try:
             self._keep_groups()
             self.runner.target.padding_pass()
+            self._queued_work()()
         except Exception as error:  # the executor expects every worker's answer as a value
             return repr(error)
         return None

@@ -23,3 +23,7 @@ class DevicePlatform:
     """The environment variable that limits a process to some of the devices."""
     transfer_alignment: int = 1
     """A connector registers the KV cache only at an address that is a multiple of this many bytes."""
+    transfer_protocol: str | None = None
+    """Mooncake's transport for the device's memory. With one, Mooncake is the default connector and NIXL is refused."""
+    transfer_splits_heads: bool = True
+    """Whether each KV head is one piece of a page. If not, Mooncake refuses a peer whose ranks hold other heads."""

@@ -1,5 +1,6 @@
 """Starting an engine or a server from the command line's flags."""
 
+import os
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from dataclasses import fields
@@ -15,6 +16,7 @@ from runner_core.bridge.class_paths import CORRECTED, METRICS, SERVER_GUARD
 from runner_core.bridge.config.arguments import engine_args
 from runner_core.bridge.config.traits import select
 from runner_core.bridge.platforms import cuda as cuda_platform
+from runner_core.profile.reading import ProfileSource
 from runner_strategies import Refusal
 
 
@@ -31,22 +33,29 @@ def _given(parsed: Namespace, defaults: Namespace) -> dict[str, Any]:
     return {name: getattr(parsed, name) for name in names if getattr(parsed, name) != getattr(defaults, name)}
 
 
-def _arguments(profile: str | None, **given: Any) -> dict[str, Any]:
+def _arguments(profile: ProfileSource, **given: Any) -> dict[str, Any]:
     """On CUDA no platform of ours chooses the scheduler, so the commands do."""
     arguments = engine_args(profile, **given)
     return {"scheduler_cls": CORRECTED, **arguments} if current_platform.is_cuda() else arguments
 
 
-def engine_flags(model: str, profile: str | None, flags: Sequence[str]) -> dict[str, Any]:
+def _spawn_on_an_accelerator() -> None:
+    """A device's runtime does not survive a fork. `vllm serve` chooses spawn too; on a CPU, a fork starts sooner."""
+    if current_platform.device_name != "cpu":
+        os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+
+
+def engine_flags(model: str, profile: ProfileSource, flags: Sequence[str]) -> dict[str, Any]:
     """Engine arguments from vLLM's own flags and a profile."""
     parser = EngineArgs.add_cli_args(_Parser())
     given = _given(parser.parse_args(list(flags)), parser.parse_args([]))
     return _arguments(profile, **{**given, "model": model})
 
 
-def serve(model: str, profile: str | None, flags: Sequence[str]) -> None:
+def serve(model: str, profile: ProfileSource, flags: Sequence[str]) -> None:
     from vllm.entrypoints.cli.serve import ServeSubcommand
 
+    _spawn_on_an_accelerator()
     command, parser = ServeSubcommand(), _Parser()
     command.subparser_init(parser.add_subparsers(dest="subparser"))
     parsed = parser.parse_args(["serve", model, *flags])
@@ -65,6 +74,7 @@ def serve(model: str, profile: str | None, flags: Sequence[str]) -> None:
 
 
 def start(arguments: dict[str, Any]) -> LLM:
+    _spawn_on_an_accelerator()
     return LLM(**arguments)
 
 

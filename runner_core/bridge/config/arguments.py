@@ -1,26 +1,15 @@
 """From a profile to vLLM's engine arguments."""
 
-from importlib.util import find_spec
 from typing import Any
 
 from runner_core import registry
 from runner_core.bridge.class_paths import SCHEDULER, WORKER
+from runner_core.bridge.config.connectors import default_connector
 from runner_core.bridge.config.gguf import refuse_gguf
 from runner_core.bridge.config.given_flags import GRAPHS, graph_flags_among
 from runner_core.profile.reading import ProfileSource, load_profile
 from runner_core.profile.schema import Profile
 from runner_strategies import Refusal
-
-KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
-
-
-def _nixl(role: str) -> Any:
-    if find_spec("nixl") is None:
-        raise Refusal("a prefill or decode server needs --kv-transfer-config, or the nixl extra for the default")
-    from vllm.config import KVTransferConfig
-
-    kv_role: Any = KV_ROLES[role]
-    return KVTransferConfig(kv_connector="NixlConnector", kv_role=kv_role, kv_buffer_device="cpu")
 
 
 def _is_cuda() -> bool:
@@ -44,7 +33,8 @@ def _speculative_config(profile: Profile, given: dict[str, Any]) -> dict[str, An
 def engine_args(profile: ProfileSource = None, **overrides: Any) -> dict[str, Any]:
     """Keyword arguments for `vllm.LLM`: the caller's own, and what the profile needs.
 
-    `profile` is a path, a built-in name or a table. Without it, the variable `RUNNER_PROFILE` names the profile.
+    `profile` is a path, a built-in name or a table, or a list of those in which later ones win. Without it, the
+    variable `RUNNER_PROFILE` names the profile.
     The result holds the parsed profile, so a worker on another machine needs no file.
     It always has the keys `worker_cls` and `additional_config`. A proposer adds `speculative_config`, and a prefill or
     decode role adds `scheduler_cls` and `kv_transfer_config`. To set one of those yourself, pass it to this function.
@@ -60,7 +50,7 @@ def engine_args(profile: ProfileSource = None, **overrides: Any) -> dict[str, An
     refuse_gguf(overrides)
     if role := parsed.disaggregation.role:
         overrides.setdefault("scheduler_cls", SCHEDULER)
-        overrides["kv_transfer_config"] = overrides.get("kv_transfer_config") or _nixl(role)
+        overrides["kv_transfer_config"] = overrides.get("kv_transfer_config") or default_connector(role)
     if _is_cuda():  # Our own platforms note these flags while vLLM builds its configuration.
         extra[GRAPHS] = graph_flags_among(overrides)
     return {**overrides, "worker_cls": WORKER, "additional_config": {**extra, "runner_profile": parsed.as_data()}}

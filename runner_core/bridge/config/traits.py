@@ -7,7 +7,7 @@ from vllm.platforms import current_platform
 
 from runner_core import registry
 from runner_core.bridge.class_paths import SCHEDULER
-from runner_core.bridge.config.arguments import KV_ROLES
+from runner_core.bridge.config.connectors import KV_ROLES
 from runner_core.bridge.config.given_flags import GRAPHS, noted
 from runner_core.bridge.config.graph_flags import with_graph_flags
 from runner_core.bridge.config.layout import layout_of

@@ -1,5 +1,6 @@
 """A vLLM platform for each backend, made from its `platform`. vLLM looks one up here as an attribute, by its name."""
 
+import os
 from functools import cache
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 
 
 class BackendPlatform(HostPlatform):
+    description: ClassVar[DevicePlatform]
     kernel_block_size: ClassVar[int | None]  # if the backend takes only one
 
     @classmethod
@@ -24,6 +26,13 @@ class BackendPlatform(HostPlatform):
             cache.block_size = cls.kernel_block_size
             cache.user_specified_block_size = True  # or vLLM would choose again
 
+    @classmethod
+    def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        from runner_core.bridge.config.connectors import fit_connectors
+
+        super().check_and_update_config(vllm_config)
+        fit_connectors(vllm_config.kv_transfer_config, cls.description)
+
 
 class AcceleratorPlatform(BackendPlatform):
     @classmethod
@@ -31,11 +40,24 @@ class AcceleratorPlatform(BackendPlatform):
         return getattr(torch, cls.device_type)
 
     @classmethod
+    def _is_open(cls) -> bool:
+        """Whether this process has started the device's runtime. One that cannot tell counts as not started."""
+        return bool(getattr(cls._runtime(), "is_initialized", lambda: False)())
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        super().check_and_update_config(vllm_config)
+        if cls._is_open():  # a forked child could not use the device, and vLLM checks that only for CUDA and XPU
+            os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
+
+    @classmethod
     def get_device_name(cls, device_id: int = 0) -> str:
         return str(cls._runtime().get_device_name(device_id))
 
     @classmethod
     def get_device_total_memory(cls, device_id: int = 0) -> int:
+        if not cls._is_open():  # vLLM asks in the front end, and takes an error to mean its default batch sizes
+            raise NotImplementedError("asking for the device's memory would open the device")
         return int(cls._runtime().get_device_properties(device_id).total_memory)
 
     @classmethod
@@ -67,6 +89,7 @@ def _platform_class(name: str) -> type[BackendPlatform]:
     attributes: dict[str, Any] = {
         "__module__": __name__,
         "runner_backend": name,
+        "description": device,
         "kernel_block_size": backend.block_size,
         "device_name": device.device_type,
         "device_type": device.device_type,

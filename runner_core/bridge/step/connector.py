@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import psutil
@@ -16,7 +16,9 @@ from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorBase_V1
 from vllm.forward_context import create_forward_context, override_forward_context
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
-from vllm.v1.outputs import KVConnectorOutput
+
+from runner_core.bridge.config.connectors import device_platform
+from runner_core.bridge.step.transfers import TransferReport
 
 NIXL_NICENESS = 15
 
@@ -50,6 +52,29 @@ def _create(config: VllmConfig, plan: KVCacheConfig) -> KVConnectorBase_V1:
     return get_kv_transfer_group()
 
 
+def _refuse_unequal_tensor_ranks(connector: KVConnectorBase_V1) -> None:
+    """Mooncake cuts a page into equal runs of bytes for a peer with more ranks, and takes each run for some heads.
+
+    A server learns its peer's size only at a transfer, so the refusal is added to Mooncake's own check there.
+    """
+    for child in getattr(connector, "sub_connectors", ()):
+        _refuse_unequal_tensor_ranks(child)
+    worker: Any = getattr(connector, "connector_worker", None)
+    if not hasattr(worker, "_validate_head_resharding_layout") or worker.use_mla:  # every rank has the whole latent
+        return
+
+    def refusal(peer_ranks: int, _: object) -> str | None:
+        heads = worker.transfer_topo.total_num_kv_heads
+        if min(worker.tp_size, heads) == min(peer_ranks, heads):
+            return None
+        return (
+            f"runner-core cannot divide this device's KV pages by head, so prefill and decode servers need the same "
+            f"--tensor-parallel-size, not {worker.tp_size} and {peer_ranks}"
+        )
+
+    worker._validate_head_resharding_layout = refusal
+
+
 def _receiving(metadata: Any) -> Iterator[str]:
     for part in getattr(metadata, "metadata", None) or ():  # A MultiConnector nests its children's metadata.
         yield from _receiving(part)
@@ -68,12 +93,26 @@ def receiving_requests(output: SchedulerOutput) -> set[str]:
 class NoConnector:
     """Stands in for the connector of an engine that transfers no KV cache."""
 
+    def allocating(self) -> AbstractContextManager[Any]:
+        """For the block that allocates the KV cache. Some transports reach only memory from their own pool."""
+        return nullcontext()
+
+    def register(self, pages: dict[str, Tensor]) -> None:
+        """Gives the connector each layer's pages."""
+
     def before_step(self, output: SchedulerOutput) -> None:
         """Starts the step's loads, and waits for those that the forward pass needs."""
 
-    def after_step(self) -> KVConnectorOutput | None:
+    def after_step(self) -> TransferReport | None:
         """Saves what the step wrote, and reports finished transfers to the scheduler."""
         return None
+
+    def next_poll_time(self) -> float | None:
+        """When `poll` is next due, on the monotonic clock, if it is of any use."""
+        return None
+
+    def poll(self) -> None:
+        """Adds transfers that have finished to the last step's report, so that the scheduler hears a step sooner."""
 
     def handshake(self) -> Any:
         """What another server needs in order to reach this rank's cache."""
@@ -86,14 +125,25 @@ class NoConnector:
 class Connector(NoConnector):
     """Loads all layers before the forward pass and saves them after drafting, so graphs hold no connector calls."""
 
-    def __init__(self, config: VllmConfig, plan: KVCacheConfig, pages: dict[str, Tensor]) -> None:
-        for name, layer in config.compilation_config.static_forward_context.items():
-            if name in pages:
-                layer.bind_kv_cache(pages[name])
+    def __init__(self, config: VllmConfig, plan: KVCacheConfig) -> None:
         self._config = config
-        self._pages = {name: pages[name] for name in config.compilation_config.static_forward_context if name in pages}
-        self._metadata: dict[str, Any] = dict.fromkeys(pages, ())  # Connectors skip a step without metadata.
         self._connector = _create(config, plan)
+        if not device_platform().transfer_splits_heads:
+            _refuse_unequal_tensor_ranks(self._connector)
+        # A pipeline stage before the last has no output that waits for the device.
+        self._polls = self._connector.supports_transfer_polling and config.parallel_config.pipeline_parallel_size == 1
+        self._polled: TransferReport | None = None
+        self._poll_error: Exception | None = None
+
+    def allocating(self) -> AbstractContextManager[Any]:
+        return self._connector.get_mem_pool_context() or nullcontext()
+
+    def register(self, pages: dict[str, Tensor]) -> None:
+        layers = self._config.compilation_config.static_forward_context
+        self._pages = {name: pages[name] for name in layers if name in pages}
+        for name, tensor in self._pages.items():
+            layers[name].bind_kv_cache(tensor)
+        self._metadata: dict[str, Any] = dict.fromkeys(pages, ())  # Connectors skip a step without metadata.
         self._connector.register_kv_caches(self._pages)
         self._connector.set_host_xfer_buffer_ops(copy_kv_blocks)
 
@@ -106,7 +156,9 @@ class Connector(NoConnector):
         self._connector.shutdown()
 
     def before_step(self, output: SchedulerOutput) -> None:
-        self._step, connector = output, self._connector
+        if self._poll_error:
+            raise self._poll_error
+        self._step, self._polled, connector = output, None, self._connector
         assert output.kv_connector_metadata is not None
         connector.handle_preemptions(output.kv_connector_metadata)
         connector.bind_connector_metadata(output.kv_connector_metadata)
@@ -116,21 +168,24 @@ class Connector(NoConnector):
         for name in self._pages if output.num_scheduled_tokens else ():
             connector.wait_for_layer_load(name)
 
-    def after_step(self) -> KVConnectorOutput:
+    def after_step(self) -> TransferReport:
         connector = self._connector
         for name, pages in self._pages.items() if self._step.num_scheduled_tokens else ():
             connector.save_kv_layer(name, pages, self._metadata[name])
         connector.finish_forward()
         connector.wait_for_save()
-        results = connector.get_transfer_results(self._step.finished_req_ids)
-        output = KVConnectorOutput(
-            finished_sending=results.finished_sending or None,
-            finished_recving=results.finished_recving or None,
-            failed_recving=results.failed_recving,
-            invalid_block_ids=connector.get_block_ids_with_load_errors(),
-            kv_connector_worker_meta=connector.build_connector_worker_meta(),
-            kv_connector_stats=connector.get_kv_connector_stats(),
-            kv_cache_events=connector.get_kv_connector_kv_cache_events(),
-        )
+        report = TransferReport(connector, self._step.finished_req_ids)
         connector.clear_connector_metadata()
-        return output
+        if self._polls and self._step.has_pending_kv_transfers:
+            self._polled = report
+        return report
+
+    def next_poll_time(self) -> float | None:
+        return self._polled.next_poll_time if self._polled and self._polled.is_open else None
+
+    def poll(self) -> None:
+        try:
+            if self._polled:
+                self._polled.poll()
+        except Exception as error:  # Nobody waits for this call, so the next step raises the error.
+            self._polled, self._poll_error = None, error

@@ -7,6 +7,7 @@ from vllm.v1.outputs import AsyncModelRunnerOutput, KVConnectorOutput, LogprobsL
 from vllm.v1.worker.utils import raise_if_nan_logits
 
 from runner_core.bridge.class_paths import CORRECTED
+from runner_core.bridge.step.transfers import TransferReport
 from runner_core.sampling.failures import Failure
 from runner_core.sampling.result import StepResult
 
@@ -18,6 +19,11 @@ class StepOutput(ModelRunnerOutput):
     failures: dict[str, Failure] = field(default_factory=dict)
 
 
+def transfers_only(transfers: TransferReport | None) -> ModelRunnerOutput:
+    """The output of a step that samples nothing on this rank."""
+    return ModelRunnerOutput.with_kv_conn_output_only(transfers.close() if transfers else None)
+
+
 class PendingOutput(AsyncModelRunnerOutput):
     """A step's output, which waits for the device only when the engine asks for it.
 
@@ -25,13 +31,13 @@ class PendingOutput(AsyncModelRunnerOutput):
     scheduler.
     """
 
-    def __init__(self, result: StepResult, transfers: KVConnectorOutput | None, *, failures_are_read: bool) -> None:
+    def __init__(self, result: StepResult, transfers: TransferReport | None, *, failures_are_read: bool) -> None:
         self._result = result
         self._transfers = transfers
         self._failures_are_read = failures_are_read
 
     def get_kv_connector_output(self) -> KVConnectorOutput | None:
-        return self._transfers
+        return self._transfers.close() if self._transfers else None
 
     def get_output(self) -> ModelRunnerOutput:
         result = self._result
@@ -39,7 +45,6 @@ class PendingOutput(AsyncModelRunnerOutput):
         output = StepOutput(
             req_ids=result.batch.request_ids,
             sampled_token_ids=result.tokens(),
-            kv_connector_output=self._transfers,
             num_drafted_tokens_per_req=drafts,
             num_verified_tokens_per_req=drafts,
         )
@@ -53,6 +58,9 @@ class PendingOutput(AsyncModelRunnerOutput):
                 output.prompt_logprobs_dict[request_id] = LogprobsTensors(top.ids, top.values, top.ranks)
             if chosen is not None:
                 output.prompt_token_id_logprobs_dict[request_id] = chosen
+        if self._transfers:
+            self._transfers.wait_for_cache()
+            output.kv_connector_output = self._transfers.close()
         if failures := result.failures():
             self._report_failures(output, {output.req_ids[index]: failure for index, failure in failures.items()})
         return output

@@ -33,6 +33,7 @@ class CudaBackend(CudaSampling):
     vllm_adapter: ClassVar[str | None] = "runner_backends.cuda.vllm_adapter"
     platform = None
     runtime = torch.cuda
+    default_graph_mode = "full_and_piecewise"
 
     def __new__(cls, options: Any) -> "CudaBackend":
         return super().__new__(Interpreted if knobs.runtime.interpret else cls)

@@ -1,6 +1,5 @@
 """The npu backend's own code on an emulated device. No result here comes from Ascend hardware."""
 
-import functools
 import os
 from unittest import mock
 
@@ -10,7 +9,7 @@ from vllm import EngineArgs
 
 import ascend
 import runner_core
-from ascend import wheel
+from ascend.marks import emulated
 from ascend.runtime import Device, Event, ExternalEvent, Hang, NPUGraph
 from runner_backends.npu.backend import NpuBackend, NpuOptions
 from runner_backends.npu.cache import NpuCache
@@ -18,6 +17,7 @@ from runner_backends.reference import ReferenceBackend
 from runner_core import conformance
 from runner_core.bridge.config import limits
 from runner_core.bridge.platforms import activation
+from runner_core.bridge.step import cache
 from runner_core.conformance.operations import TOKENS, Bench
 from runner_strategies import Backend, PackedWeight, Scoring
 from support.checkpoints import tiny
@@ -26,7 +26,7 @@ from support.engines import engine, greedy, refused
 from support.marks import few_schedules_then_all, slow
 from support.oracle import assert_as_close_as_transformers, errors_against_float32, prompts
 from support.quantized import quantized
-from support.ranks import apart, spread
+from support.ranks import spread
 from support.transfers import connector, decode_profile
 
 FLAGS = {"dtype": "bfloat16", "block_size": 128, "max_model_len": 384, "max_num_batched_tokens": 192, "max_num_seqs": 4}
@@ -36,20 +36,6 @@ DEEPSEEK = {"hidden_size": 1024, "q_lora_rank": 1536, "kv_lora_rank": 512, "qk_n
 DEEPSEEK |= {"qk_rope_head_dim": 64, "n_routed_experts": 4, "num_experts_per_tok": 4, "n_group": 1, "topk_group": 1}
 SPARSE = {**DEEPSEEK, "index_head_dim": 128, "index_topk": 256}
 INPUTS = prompts(1, 125, 200)
-
-
-def emulated(test):
-    @functools.wraps(test)
-    def inside(**arguments):
-        ascend.install()
-        test(**arguments)
-
-    @functools.wraps(test)
-    def outside(**arguments):
-        wheel.contents()  # while there is still a network
-        apart(inside)(**arguments)
-
-    return outside
 
 
 def calls(e):
@@ -66,11 +52,12 @@ def test_the_conformance_kit():
     ("family", "sizes", "operators"),
     [
         ("qwen3", {"head_dim": 128}, {"gqa, TND", "npu_mrope", "npu_swiglu", "npu_add_rms_norm"}),
+        ("gemma3", {"head_dim": 64}, {"sparse_mode 4", "sparse_mode 3", "sparse_mode 0", "npu_geglu"}),
         ("gemma2", {}, {"npu_scatter_pa_kv_cache"}),
         ("deepseek_v3", DEEPSEEK, {"latent, TND_NTD", "npu_mla_prolog_v3", "npu_gather_pa_kv_cache"}),
         ("deepseek_v32", SPARSE, {"npu_lightning_indexer", "npu_sparse_flash_attention", "npu_moe_gating_top_k"}),
     ],
-    ids=["gqa", "composed", "mla", "sfa"],
+    ids=["gqa", "window", "composed", "mla", "sfa"],
 )
 @emulated
 def test_through_vllm(family, sizes, operators):
@@ -82,7 +69,9 @@ def test_through_vllm(family, sizes, operators):
         assert operators <= set(calls(e))
         assert e.stats["graph_replays"] > 0
         assert bool(e.stats["draft_graph_replays"]) == bool(e.stats["drafted"]) == bool(pair)
-    assert len(Device.current.workspaces) == {"qwen3": 1, "deepseek_v3": 2}.get(family, 0)  # one for each model
+    assert len(Device.current.workspaces) == {"qwen3": 1, "gemma3": 1, "deepseek_v3": 2}.get(
+        family, 0
+    )  # one for each model
 
 
 @pytest.mark.parametrize(
@@ -141,6 +130,7 @@ def test_a_decode_node_converts_what_it_receives_to_nz(tmp_path):
     with engine(model, profile, kv_transfer_config=connector(tmp_path, "kv_consumer"), **flags) as e:
         outputs = e.generate(prompts(140, 9), greedy(6))
         assert e.runner.target.model.layers[0]._cache.is_nz
+        assert {pages.untyped_storage().data_ptr() % (2 << 20) for pages in e.worker._pages} == {0}
     assert outputs[0].num_cached_tokens == 139
     assert_as_close_as_transformers(model, outputs, torch.bfloat16)
 
@@ -171,6 +161,10 @@ def test_what_it_cannot_do_is_refused():
     refused("like host_params", model, {**NPU, "strategies": {"graph_update": "static_buffers"}}, **FLAGS)
     refused("kv_nz is for a decode node", model, {**NPU, "plugins": {"npu": {"kv_nz": True}}}, **FLAGS)
     refused("not FP8", quantized(model, "block_fp8")[0], NPU, **FLAGS)
+    os.environ["TASK_QUEUE_ENABLE"] = "2"
+    refused("TASK_QUEUE_ENABLE=2; set it to 1", model, NPU, **FLAGS)
+    with engine(model, {"backend": "npu"}, enforce_eager=True, **FLAGS) as e:
+        assert_as_close_as_transformers(model, e.generate(prompts(3), greedy(2)), torch.bfloat16)
     os.environ["VLLM_ASCEND_ENABLE_NZ"] = "yes"
     refused("must be 0, 1 or 2", model, NPU, **FLAGS)
 
@@ -198,6 +192,21 @@ def test_the_stand_in_notices_a_missing_wait():
     ascend.runtime.Stream.wait_stream = lambda *_: None
     with engine(tiny("qwen3", head_dim=128), NPU, **FLAGS) as e, pytest.raises(Hang, match="without waiting"):
         e.generate(prompts(3))
+
+
+@emulated
+def test_the_stand_in_notices_a_measuring_cache_of_one_block():
+    cache._fewest_blocks = lambda *_: 1
+    with pytest.raises(AssertionError, match="too few blocks"), engine(tiny("qwen3", head_dim=128), NPU, **FLAGS):
+        pass
+
+
+@emulated
+def test_making_the_backend_does_not_open_the_device():
+    backend = NpuBackend(NpuOptions())
+    assert not Device.current.is_initialized()
+    backend.graph_pool()
+    assert Device.current.is_initialized()
 
 
 @emulated

@@ -1,5 +1,7 @@
 """The attention and cache operators, as their documentation describes them, with its limits as assertions."""
 
+from itertools import pairwise
+
 import torch
 import torch.nn.functional as F
 
@@ -38,11 +40,30 @@ def softmax_attention(query, keys, values, scale, hidden):
     return torch.einsum("ths,shd->thd", scores.softmax(-1).nan_to_num(0), values), scores.logsumexp(-1)
 
 
+def check_lengths(query, key, *, actual_seq_lengths, actual_seq_lengths_kv, block_table=None, query_rope=None, **rest):
+    counts = [end - start for start, end in pairwise([0, *actual_seq_lengths])]
+    assert min(counts) > 0, "an empty query stops CANN from dividing a long context between its cores"
+    assert query_rope is None or max(counts) <= 16, "a latent query has at most 16 tokens"
+    if block_table is None:
+        return
+    assert len(block_table) == len(counts)
+    assert min(actual_seq_lengths_kv) >= 1
+    if rest.get("sparse_mode"):
+        assert all(count <= length for count, length in zip(counts, actual_seq_lengths_kv, strict=True))
+    # The documentation asks for the sum. Pieces of one query share blocks, as requests with a common prefix do.
+    blocks = [-(-length // 128) for length in actual_seq_lengths_kv]
+    are_pieces = query_rope is not None or rest.get("softmax_lse_flag")
+    assert len(key) >= (max if are_pieces else sum)(blocks), "the cache has too few blocks for these requests"
+
+
 def fused_infer_attention(
     query, key, value, *, actual_seq_lengths, actual_seq_lengths_kv, input_layout, num_heads=1, num_key_value_heads=0,
     scale=1.0, atten_mask=None, sparse_mode=0, block_table=None, block_size=0, query_rope=None, key_rope=None,
-    softmax_lse_flag=False,
+    softmax_lse_flag=False, pre_tokens=2**31 - 1, next_tokens=2**31 - 1,
 ):  # fmt: skip
+    lengths = {"actual_seq_lengths": actual_seq_lengths, "actual_seq_lengths_kv": actual_seq_lengths_kv}
+    others = {"sparse_mode": sparse_mode, "softmax_lse_flag": softmax_lse_flag}
+    check_lengths(query, key, **lengths, block_table=block_table, query_rope=query_rope, **others)
     dense(query, key, value, query_rope, key_rope, atten_mask, block_table)
     kv_heads, paged = num_key_value_heads or num_heads, block_table is not None
     assert query.dtype in HALVES
@@ -50,19 +71,18 @@ def fused_infer_attention(
     assert query.shape[1] == num_heads
     if paged:
         assert block_size == 128 == key.shape[3 if key.dim() == 5 else 1]
-        assert len(block_table) == len(actual_seq_lengths)
-        assert min(actual_seq_lengths_kv) >= 1
         key, value = by_slot(key, kv_heads), by_slot(value, kv_heads)
     if query_rope is None:
         assert input_layout == "TND"
-        assert (query.shape[2], value.shape[2]) in ((128, 128), (192, 128), (192, 192))
+        # The documentation lists only 128 and 192. CANN's source takes these, and vllm-ascend relies on that.
+        assert (query.shape[2], value.shape[2]) in [(192, 128), *((size, size) for size in range(16, 257, 16))]
         assert num_heads // kv_heads <= 64
     else:
         assert input_layout in ("TND", "TND_NTD")
         assert (query.shape[2], query_rope.shape[2], kv_heads) == (512, 64, 1)
         assert num_heads in [2**n for n in range(8)]
         query, key = torch.cat([query, query_rope], 2), torch.cat([key, by_slot(key_rope, 1)], 2)
-    assert sparse_mode in (0, 3)
+    assert sparse_mode in (0, 3, 4)
     assert (atten_mask is None) == (sparse_mode == 0)
     assert atten_mask is None or (atten_mask.shape, atten_mask[1, :3].tolist()) == ((2048, 2048), [0, 0, 1])
 
@@ -73,8 +93,10 @@ def fused_infer_attention(
             slots_of(block_table[index], block_size, torch.arange(length)) if paged else torch.arange(before, length)
         )
         before, count = length, tokens.stop - tokens.start
-        later = torch.ones(count, len(slots), dtype=torch.bool).triu(len(slots) - count + 1) & (sparse_mode == 3)
-        out[tokens], lse[tokens] = softmax_attention(query[tokens], key[slots], value[slots], scale, later)
+        ahead = torch.arange(len(slots)) - torch.arange(len(slots) - count, len(slots))[:, None]
+        outside_band = (ahead > next_tokens) | (ahead < -pre_tokens)
+        hidden = outside_band if sparse_mode == 4 else (ahead > 0) & (sparse_mode == 3)
+        out[tokens], lse[tokens] = softmax_attention(query[tokens], key[slots], value[slots], scale, hidden)
     out = out.transpose(0, 1).contiguous() if input_layout == "TND_NTD" else out
     return out.to(query.dtype), lse[..., None] if softmax_lse_flag else torch.zeros(1)
 

@@ -6,22 +6,29 @@ import torch
 import torch.nn.functional as F
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ascend import attention
+from ascend import attention, formats, products
 from ascend.attention import HALVES, dense
 from ascend.runtime import Device
 from ascend.wheel import KEPT
-
-TORCH_TYPES = {5: torch.float16, 15: torch.bfloat16}  # as the schemas' `int? output_dtype` numbers them
+from runner_backends.npu import NpuBackend
 
 
 def npu_rms_norm(input, gamma, epsilon=1e-6):
-    assert input.dtype == gamma.dtype
+    assert gamma.dtype in (input.dtype, torch.float32)
+    assert 2 <= input.dim() <= 8
     scale = (input.float().square().mean(-1, keepdim=True) + epsilon).rsqrt()
     return (input * scale * gamma).to(input.dtype), scale
 
 
 def npu_add_rms_norm(x1, x2, gamma, epsilon=1e-6):
+    assert x1.dtype == x2.dtype == gamma.dtype
     return *npu_rms_norm(x1 + x2, gamma, epsilon), x1 + x2
+
+
+def npu_geglu(input, dim=-1, approximate=1, activate_left=False):
+    left, right = input.float().chunk(2, dim)
+    gate = F.gelu(left if activate_left else right, approximate=("none", "tanh")[approximate])
+    return (gate * (right if activate_left else left)).to(input.dtype), gate.to(input.dtype)
 
 
 def npu_swiglu(input, dim=-1):
@@ -43,106 +50,76 @@ def npu_mrope(positions, query, key, cos_sin_cache, head_size):
     return tuple(torch.cat([rotate_halves(x[..., :size], cos, sin), x[..., size:]], 2).flatten(1) for x in heads)
 
 
-def product(x, matrix):
-    return (x.float() @ matrix.float()).to(x.dtype)
+def npu_interleave_rope(x, cos, sin):
+    dense(x, cos, sin)
+    assert x.dtype in HALVES
+    assert x.dtype == cos.dtype == sin.dtype
+    assert x.shape[3] == 64
+    assert cos.shape == sin.shape == (len(x), 1, x.shape[2], 64)
+    return rotate_halves(torch.cat([x[..., ::2], x[..., 1::2]], -1), cos, sin)
+
+
+def _store_latents(entries, gamma, epsilon, cos, sin, index, latent_cache, rope_cache, nz):
+    """[T, 1, 1, 576] is normalised, rotated and cached."""
+    assert (index.dtype, latent_cache.shape[2:], rope_cache.shape[2:]) == (torch.int64, (1, 512), (1, 64))
+    assert entries.dtype == gamma.dtype == latent_cache.dtype == rope_cache.dtype
+    latent, rope = entries.split([512, 64], 3)
+    results = npu_interleave_rope(rope.contiguous(), cos, sin), npu_rms_norm(latent, gamma, epsilon)[0]
+    for cache, rows in zip((rope_cache, latent_cache), results, strict=True):
+        attention.store(cache.view(len(cache), -1, cache.shape[1], 16) if nz else cache, rows[:, 0], index, nz)
+    return results
+
+
+def npu_kv_rmsnorm_rope_cache(kv, gamma, cos, sin, index, k_cache, ckv_cache, *, epsilon=1e-5, cache_mode="Norm"):
+    """The documentation also asks for a block for each token here. vllm-ascend does not keep to that."""
+    dense(kv)
+    assert cache_mode in ("PA", "PA_NZ")
+    assert kv.shape[1:] == (1, 1, 576)
+    nz = cache_mode == "PA_NZ"
+    return k_cache, ckv_cache, *_store_latents(kv, gamma, epsilon, cos, sin, index, ckv_cache, k_cache, nz)
+
+
+def _product(x, row_scales, matrix, scales):
+    assert x.dtype == matrix.dtype
+    assert (row_scales is not None) == (scales is not None) == (x.dtype == torch.int8)
+    if scales is None:
+        return (x.float() @ matrix.float()).bfloat16()
+    dense(row_scales, scales)
+    assert row_scales.dtype == scales.dtype == torch.float32
+    assert (row_scales.shape, scales.shape) == ((len(x), 1), (1, matrix.shape[1]))
+    return (x.float() @ matrix.float() * row_scales * scales).bfloat16()
 
 
 def npu_mla_prolog_v3(
     token_x, weight_dq, weight_uq_qr, weight_uk, weight_dkv_kr, rmsnorm_gamma_cq, rmsnorm_gamma_ckv, rope_sin, rope_cos,
-    kv_cache, kr_cache, *, cache_index, rmsnorm_epsilon_cq=1e-5, rmsnorm_epsilon_ckv=1e-5, cache_mode="PA_BSND",
-    query_norm_flag=False,
+    kv_cache, kr_cache, *, cache_index, dequant_scale_x=None, dequant_scale_w_dq=None, dequant_scale_w_uq_qr=None,
+    dequant_scale_w_dkv_kr=None, rmsnorm_epsilon_cq=1e-5, rmsnorm_epsilon_ckv=1e-5, cache_mode="PA_BSND",
+    query_norm_flag=False, weight_quant_mode=0,
 ):  # fmt: skip
     dense(token_x, weight_uk, rope_sin, rope_cos)
-    assert token_x.dtype == weight_dq.dtype == rope_sin.dtype == rmsnorm_gamma_cq.dtype == torch.bfloat16
-    in_nz = [weight.data_ptr() in Device.current.nz for weight in (weight_dq, weight_uq_qr, weight_dkv_kr, weight_uk)]
-    assert in_nz == [True, True, True, False]
+    half, byte = torch.bfloat16, torch.int8
+    assert (token_x.dtype, weight_uq_qr.dtype) == ((half, half), (half, byte), (byte, byte))[weight_quant_mode]
+    assert weight_uk.dtype == rope_sin.dtype == rmsnorm_gamma_cq.dtype == kv_cache.dtype == half
+    assert list(map(formats.is_nz, (weight_dq, weight_uq_qr, weight_dkv_kr, weight_uk))) == [True, True, True, False]
     assert weight_dq.shape[0] in (1024, 2048, 3072, 4096, 5120, 6144, 7168, 7680, 8192)
     assert weight_dq.shape[1] in (1536, 2048)
-    assert (weight_uk.shape[1:], cache_index.dtype, query_norm_flag) == ((128, 512), torch.int64, True)
+    assert len(weight_uk) in [2**n for n in range(8)]
+    assert weight_uk.shape[1:] in ((128, 512), (192, 512))
+    assert cache_mode in ("PA_BSND", "PA_NZ")
+    assert query_norm_flag
+    cos, sin, nz = rope_cos[:, None, None], rope_sin[:, None, None], cache_mode == "PA_NZ"
 
-    def rope(x):
-        return rotate_halves(torch.cat([x[..., ::2], x[..., 1::2]], -1), rope_cos[:, None], rope_sin[:, None])
-
-    source = npu_rms_norm(product(token_x, weight_dq), rmsnorm_gamma_cq, rmsnorm_epsilon_cq)[0]
-    plain, query_rope = product(source, weight_uq_qr).unflatten(1, (-1, 192)).split([128, 64], 2)
-    latent, key_rope = product(token_x, weight_dkv_kr)[:, None].split([512, 64], 2)
-    latent = npu_rms_norm(latent, rmsnorm_gamma_ckv, rmsnorm_epsilon_ckv)[0]
-    for cache, rows in ((kv_cache, latent), (kr_cache, rope(key_rope))):
-        nz = cache_mode == "PA_NZ"
-        attention.store(cache.view(len(cache), -1, cache.shape[1], 16) if nz else cache, rows, cache_index, nz)
-    query = product(plain.transpose(0, 1), weight_uk).transpose(0, 1).contiguous()
-    return query, rope(query_rope), torch.empty(0), source, torch.empty(0)
-
-
-def npu_format_cast(input, acl_format):
-    assert (acl_format, Device.current.config.allow_internal_format) == (29, True)
-    assert input.dtype in (*HALVES, torch.int8)
-    KEPT.append(cast := input.clone())  # so that no other tensor gets its address
-    Device.current.nz.add(cast.data_ptr())
-    return cast
-
-
-def npu_dynamic_quant(input):
-    assert input.dtype in HALVES
-    scale = input.float().abs().amax(-1) / 127
-    return (input / scale[..., None]).nan_to_num(0).round().to(torch.int8), scale
-
-
-def npu_quant_matmul(x1, x2, scale, *, pertoken_scale, output_dtype):
-    assert (x1.dtype, x2.dtype, scale.dim(), pertoken_scale.dtype) == (torch.int8, torch.int8, 1, torch.float32)
-    assert max(x1.shape[-1], x2.shape[-1]) <= 65535
-    return (x1.float() @ x2.float() * scale * pertoken_scale[:, None]).to(TORCH_TYPES[output_dtype])
-
-
-def npu_moe_gating_top_k(
-    x, k, *, bias=None, k_group=1, group_count=1, group_select_mode=0, norm_type=0, routed_scaling_factor=1.0
-):
-    assert (norm_type, x.shape[1] % group_count) == (1, 0)
-    assert x.shape[1] // group_count > 2
-    assert k <= x.shape[1] // group_count * k_group
-    scores = x.sigmoid()
-    grouped = (scores if bias is None else scores + bias).unflatten(1, (group_count, -1))
-    best_groups = grouped.topk(1 + group_select_mode).values.sum(-1).topk(k_group).indices
-    kept = torch.zeros(grouped.shape[:2], dtype=torch.bool).scatter(1, best_groups, True)
-    ids = grouped.masked_fill(~kept[..., None], -torch.inf).flatten(1).topk(k).indices
-    chosen = scores.gather(1, ids)
-    return chosen / (chosen.sum(1, keepdim=True) + 1e-20) * routed_scaling_factor, ids.int(), scores
-
-
-def npu_moe_init_routing_v2(
-    x, expert_idx, *, active_num, expert_num, expert_tokens_num_type, expert_tokens_num_flag, active_expert_range
-):
-    assert (expert_idx.dtype, active_num, expert_tokens_num_type) == (torch.int32, expert_idx.numel(), 1)
-    assert 0 <= expert_idx.min() <= expert_idx.max() < expert_num
-    (first, end), flat = active_expert_range, expert_idx.flatten()
-    order = flat.argsort(stable=True)
-    order = order[(flat[order] >= first) & (flat[order] < end)]
-    rows, places = x.new_full((active_num, x.shape[1]), torch.nan), torch.full_like(flat, -1)
-    rows[: len(order)], places[order] = x[order // expert_idx.shape[1]], torch.arange(len(order)).int()
-    return rows, places, flat.bincount(minlength=end)[first:end], torch.empty(active_num)
-
-
-def npu_grouped_matmul(
-    x, weight, *, group_list, split_item, group_type, group_list_type, output_dtype, scale=None, per_token_scale=None
-):
-    assert (split_item, group_type, group_list_type, group_list.dtype) == (2, 0, 1, torch.int64)
-    (x,), (weight,), dtype = x, weight, TORCH_TYPES[output_dtype]
-    assert x.dtype == weight.dtype
-    assert (scale is None) == (x.dtype != torch.int8)
-    out, start = torch.full((len(x), weight.shape[2]), torch.nan), 0
-    for expert, count in enumerate(group_list.tolist()):
-        rows, start = slice(start, start + count), start + count
-        out[rows] = x[rows].float() @ weight[expert].float()
-        if scale is not None:
-            assert scale[0].dtype == (torch.bfloat16 if dtype == torch.bfloat16 else torch.float32)
-            out[rows] *= scale[0][expert] * per_token_scale[0][rows, None]
-    return [out.to(dtype)]
-
-
-def npu_moe_token_unpermute(permuted_tokens, sorted_indices, probs):
-    assert sorted_indices.min() >= 0
-    rows = permuted_tokens[sorted_indices].float().unflatten(0, probs.shape)
-    return (rows * probs[..., None]).sum(1).to(permuted_tokens.dtype)
+    entries = _product(token_x, dequant_scale_x, weight_dkv_kr, dequant_scale_w_dkv_kr)[:, None, None]
+    _store_latents(entries, rmsnorm_gamma_ckv, rmsnorm_epsilon_ckv, cos, sin, cache_index, kv_cache, kr_cache, nz)
+    low_rank = _product(token_x, dequant_scale_x, weight_dq, dequant_scale_w_dq)
+    source, scales = npu_rms_norm(low_rank, rmsnorm_gamma_cq, rmsnorm_epsilon_cq)[0], None
+    if weight_quant_mode:
+        source, scales = products.quantize(source)
+        scales = scales[:, None]
+    heads = _product(source, scales, weight_uq_qr, dequant_scale_w_uq_qr).unflatten(1, (len(weight_uk), -1))
+    query = _product(heads[..., :-64].transpose(0, 1), None, weight_uk, None).transpose(0, 1).contiguous()
+    rope = npu_interleave_rope(heads[:, :, None, -64:].contiguous(), cos, sin)[:, :, 0]
+    return query, rope, torch.empty(0), source, torch.empty(0) if scales is None else scales
 
 
 def _attention_into(*operands, out, workspace=None, **settings):
@@ -151,11 +128,12 @@ def _attention_into(*operands, out, workspace=None, **settings):
         device.updating, before = None, task.call
         task.call = partial(_attention_into, *operands, out=out, workspace=workspace, **settings)
         task.addresses = getattr(task, "addresses", _addresses(before.args[2:]))
-        assert _addresses((operands, settings, out, workspace)) == task.addresses, "an update may change only lists"
+        assert _addresses((operands, settings, out, workspace)) <= task.addresses, "an update may bring no new tensor"
         device.workspaces.add(workspace.data_ptr())
         return tuple(out)
     route = "latent" if "query_rope" in settings else "gqa"
     device.calls[f"{route}, {settings['input_layout']}" + ", lse" * settings.get("softmax_lse_flag", False)] += 1
+    device.calls[f"sparse_mode {settings.get('sparse_mode', 0)}"] += 1
     for fixed, fresh in zip(out, attention.fused_infer_attention(*operands, **settings), strict=True):
         assert (fixed.shape, fixed.dtype) == (fresh.shape, fresh.dtype)
         fixed.copy_(fresh)
@@ -163,7 +141,7 @@ def _attention_into(*operands, out, workspace=None, **settings):
 
 
 def _addresses(tree):
-    return sorted(leaf.data_ptr() for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor))
+    return {leaf.data_ptr() for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)}
 
 
 def _checked(device, name, kernel, *arguments, **keywords):
@@ -183,8 +161,19 @@ def _workspace(query, *_, **__):
     return query.new_empty(query.numel(), dtype=torch.uint8)
 
 
-OUR_SHAPE_RULES = {  # the wheel has none for these
-    "npu_fused_infer_attention_score.out": lambda *_, out, **__: tuple(out),
+def _recorded_attention(query, key, value, *, out, **settings):
+    """A capture runs no kernel, but the operator checks its lengths all the same."""
+    attention.check_lengths(query, key, **settings)
+    return tuple(out)
+
+
+def _written_in_place(kv, gamma, cos, sin, index, k_cache, ckv_cache, **_):
+    return k_cache, ckv_cache, torch.empty_like(kv[..., 512:]), torch.empty_like(kv[..., :512])
+
+
+OUR_SHAPE_RULES = {  # the wheel has none for these, but for the first, where it hides that the caches are written
+    "npu_kv_rmsnorm_rope_cache": _written_in_place,
+    "npu_fused_infer_attention_score.out": _recorded_attention,
     "_npu_fused_infer_attention_score_get_max_workspace": _workspace,
     "npu_gather_pa_kv_cache": lambda *_, **__: None,
     "npu_format_cast": lambda input, *_: input.clone(),
@@ -193,11 +182,14 @@ OUR_SHAPE_RULES = {  # the wheel has none for these
 
 def implement(device):
     KEPT.append(library := torch.library.Library("npu", "IMPL"))
-    kernels = {name: kernel for name, kernel in (vars(attention) | globals()).items() if name.startswith("npu_")}
+    NpuBackend.device_type = "cpu"
+    NpuBackend.pack, torch.mm = formats.noting_allocations(NpuBackend.pack), formats.checking_nz(torch.mm)
+    members = vars(attention) | vars(formats) | vars(products) | globals()
+    kernels = {name: kernel for name, kernel in members.items() if name.startswith("npu_")}
     kernels["npu_fused_infer_attention_score"] = attention.fused_infer_attention
     for name, kernel in kernels.items():
         library.impl(name, partial(_checked, device, name, kernel), "CPU")
     library.impl("npu_fused_infer_attention_score.out", _attention_into, "CPU")
     library.impl("_npu_fused_infer_attention_score_get_max_workspace", _workspace, "CPU")
     for name, rule in OUR_SHAPE_RULES.items():
-        library.impl(name, rule, "Meta")
+        library.impl(name, rule, "Meta", allow_override=True)

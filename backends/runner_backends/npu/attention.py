@@ -1,4 +1,4 @@
-"""Ascend's fused attention operators, and the shapes that their documentation allows."""
+"""Ascend's fused attention operator, and the shapes that it takes."""
 
 from typing import Any
 
@@ -8,104 +8,104 @@ from torch import Tensor
 
 from runner_backends.npu.cache import NpuCache
 from runner_backends.npu.graphs import AclGraphs
-from runner_strategies import KVCache, Partial, Scoring, Sequences
+from runner_backends.npu.memo import PassMemo
+from runner_backends.npu.requests import Requests
+from runner_strategies import Partial, Scoring, Sequences
 
-LATENT, ROPE, INDEX = 512, 64, 128
-MOST_REQUESTS, MOST_SELECTED, MASK_SIZE = 4096, 2048, 2048
+LATENT, ROPE = 512, 64
+HEAD_SIZES = range(64, 257, 16)
+MOST_REQUESTS, MASK_SIZE = 4096, 2048
+MOST_LATENT_HEADS, MOST_LATENT_TOKENS = 128, 16
 
 
-def _is_latent(query: Tensor, cache: NpuCache) -> bool:
-    heads = query.shape[1]
+def is_latent(query: Tensor, cache: NpuCache) -> bool:
+    """Whether these are the sizes of the operators' latent form."""
     sizes_fit = cache.rope is not None and (cache.value_size, query.shape[2]) == (LATENT, LATENT + ROPE)
-    return sizes_fit and heads <= 128 and heads & (heads - 1) == 0
+    return sizes_fit and query.shape[1] <= MOST_LATENT_HEADS
 
 
-def _with_padding(sequences: Sequences, cache: NpuCache, tokens: int) -> dict[str, Tensor]:
-    """The operators want every token in a request, so padding becomes one more."""
-    return {
-        "block_table": F.pad(cache.table(sequences.block_table), (0, 0, 0, 1)),
-        "ends": F.pad(sequences.query_starts.device[1:], (0, 1), value=tokens).int(),
-        "lengths": F.pad(sequences.kv_lens.device, (0, 1)).int(),
-    }
+def _takes_scoring(scoring: Scoring) -> bool:
+    return not scoring.soft_cap and (scoring.causal or not scoring.window)
 
 
-def _block_table_by_token(sequences: Sequences, tokens: int) -> Tensor:
-    """[T, blocks]: the row of each token's request. Padding tokens get a row of zeros."""
-    ends = sequences.query_starts.device[1:]
-    requests = (torch.arange(tokens, device=ends.device)[:, None] >= ends).sum(1)
-    return F.pad(sequences.block_table, (0, 0, 0, 1))[requests]
+def _requests(query: Tensor, cache: NpuCache, sequences: Sequences, scoring: Scoring) -> Requests:
+    """If `sequences` has `visible`, each token is a request of its own."""
+    most = 1 if sequences.visible else len(query) if cache.rope is None else MOST_LATENT_TOKENS
+    return Requests(sequences, len(query), most, scoring.causal)
 
 
 def takes_paged(query: Tensor, cache: NpuCache, sequences: Sequences, scoring: Scoring) -> bool:
     """Whether `FusedAttention.paged` takes these operands."""
-    requests = len(query) if sequences.visible else len(sequences.kv_lens.device) + 1
-    is_gqa = cache.stride == 2 and query.shape[2] in (128, 192) and query.shape[1] <= 64 * cache.heads
-    sizes_fit = (is_gqa or _is_latent(query, cache)) and requests <= MOST_REQUESTS
-    return sizes_fit and not (scoring.window or scoring.soft_cap)
+    is_gqa = cache.stride == 2 and query.shape[2] in HEAD_SIZES and query.shape[1] <= 64 * cache.heads
+    if not (is_gqa or is_latent(query, cache)) or not _takes_scoring(scoring) or (scoring.window and sequences.visible):
+        return False
+    return _requests(query, cache, sequences, scoring).capacity <= MOST_REQUESTS
 
 
 def takes_unpaged(query: Tensor, values: Tensor, scoring: Scoring) -> bool:
     """Whether `FusedAttention.unpaged` takes these operands."""
-    sizes_fit = (query.shape[2], values.shape[2]) in ((128, 128), (192, 128), (192, 192))
-    return sizes_fit and len(values) > 0 and not (scoring.window or scoring.soft_cap)
+    sizes = query.shape[2], values.shape[2]
+    sizes_fit = (sizes == (192, 128) and not scoring.window) or (sizes[0] == sizes[1] and sizes[0] in HEAD_SIZES)
+    return sizes_fit and len(values) > 0 and _takes_scoring(scoring)
 
 
 class FusedAttention:
-    """The operator `npu_fused_infer_attention_score`, which takes its lengths as lists on the host."""
+    """The operator `npu_fused_infer_attention_score`, which takes its lengths as lists on the host.
 
-    def __init__(self, graphs: AclGraphs, device: torch.device) -> None:
-        self._graphs = graphs
-        self._causal = torch.ones(MASK_SIZE, MASK_SIZE, dtype=torch.int8, device=device).triu_(1)
+    It must be made outside any capture, as it holds a mask on the device.
+    """
 
-    def _masking(self, causal: bool) -> dict[str, Any]:
-        return {"sparse_mode": 3, "atten_mask": self._causal} if causal else {}
+    def __init__(self, graphs: AclGraphs, memo: PassMemo, device: torch.device) -> None:
+        self.graphs = graphs
+        self._memo = memo
+        self._causal = torch.ones(MASK_SIZE, MASK_SIZE, dtype=torch.int8).triu_(1).to(device)
 
-    def paged(self, query: Tensor, cache: NpuCache, sequences: Sequences, scoring: Scoring) -> Partial:
-        """Attention over a paged cache.
+    def _masking(self, scoring: Scoring) -> dict[str, Any]:
+        if scoring.window:  # `pre_tokens` does not count the token itself
+            return {"sparse_mode": 4, "atten_mask": self._causal, "pre_tokens": scoring.window - 1, "next_tokens": 0}
+        return {"sparse_mode": 3, "atten_mask": self._causal} if scoring.causal else {}
 
-        If `sequences` has `visible`, each token is passed as a request of its own. Otherwise the padding tokens are
-        passed as one more request.
-        """
-        (tokens, heads, _), visible_lens = query.shape, sequences.visible
-        table = _block_table_by_token(sequences, tokens) if visible_lens else F.pad(sequences.block_table, (0, 0, 0, 1))
-
-        def lists() -> dict[str, list[int]]:
-            ends = range(1, tokens + 1) if visible_lens else [*sequences.query_starts.on_host()[1:], tokens]
-            lengths = visible_lens.on_host() if visible_lens else [*sequences.kv_lens.on_host(), 1]
-            return {"actual_seq_lengths": list(ends), "actual_seq_lengths_kv": [max(length, 1) for length in lengths]}
-
+    def paged(
+        self, query: Tensor, cache: NpuCache, sequences: Sequences, scoring: Scoring, out: Tensor | None
+    ) -> Partial:
+        """Attention over a paged cache. The result is in `out` only if the operator can write there."""
+        (tokens, heads, _), visible = query.shape, sequences.visible
+        requests = _requests(query, cache, sequences, scoring)
+        table_key = "table", cache.stride, tokens, requests.most
         # The value projection goes head by head, and so wants the heads outermost.
-        heads_first = cache.rope is not None and not visible_lens
+        heads_first = cache.rope is not None and not visible
         settings = {
-            **self._masking(scoring.causal and not visible_lens),
-            "block_table": cache.table(table),
+            **({} if visible else self._masking(scoring)),
+            "block_table": self._memo.get(cache, sequences, table_key, lambda: requests.block_table(cache)),
             "block_size": cache.block_size,
-            "num_heads": heads,
             "num_key_value_heads": cache.heads,
             "scale": scoring.scale,
             "input_layout": "TND_NTD" if heads_first else "TND",
-            "softmax_lse_flag": bool(visible_lens),
+            "softmax_lse_flag": bool(visible),
         }
         keys, values = (tensor if cache.is_nz else tensor.flatten(2) for tensor in (cache.keys, cache.values))
         if cache.rope is not None:
+            if extra := (1 << (heads - 1).bit_length()) - heads:  # the operator needs a power of two
+                query = F.pad(query, (0, 0, 0, extra))
             query, rope = query.split([LATENT, ROPE], dim=2)
-            settings |= {
-                "query_rope": rope.contiguous(),
-                "key_rope": cache.rope if cache.is_nz else cache.rope.flatten(2),
-            }
-        out = query.new_empty(*((heads, tokens) if heads_first else (tokens, heads)), cache.value_size)
-        lse = query.new_empty((tokens, heads, 1) if visible_lens else (1,), dtype=torch.float32)
-        self._graphs.attention((query.contiguous(), keys, values), settings, lists, [out, lse])
-        if not visible_lens:
-            return Partial(out.transpose(0, 1) if heads_first else out, lse)
-        sees_nothing = (visible_lens.device == 0)[:, None]  # the operator needs a key, so these tokens were given one
-        return Partial(out.masked_fill(sees_nothing[..., None], 0), lse[..., 0].masked_fill(sees_nothing, -torch.inf))
+            settings["query_rope"] = rope.contiguous()
+            settings["key_rope"] = cache.rope if cache.is_nz else cache.rope.flatten(2)
+        settings["num_heads"] = all_heads = query.shape[1]
+        if out is None or cache.rope is not None or not out.is_contiguous() or out.dtype != query.dtype:
+            out = query.new_empty(*((all_heads, tokens) if heads_first else (tokens, all_heads)), cache.value_size)
+        lse = query.new_empty((tokens, all_heads, 1) if visible else (1,), dtype=torch.float32)
+        self.graphs.attention((query.contiguous(), keys, values), settings, requests.complete, [out, lse])
+        if visible is None:
+            return Partial(out[:heads].transpose(0, 1) if heads_first else out, lse)
+        sees_nothing = (visible.device == 0)[:, None]  # the operator needs a key, so these tokens were given one
+        out, lse = out[:, :heads], lse[:, :heads, 0]
+        return Partial(out.masked_fill(sees_nothing[..., None], 0), lse.masked_fill(sees_nothing, -torch.inf))
 
     def unpaged(self, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Partial:
         """Attention of one request, over keys and values that lie in one piece."""
         out, lse = torch.ops.npu.npu_fused_infer_attention_score(
             *(tensor.contiguous() for tensor in (query, keys, values)),
-            **self._masking(scoring.causal),
+            **self._masking(scoring),
             actual_seq_lengths=[len(query)],
             actual_seq_lengths_kv=[len(keys)],
             num_heads=query.shape[1],
@@ -115,48 +115,3 @@ class FusedAttention:
             softmax_lse_flag=True,
         )
         return Partial(out, lse[..., 0])
-
-
-def takes_sparse(query: Tensor, cache: KVCache, sequences: Sequences, selected: Tensor | None) -> bool:
-    """Whether `sparse` takes these operands. Its operator gives no log-sum-exp from a paged cache."""
-    if type(cache) is not NpuCache or selected is None:
-        return False
-    return _is_latent(query, cache) and not cache.is_nz and not sequences.visible
-
-
-def sparse(query: Tensor, cache: NpuCache, sequences: Sequences, scoring: Scoring, selected: Tensor) -> Partial:
-    """Latent attention over the positions that are selected for each token."""
-    padded = _with_padding(sequences, cache, len(query))
-    out, _, unused = torch.ops.npu.npu_sparse_flash_attention(
-        *(query[..., :LATENT].contiguous(), cache.keys, cache.values, selected[:, None].contiguous(), scoring.scale),
-        block_table=padded["block_table"],
-        actual_seq_lengths_query=padded["ends"],
-        actual_seq_lengths_kv=padded["lengths"],
-        query_rope=query[..., LATENT:].contiguous(),
-        key_rope=cache.rope,
-        layout_query="TND",
-        layout_kv="PA_BSND",
-        attention_mode=2,
-    )
-    return Partial(out, unused)
-
-
-def takes_index(query: Tensor, cache: KVCache, sequences: Sequences, out: Tensor, scores: Tensor | None) -> bool:
-    """Whether `index` takes these operands. Its operator gives no scores from a paged cache."""
-    sizes_fit = query.shape[2] == INDEX and query.shape[1] <= 64 and out.shape[1] <= MOST_SELECTED
-    return type(cache) is NpuCache and sizes_fit and scores is None and not sequences.visible
-
-
-def index(query: Tensor, weights: Tensor, cache: NpuCache, sequences: Sequences, out: Tensor) -> None:
-    """The lightning indexer: fills `out` with each token's best positions."""
-    padded = _with_padding(sequences, cache, len(query))
-    positions, _ = torch.ops.npu.npu_lightning_indexer(
-        *(query.contiguous(), cache.keys, weights.contiguous()),
-        block_table=padded["block_table"],
-        actual_seq_lengths_query=padded["ends"],
-        actual_seq_lengths_key=padded["lengths"],
-        layout_query="TND",
-        layout_key="PA_BSND",
-        sparse_count=out.shape[1],
-    )
-    out.copy_(positions[:, 0])

@@ -1,17 +1,19 @@
 """The npu backend: its runtime, its layouts, and which operands each of Ascend's operators takes."""
 
+from functools import cached_property
 from importlib import import_module
-from typing import Any, cast
+from typing import ClassVar, cast
 
 import torch
 from attrs import frozen
 from torch import Tensor
 
-from runner_backends.npu import attention, products
+from runner_backends.npu import attention, experts, products, rows, sparse, weights
 from runner_backends.npu import cache as caches
 from runner_backends.npu import prolog as prologs
 from runner_backends.npu.cache import NpuCache
-from runner_backends.npu.graphs import AclGraphs
+from runner_backends.npu.graphs import AclGraphs, refuse_task_queue
+from runner_backends.npu.memo import PassMemo
 from runner_backends.npu.sampling import NpuSampling
 from runner_strategies import (
     Activation,
@@ -47,17 +49,6 @@ class NpuOptions:
     """Whether fused latent attention returns its log-sum-exp. If not, the slow portable default runs under `dcp`."""
 
 
-def _is_rms(norm: Norm) -> bool:
-    return not norm.centred and norm.bias is None
-
-
-def _takes_routing(logits: Tensor, routing: Routing) -> bool:
-    """The operator always renormalises sigmoid scores, as DeepSeek V3 does."""
-    group_size = logits.shape[1] // routing.groups
-    padded_experts = -(-group_size // 32) * 32 * routing.groups
-    return routing.sigmoid and routing.renormalize and group_size > 2 and padded_experts <= 2048
-
-
 def _takes_paged(
     backend: "NpuBackend",
     query: Tensor,
@@ -75,6 +66,8 @@ def _takes_paged(
 
 def _placed(result: Partial, query: Tensor, out: Tensor | None) -> Partial:
     """The result in `out`, or else in the query's type."""
+    if out is result.out:
+        return result
     return Partial(result.out.to(query.dtype) if out is None else out.copy_(result.out), result.lse)
 
 
@@ -90,12 +83,17 @@ class NpuBackend(NpuSampling):
         collectives="hccl",
         ray_resource="NPU",
         visible_devices_variable="ASCEND_RT_VISIBLE_DEVICES",
+        transfer_alignment=2 << 20,
+        transfer_protocol="ascend",
+        transfer_splits_heads=False,
     )
     default_graph_update = "host_params"
     needs_host_params = True
     block_size = 128
     dtypes = (torch.bfloat16, torch.float16)
     rope_apart = True
+    device_type: ClassVar[str] = "npu"
+    """torch's name for the device that its tensors are on."""
 
     def __init__(self, options: NpuOptions) -> None:
         super().__init__(options)
@@ -106,26 +104,40 @@ class NpuBackend(NpuSampling):
         self.runtime = torch_npu.npu
         if not self.runtime.is_available():
             raise Refusal("the npu backend needs an Ascend device that torch_npu can use")
-        self.runtime.config.allow_internal_format = True
-        self.device = cast(Any, torch.empty(0)).npu().device
-        self.default_packing = products.packing_from_environment()
-        self._graphs = AclGraphs(self.runtime, torch_npu._C._weak_ref_tensor)
-        self._fused_attention = attention.FusedAttention(self._graphs, self.device)
+        # Nothing here opens the device, as a server's parent process makes a backend too, and may fork afterwards.
+        self.device = torch.device(
+            self.device_type, self.runtime.current_device() if self.runtime.is_initialized() else None
+        )
+        self.default_packing = weights.packing_from_environment()
+        self._weak = torch_npu._C._weak_ref_tensor
+        self._memo = PassMemo()
+        self._model_dtype = self.dtypes[0]
+
+    @cached_property
+    def _fused_attention(self) -> attention.FusedAttention:
+        """It is never first made inside a capture, since `graph_pool` needs it."""
+        return attention.FusedAttention(AclGraphs(self.runtime, self._weak, self._memo), self._memo, self.device)
 
     def check_engine(self, engine: EngineTraits) -> None:
         """Also refuses `kv_nz` wherever a block could be converted twice."""
         super().check_engine(engine)
+        self._model_dtype = engine.model.dtype
         receives_every_block = engine.decode_only and not engine.prefix_caching
         if self.options.kv_nz and not (receives_every_block and engine.model.config.get("kv_lora_rank")):
             raise Refusal("kv_nz is for a decode node with latent attention and without prefix caching")
 
+    def check_graphs(self) -> None:
+        """Refuses a task queue that torch_npu cannot capture."""
+        refuse_task_queue()
+
     def graph_pool(self) -> GraphPool:
         """A pool of ACL graphs."""
-        return self._graphs.pool()
+        return self._fused_attention.graphs.pool()
 
     def pack(self, weight: Weight) -> AnyWeight:
         """The weight in NZ, if its operator reads that."""
-        return products.pack(weight)
+        self.runtime.config.allow_internal_format = True
+        return weights.pack(weight, self._model_dtype)
 
     def prepare_prolog(self, prolog: LatentProlog, prepare: Prepare) -> LatentProlog:
         """The weights as the fused operator wants them, if it takes their sizes."""
@@ -147,40 +159,40 @@ class NpuBackend(NpuSampling):
         if type(cache) is NpuCache and cache.is_nz:
             caches.convert_to_nz(cache, blocks)
 
-    @kernel(Backend.linear, when=products.takes)
+    @kernel(Backend.linear, when=weights.takes)
     def _linear(
         self, x: Tensor, weight: AnyWeight, bias: Tensor | None = None, dtype: torch.dtype | None = None
     ) -> Tensor:
         return products.linear(x, weight, bias, dtype or x.dtype)
 
-    @kernel(Backend.normalize, when=_is_rms)
-    def _normalize(self, x: Tensor, norm: Norm) -> Tensor:
-        return cast(Tensor, torch.ops.npu.npu_rms_norm(x, norm.gain.to(x.dtype), norm.eps)[0])
+    @kernel(Backend.linear_per_head, when=products.takes_per_head)
+    def _linear_per_head(self, x: Tensor, weight: Weight, out: Tensor) -> None:
+        out.copy_(products.per_head(x, weight))
 
-    @kernel(Backend.add_normalize, when=_is_rms)
+    @kernel(Backend.normalize, when=rows.is_rms)
+    def _normalize(self, x: Tensor, norm: Norm) -> Tensor:
+        return cast(Tensor, torch.ops.npu.npu_rms_norm(x, norm.gain, norm.eps)[0])
+
+    @kernel(Backend.normalize, when=lambda norm: norm.centred)
+    def _layer_norm(self, x: Tensor, norm: Norm) -> Tensor:
+        return rows.layer_norm(x, norm)
+
+    @kernel(Backend.add_normalize, when=rows.is_rms)
     def _add_normalize(self, x: Tensor, residual: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
-        out, _, summed = torch.ops.npu.npu_add_rms_norm(x, residual, norm.gain.to(x.dtype), norm.eps)
+        out, _, summed = torch.ops.npu.npu_add_rms_norm(x, residual, rows.gain(norm, x.dtype), norm.eps)
         return out, summed
 
-    @kernel(Backend.activate, when=lambda activation, gated: gated and activation == Activation.SILU)
-    def _swiglu(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
-        return cast(Tensor, torch.ops.npu.npu_swiglu(x))
+    @kernel(Backend.activate, when=lambda gated: gated)
+    def _activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
+        return rows.gated(x, activation)
 
-    # The kernel reorders lanes. Its condition reads only the rotary, so a query and its keys are treated alike.
-    @kernel(Backend.rotate, when=lambda rotary: rotary.table.shape[1] % 32 == 0)
+    @kernel(Backend.rotate, when=rows.takes_rotary)
     def _rotate(self, x: Tensor, positions: Tensor, rotary: Rotary) -> None:
-        """Interleaved pairs end up half the rotated size apart, as the fused prolog leaves them."""
-        size, table = rotary.table.shape[1], rotary.table.to(x.dtype)
-        if rotary.interleaved:
-            x[..., :size] = torch.cat([x[..., 0:size:2], x[..., 1:size:2]], dim=2)
-        if x.shape[2] % 32:  # the operator needs a head size that is a multiple of 32
-            x = x[..., :size]
-        rotated, _ = torch.ops.npu.npu_mrope(positions, x.flatten(1), x[:, 0], table, x.shape[2])
-        x.copy_(rotated.view(x.shape))
+        rows.rotate((x,), positions, rotary)
 
     @kernel(Backend.write_kv, when=lambda cache: type(cache) is NpuCache)
     def _write_kv(self, cache: NpuCache, keys: Tensor, values: Tensor | None, slots: Tensor) -> None:
-        cache.write(cache.slots(slots), keys, values)
+        cache.write(cache.slots(self._memo, slots), keys, values)
 
     @kernel(
         Backend.read_keys, when=lambda cache: type(cache) is NpuCache and cache.rope is not None and not cache.is_nz
@@ -199,9 +211,9 @@ class NpuBackend(NpuSampling):
         selected: None = None,
         out: Tensor | None = None,
     ) -> Partial:
-        return _placed(self._fused_attention.paged(query, cache, sequences, scoring), query, out)
+        return _placed(self._fused_attention.paged(query, cache, sequences, scoring, out), query, out)
 
-    @kernel(Backend.paged_attention, when=attention.takes_sparse)
+    @kernel(Backend.paged_attention, when=sparse.takes_attention)
     def _sparse_attention(
         self,
         query: Tensor,
@@ -212,7 +224,7 @@ class NpuBackend(NpuSampling):
         selected: Tensor,
         out: Tensor | None = None,
     ) -> Partial:
-        return _placed(attention.sparse(query, cache, sequences, scoring, selected), query, out)
+        return _placed(sparse.attend(self._memo, query, cache, sequences, scoring, selected), query, out)
 
     @kernel(Backend.attention, when=attention.takes_unpaged)
     def _attention(self, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Partial:
@@ -226,35 +238,31 @@ class NpuBackend(NpuSampling):
         out, lse = torch.ops.npu.npu_attention_update(lses, outs, 1)
         return Partial(out.view(shape), lse.masked_fill(lse < -1e29, -torch.inf).view(shape[:2]))
 
-    @kernel(Backend.latent_prolog, when=prologs.takes)
+    @kernel(Backend.latent_prolog, when=prologs.takes_whole)
     def _latent_prolog(
         self, hidden: Tensor, positions: Tensor, prolog: prologs.FusedProlog, cache: NpuCache, slots: Tensor
     ) -> tuple[Tensor, Tensor]:
-        return prologs.run(hidden, positions, prolog, cache, slots)
+        return prologs.run_whole(self._memo, hidden, positions, prolog, cache, slots)
 
-    @kernel(Backend.select_tokens, when=attention.takes_index)
+    @kernel(Backend.latent_prolog, when=prologs.takes_steps)
+    def _latent_prolog_in_steps(
+        self, hidden: Tensor, positions: Tensor, prolog: LatentProlog, cache: NpuCache, slots: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        return prologs.run_steps(self, self._memo, hidden, positions, prolog, cache, slots)
+
+    @kernel(Backend.select_tokens, when=sparse.takes_index)
     def _select_tokens(
         self, query: Tensor, weights: Tensor, cache: NpuCache, sequences: Sequences, out: Tensor, scores: None = None
     ) -> None:
-        attention.index(query, weights, cache, sequences, out)
+        sparse.index(self._memo, query, weights, cache, sequences, out)
 
-    @kernel(Backend.route, when=_takes_routing)
+    @kernel(Backend.route, when=experts.takes_routing)
     def _route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
-        weights, ids, _ = torch.ops.npu.npu_moe_gating_top_k(
-            logits,
-            routing.top_k,
-            bias=routing.bias,
-            k_group=routing.top_groups,
-            group_count=routing.groups,
-            group_select_mode=int(routing.bias is not None),
-            norm_type=1,
-            routed_scaling_factor=routing.scale,
-        )
-        return weights, ids.long() if routing.local_ids is None else routing.local_ids[ids]
+        return experts.route(logits, routing)
 
-    @kernel(Backend.experts, when=lambda gate_up, down: products.takes(gate_up) and products.takes(down))
+    @kernel(Backend.experts, when=lambda gate_up, down: weights.takes(gate_up) and weights.takes(down))
     def _experts(
         self, x: Tensor, weights: Tensor, ids: Tensor, gate_up: AnyWeight, down: AnyWeight, shared: Tensor | None
     ) -> Tensor:
-        out = products.experts(x, weights, ids, gate_up, down)
-        return out if shared is None else out + shared
+        out = experts.mix(x, weights, ids, gate_up, down)
+        return out if shared is None else out.add_(shared)

@@ -4,6 +4,7 @@ import torch
 from attrs import frozen
 from torch import Tensor
 
+from runner_backends.npu.memo import PassMemo
 from runner_strategies import KVCache, Refusal
 
 NZ_LANES = 16
@@ -48,13 +49,21 @@ class NpuCache(KVCache):
 
     def table(self, blocks: Tensor) -> Tensor:
         """The scheduler's block ids as the operators take them. Block 0 stands in for one that is not allocated."""
-        return (blocks.clamp(min=0) * self.stride).int()
+        blocks = blocks.clamp(min=0).int()
+        return blocks if self.stride == 1 else blocks * self.stride
 
-    def slots(self, slots: Tensor) -> Tensor:
+    def slots(self, memo: PassMemo, slots: Tensor) -> Tensor:
         """The scheduler's slots as the operators take them. They take no negative one, so padding goes to block 0."""
         size = self.block_size
-        spare = torch.arange(len(slots), device=slots.device) % size
-        return torch.where(slots < 0, spare, slots + slots // size * size * (self.stride - 1))
+        dtype = torch.int32 if self.rope is None else torch.int64  # the prolog's operators take only int64
+
+        def make() -> Tensor:
+            narrow = slots.int()  # dividing int64 would run on the slow AI CPU
+            spare = torch.arange(len(slots), dtype=torch.int32, device=slots.device) % size
+            spread = narrow if self.stride == 1 else narrow.add(narrow // size, alpha=size * (self.stride - 1))
+            return torch.where(narrow < 0, spare, spread).to(dtype)
+
+        return memo.get(self, slots, ("slots", size, self.stride, dtype), make)
 
     def gather(self, blocks: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
         """See `KVCache.gather`."""

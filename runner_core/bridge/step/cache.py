@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cache
 
 from torch import Tensor
 from vllm.config import VllmConfig, get_layers_from_vllm_config
@@ -64,16 +65,29 @@ def _group(block_size: int, sharded: bool, pages: dict[str, Tensor], config: Vll
     return CacheGroup(block_size, pages)
 
 
+def _fewest_blocks(block_size: int, backend: Backend, config: VllmConfig) -> int:
+    """An operator that takes lengths on the host may check that the cache could hold them, even in a capture."""
+    if not backend.needs_host_params:
+        return 1
+    scheduler = config.scheduler_config
+    return max(scheduler.max_num_seqs, scheduler.max_num_batched_tokens // block_size + 2)
+
+
 def one_block(layers: Mapping[str, KVCacheLayerConfig], backend: Backend, config: VllmConfig) -> list[CacheGroup]:
-    """A cache of one block in the real layout. Passes are measured on it, and then the real cache can be sized."""
+    """The smallest cache in the real layout. Passes are measured on it, and then the real cache can be sized.
+
+    Only its first block is ever written. So if it needs more, layers that are alike share their pages.
+    """
     by_manager: dict[object, CacheGroup] = {}
+    shared = cache(backend.allocate)
     for name, layer in layers.items():
         spec = layer.spec
         kind = spec.block_size, spec.dcp_sharded
         group = by_manager.setdefault((layer.manager_config, kind), _group(*kind, {}, config))
         if isinstance(spec, AttentionSpec):
-            page = backend.allocate(spec.unpadded_page_size_bytes).view(spec.dtype)
-            group.pages[name] = page.view(1, spec.num_heads, spec.block_size, -1)
+            blocks, page_bytes = _fewest_blocks(spec.block_size, backend, config), spec.unpadded_page_size_bytes
+            pages = (shared if blocks > 1 else backend.allocate)(blocks * page_bytes).view(spec.dtype)
+            group.pages[name] = pages.view(blocks, spec.num_heads, spec.block_size, -1)
         else:  # a recurrent state, which its layer cuts out of the bytes
             group.pages[name] = backend.allocate(spec.page_size_bytes).view(1, 1, 1, -1)
     return list(by_manager.values())
@@ -96,10 +110,22 @@ def size(
     )
 
 
+def _aligned(backend: Backend, size: int, alignment: int) -> Tensor:
+    """Bytes whose storage starts at a multiple of `alignment`. A connector registers the storage, and not a view."""
+    if alignment == 1:
+        return backend.allocate(size)
+    spacious = backend.allocate(size + alignment)
+    start = -spacious.data_ptr() % alignment
+    return spacious.new_empty(0).set_(spacious.untyped_storage()[start : start + size])
+
+
 def allocate(plan: KVCacheConfig, backend: Backend, config: VllmConfig) -> list[CacheGroup]:
     layout = config.cache_config.get_resolved_kv_cache_layout()
+    alignment = backend.platform.transfer_alignment if backend.platform and config.kv_transfer_config else 1
     # The system maps a page on its first write. Writing all pages now keeps that cost out of the first requests.
-    pages = allocate_kv_cache(plan, backend.device, layout, allocate=lambda size: backend.allocate(size).zero_())
+    pages = allocate_kv_cache(
+        plan, backend.device, layout, allocate=lambda size: _aligned(backend, size, alignment).zero_()
+    )
     return [
         _group(group.block_size, group.dcp_sharded, {name: pages[name] for name in group.layer_names}, config)
         for group in plan.kv_cache_groups

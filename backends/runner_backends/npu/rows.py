@@ -1,0 +1,47 @@
+"""Norms, gated activations and rope."""
+
+from typing import cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from runner_strategies import Activation, Norm, Rotary
+
+
+def is_rms(norm: Norm) -> bool:
+    """Whether the norm operators take it."""
+    return not norm.centred and norm.bias is None
+
+
+def gain(norm: Norm, dtype: torch.dtype) -> Tensor:
+    """The gain for an operator that needs it in the model's type."""
+    return norm.gain.to(dtype)
+
+
+def layer_norm(x: Tensor, norm: Norm) -> Tensor:
+    """A centred norm, in float32."""
+    return F.layer_norm(x.float(), norm.gain.shape, norm.gain, norm.bias, norm.eps).to(x.dtype)
+
+
+def gated(x: Tensor, activation: Activation) -> Tensor:
+    """The activated first half of each row, times its second half."""
+    if activation == Activation.SILU:
+        return cast(Tensor, torch.ops.npu.npu_swiglu(x))
+    return cast(Tensor, torch.ops.npu.npu_geglu(x, -1, int(activation == Activation.GELU_TANH), True)[0])
+
+
+def takes_rotary(rotary: Rotary) -> bool:
+    """`rotate` reorders lanes. So this reads only the rotary, and a query and its keys are treated alike."""
+    return rotary.table.shape[1] % 32 == 0
+
+
+def rotate(tensors: tuple[Tensor] | tuple[Tensor, Tensor], positions: Tensor, rotary: Rotary) -> None:
+    """Rope in place. Interleaved pairs end up half the rotated size apart, as the prolog's operators leave them."""
+    size = rotary.table.shape[1]
+    parts = [x[..., :size] for x in tensors]
+    rows = [(part.unflatten(2, (-1, 2)).mT if rotary.interleaved else part).flatten(1) for part in parts]
+    keys = rows[1] if len(rows) == 2 else rows[0][:, :size]  # the operator needs both
+    results = torch.ops.npu.npu_mrope(positions, rows[0], keys, rotary.table.to(keys.dtype), size)
+    for part, rotated in zip(parts, results, strict=False):
+        part.copy_(rotated.view(part.shape))

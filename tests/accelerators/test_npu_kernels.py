@@ -1,5 +1,7 @@
 """The npu backend's kernels, one at a time, against the reference. The device is emulated."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from attrs import evolve
@@ -157,6 +159,22 @@ def test_a_layer_norm_with_a_bias():
         return [bench.backend.normalize(bench.noise(5, 128) + 3, norm)]
 
     operators_of(case)
+
+
+@emulated
+def test_the_portable_defaults_read_a_cache_in_nz_without_the_ai_cpu():
+    DeviceRules.is_strict, results = True, []
+    for backend in (NpuBackend(NpuOptions(kv_nz=True, paged_attention=False)), ReferenceBackend(None)):
+        bench = Bench(backend, torch.bfloat16, torch.bfloat16)
+        (cache, sequences), query = bench.filled(1, 576, 512, True), bench.noise(TOKENS, 2, 576)
+        selected = torch.empty(TOKENS, 4, dtype=torch.int32)
+        with DeviceRules() if not results else nullcontext():
+            out = backend.paged_attention(query, cache, sequences, Scoring(scale=0.1)).out
+            backend.select_tokens(query, bench.noise(TOKENS, 2).abs(), cache, sequences, selected)
+            results.append(
+                (out, backend.read_keys(cache, sequences.block_table[0], 100, 301), selected.float().sort().values)
+            )
+    torch.testing.assert_close(*results, atol=0.02, rtol=0.02)
 
 
 @emulated

@@ -67,10 +67,14 @@ class NpuCache(KVCache):
 
     def gather(self, blocks: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
         """See `KVCache.gather`."""
-        blocks = blocks * self.stride
+        blocks, offsets = torch.broadcast_tensors(blocks * self.stride, offsets)
 
         def read(cache: Tensor) -> Tensor:
-            return cache[blocks, 0, :, offsets].flatten(-2)[..., None, :] if self.is_nz else cache[blocks, offsets]
+            if not self.is_nz:
+                return cache[blocks, offsets]
+            # Indexing dimensions that are not neighbours would run on the slow AI CPU.
+            tiles = torch.arange(cache.shape[2], device=cache.device) + blocks[..., None] * cache.shape[2]
+            return cache.view(-1, NZ_LANES)[tiles * self.block_size + offsets[..., None]].flatten(-2)[..., None, :]
 
         keys = read(self.keys)
         values = keys if self.values is self.keys else read(self.values)

@@ -13,6 +13,11 @@ from runner_strategies.operands import KVCache
 GATHERED_AT_ONCE = 1 << 26  # numbers
 
 
+def block_of(indices: Tensor, block_size: int) -> Tensor:
+    """`indices // block_size`, in int64. It divides in int32, as some devices divide int64 very slowly."""
+    return (indices.int() // block_size).long()
+
+
 def write_on_host(cache: KVCache, keys: Tensor, values: Tensor | None, slots: Tensor) -> None:
     """Leaves out the tokens that have a negative slot."""
     is_real = slots >= 0
@@ -23,13 +28,13 @@ def write_on_host(cache: KVCache, keys: Tensor, values: Tensor | None, slots: Te
 def write_static(cache: KVCache, keys: Tensor, values: Tensor | None, slots: Tensor) -> None:
     """Writes the tokens that have a negative slot to block 0."""
     slots = slots.clamp(min=0)
-    cache.scatter(slots // cache.block_size, slots % cache.block_size, keys, values)
+    cache.scatter(block_of(slots, cache.block_size), slots % cache.block_size, keys, values)
 
 
 def read_span(cache: KVCache, blocks: Tensor, start: int, end: int) -> tuple[Tensor, Tensor]:
     """One request's keys and values, [end - start, heads, size]. Block 0 stands in for one that is not allocated."""
     positions = torch.arange(start, end, device=blocks.device)
-    return cache.gather(blocks[positions // cache.block_size].clamp(min=0), positions % cache.block_size)
+    return cache.gather(blocks[block_of(positions, cache.block_size)].clamp(min=0), positions % cache.block_size)
 
 
 @frozen(eq=False)
@@ -69,5 +74,5 @@ class TokenView:
         step = max(GATHERED_AT_ONCE // max(len(positions) * cache.heads * cache.key_size, 1), 1)
         for first in range(0, positions.shape[1], step):
             chunk = positions[:, first : first + step]
-            blocks = self.block_table.gather(1, chunk // cache.block_size)
+            blocks = self.block_table.gather(1, block_of(chunk, cache.block_size))
             yield slice(first, first + step), *cache.gather(blocks, chunk % cache.block_size)

@@ -44,6 +44,6 @@ def select_static(
     rows = torch.cat(chunks, dim=1).masked_fill(positions >= view.visible_lens[:, None], -torch.inf)
     rows = F.pad(rows, (0, count), value=-torch.inf)  # the table may have fewer than `count` positions
     best_scores, best = (tensor[:, :count] for tensor in rows.sort(descending=True, stable=True))
-    out.copy_(best.masked_fill(best_scores == -torch.inf, -1))
+    out.copy_(torch.where(best_scores == -torch.inf, -1, best))
     if scores is not None:
         scores.copy_(best_scores)

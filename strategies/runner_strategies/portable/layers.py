@@ -6,6 +6,7 @@ from attrs import evolve
 from torch import Tensor
 
 from runner_strategies.operands import Activation, Norm, Rotary
+from runner_strategies.portable.cache import block_of
 from runner_strategies.weights import Weight
 
 
@@ -25,7 +26,7 @@ def linear(out: Tensor, x: Tensor, weight: Weight, bias: Tensor | None) -> None:
 def embed(out: Tensor, ids: Tensor, table: Weight) -> None:
     """[T] -> [T, width]. Only the rows that are asked for are dequantised."""
     scales, zero_points = (
-        None if by_block is None else by_block[:, ids // table.block[0]]
+        None if by_block is None else by_block[:, block_of(ids, table.block[0])]
         for by_block in (table.scales, table.zero_points)
     )
     rows = evolve(table, values=table.values[:, ids], scales=scales, zero_points=zero_points, block=(1, table.block[1]))

@@ -110,6 +110,26 @@ def test_w8a8_and_which_weights_are_nz(variable, policy, expected):
         assert tuple(weight.values.data_ptr() in Device.current.nz for weight in weights) == (*expected, False)
 
 
+@pytest.mark.parametrize(
+    ("family", "sizes", "format", "mode", "prolog"),
+    [
+        ("deepseek_v3", DEEPSEEK, "w8a8", "piecewise", "npu_mla_prolog_v3"),
+        slow("deepseek_v3", DEEPSEEK, "w8a8_static", "full", "npu_mla_prolog_v3"),
+        slow("deepseek_v32", SPARSE, "w8a8", "full_decode_only", "npu_mla_prolog_v3"),
+        slow("deepseek_v3", {**DEEPSEEK, "q_lora_rank": None}, "w8a8", "full", "npu_kv_rmsnorm_rope_cache"),
+    ],
+)
+@emulated
+def test_deepseek_in_w8a8(family, sizes, format, mode, prolog):
+    stored, restored = quantized(tiny(family, **sizes), format)
+    profile = {**NPU, "graph": {"mode": mode, "sizes": [2], "token_sizes": [64]}, "weights": {"packing": "always"}}
+    with engine(stored, profile, **FLAGS) as e:
+        errors, _ = errors_against_float32(restored, e.generate(prompts(40, 3), greedy(6)), torch.bfloat16)
+        assert errors.abs().mean() < 0.1  # activations are quantised too
+        assert {prolog, "npu_grouped_matmul_swiglu_quant_v2"} <= set(calls(e))
+        assert e.stats["graph_replays"] > 0
+
+
 @pytest.mark.parametrize("policy", ["never", "always"])
 @emulated
 def test_the_prolog_is_always_nz_and_the_value_projection_and_float32_never(policy):

@@ -4,9 +4,9 @@ from attrs import frozen
 
 from runner_core.notices import warn
 from runner_core.runner import Runner
-from runner_core.sampling.logprobs import scoring_bytes
-from runner_core.sampling.rules import Penalties
-from runner_strategies import DeviceMemory, Refusal
+from runner_core.sampling.logprobs import chunk_rows, scoring_bytes
+from runner_core.sampling.penalties import Penalties
+from runner_strategies import Backend, DeviceMemory, EngineTraits, Refusal
 
 FREE_SHARE = 0.9  # of the memory that is free, what may be taken
 
@@ -32,19 +32,28 @@ class Needs:
         return max(0, largest_packed - self.not_yet_allocated - kv_cache)
 
 
+def sampler_needs(engine: EngineTraits, backend: Backend) -> tuple[int, int]:
+    """Returns the bytes for logits and their temporaries, and for the penalties' counts."""
+    vocab_size = engine.model.vocab_size
+    sampled = min(engine.max_requests * (engine.max_drafts + 1), engine.max_tokens)
+    scratch = backend.sampling_bytes(max(sampled, min(chunk_rows(vocab_size), engine.max_tokens)), vocab_size)
+    logits = 2 * 4 * sampled * vocab_size  # and a copy for logprobs
+    counts = Penalties.BYTES_PER_TOKEN * vocab_size * engine.max_requests
+    return logits + scratch + scoring_bytes(vocab_size, engine.max_tokens), counts
+
+
 def measure_needs(runner: Runner, weights: int, weight_copies: int, *, has_weights: bool = True) -> Needs:
     """Assumes the worst case, in which every request asks for logprobs and penalties."""
     engine = runner.selection.engine
-    vocab_size = engine.model.vocab_size
     measured = [path.measure(engine.max_tokens, has_weights=has_weights) for path in runner.paths]
-    sampled = min(engine.max_requests * (engine.max_drafts + 1), engine.max_tokens)
+    logits, penalties = sampler_needs(engine, runner.selection.backend)
     return Needs(
         weights=weights,
         weight_copies=weight_copies,
         graphs=sum(graphs for graphs, _ in measured),
         activations=sum(eager for _, eager in measured),
-        logits=2 * 4 * sampled * vocab_size + scoring_bytes(vocab_size, engine.max_tokens),  # and a copy for logprobs
-        penalties=Penalties.BYTES_PER_TOKEN * vocab_size * engine.max_requests,
+        logits=logits,
+        penalties=penalties,
         plugin_scratch=sum(plugin.scratch_bytes() for plugin in runner.selection.plugins.values()),
     )
 

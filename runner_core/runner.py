@@ -125,6 +125,7 @@ class Runner:
     def warm_up(self) -> None:
         for path in self.paths:
             path.capture()
+        self.sampler.warm_up()
 
     def stats(self) -> dict[str, Any]:
         graphs = [graph for path in self.paths for graph in path.graphs.values()]

@@ -26,7 +26,7 @@ class RequestState:
         self.rows: dict[str, int] = {}
         self.tables: list[BlockTable] = []
         self._free = list(reversed(range(engine.max_requests)))
-        self._max_drafts = engine.max_drafts
+        self.max_drafts = engine.max_drafts
         self._exact = not (overlapped and engine.max_drafts)
         self._margin = 2 * engine.max_drafts + 2  # a step writes tokens and drafts this far beyond what it computes
         self.longest = engine.max_model_len + self._margin  # the longest sequence that any pass can have
@@ -34,13 +34,27 @@ class RequestState:
         size = engine.max_requests + 1
         self.tokens = TokenTable(backend, size)
         self.tokens.reserve(self.padding_row, self._margin)
-        self.computed = torch.zeros(size, dtype=torch.int64, device=backend.device)
+        self._computed: Tensor | None = None
         # The host's bounds on `computed`. The upper one is the scheduler's count, which assumes that drafts in flight
         # are accepted. The lower one counts no draft.
         self._computed_upper = np.zeros(size, dtype=np.int64)
         self._computed_lower = np.zeros(size, dtype=np.int64)
         self._prefill_lens = np.zeros(size, dtype=np.int64)
         self._draft_lens = np.zeros(size, dtype=np.int64)
+
+    @property
+    def computed(self) -> Tensor:
+        """[rows] Without drafts the host's lower bound is exact, so it is uploaded after each change."""
+        if self._computed is None:
+            self._computed = self.backend.upload(self._computed_lower.copy())
+        return self._computed
+
+    def _set_computed(self, row: int, position: int) -> None:
+        self._computed_lower[row] = position
+        if not self.max_drafts:
+            self._computed = None
+        else:  # assigning a number to an element would copy it from the host, and wait for the device
+            self.computed[row : row + 1].fill_(position)
 
     def make_tables(self, block_sizes: Sequence[int]) -> None:
         """Makes an empty block table for each KV cache group."""
@@ -51,7 +65,8 @@ class RequestState:
         row = self.rows[request.request_id] = self._free.pop()
         self.tokens.reserve(row, len(request.tokens) + self._margin)
         self.tokens[row, : len(request.tokens)] = self.backend.upload(np.array(request.tokens, dtype=np.int32))
-        self.computed[row] = self._computed_upper[row] = self._computed_lower[row] = request.computed
+        self._computed_upper[row] = request.computed
+        self._set_computed(row, request.computed)
         self._prefill_lens[row] = len(request.tokens)
         self._draft_lens[row] = 0
         for table in self.tables:
@@ -79,7 +94,7 @@ class RequestState:
                 self._append_blocks(rows[index], blocks)
         rewound: list[int] = (computed < self._computed_lower[rows]).nonzero()[0].tolist()
         for index in rewound:
-            self.computed[rows[index]] = self._computed_lower[rows[index]] = progress.computed[index]
+            self._set_computed(rows[index], progress.computed[index])
             self._draft_lens[rows[index]] = 0
         return rewound
 
@@ -144,13 +159,15 @@ class RequestState:
 
         `computed` is replaced and not changed in place, because the batch still uses the old tensor as its anchors.
         """
-        upload = self.backend.upload
+        before = self.computed if self.max_drafts else None
         self._computed_lower[batch.rows] += batch.query_lens - batch.draft_lens
-        if not self._max_drafts:  # without drafts the lower bound is exact
-            self.computed = upload(self._computed_lower.copy())
+        if before is None:
+            self._computed = None
             return
-        steps = upload(batch.query_lens)
-        self.computed = self.computed.index_add(0, upload(batch.rows), steps if rejected is None else steps - rejected)
+        rows, steps = self.backend.upload_all(batch.rows, batch.query_lens)
+        # Not `index_add`, which some devices run slowly for int64.
+        after = before.index_select(0, rows) + (steps if rejected is None else steps - rejected)
+        self._computed = before.index_copy(0, rows, after)
         self._draft_lens[batch.rows] = 0
 
     def store_drafts(self, rows: Ints, drafts: Drafts) -> None:
@@ -162,14 +179,14 @@ class RequestState:
     def pending_drafts(self) -> dict[str, list[int]]:
         """Returns the drafts that each request would verify next. Waits for the device."""
         rows = self._rows_of(self.rows)
-        drafts = self.tokens[self._draft_index(rows, self._max_drafts)].tolist()
+        drafts = self.tokens[self._draft_index(rows, self.max_drafts)].tolist()
         return {
             key: tokens[: self._draft_lens[row]] for (key, row), tokens in zip(self.rows.items(), drafts, strict=True)
         }
 
     def empty_newest(self, count: int) -> Tensor:
         """Returns a buffer that can receive the result of `export_newest` for `count` rows."""
-        return torch.empty(count, 2 * self._max_drafts + 3, dtype=torch.int64)
+        return torch.empty(count, 2 * self.max_drafts + 3, dtype=torch.int64)
 
     def export_newest(self, rows: Ints) -> Tensor:
         """Packs what a step has changed into one host tensor, for the earlier pipeline stages.
@@ -184,16 +201,16 @@ class RequestState:
     def import_newest(self, rows: Ints, newest: Tensor) -> None:
         """Applies what the last pipeline stage packed with `export_newest`."""
         index, data = self.backend.upload(rows[:, None]), self.backend.upload(newest.numpy())
-        self.computed[index] = data[:, :1]
+        self.computed.index_copy_(0, index[:, 0], data[:, 0])
         self._draft_lens[rows] = newest[:, 1].numpy()
         self.tokens[index, self._positions_around_newest(index)] = data[:, 2:].int()
 
     def _positions_around_newest(self, index: Tensor) -> Tensor:
         """Returns the positions that a step may write: accepted drafts, the newest token, and the next drafts."""
-        distances = self.backend.upload(np.arange(-self._max_drafts, self._max_drafts + 1))
+        distances = self.backend.upload(np.arange(-self.max_drafts, self.max_drafts + 1))
         return (self.computed[index] + distances).clamp(min=0)
 
     def _draft_index(self, rows: Ints, width: int) -> tuple[Tensor, Tensor]:
         """Returns the token table's index of the `width` positions after each row's newest token."""
-        index = self.backend.upload(rows[:, None])
-        return index, self.computed[index] + self.backend.upload(np.arange(1, width + 1))
+        index, distances = self.backend.upload_all(rows[:, None], np.arange(1, width + 1))
+        return index, self.computed[index] + distances

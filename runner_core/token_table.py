@@ -34,7 +34,11 @@ class TokenTable:
         return self.cells[self._flat_index(index)]
 
     def __setitem__(self, index: Index, tokens: Tensor) -> None:
-        self.cells[self._flat_index(index)] = tokens
+        cells = self._flat_index(index)
+        if isinstance(cells, slice):
+            self.cells[cells] = tokens
+        else:  # some devices are slow to assign integers through an index
+            self.cells.scatter_(0, cells.flatten(), tokens.flatten())
 
     def cells_of(self, rows: Ints, positions: Ints | int) -> Ints:
         """Returns indices into `cells`. They are valid until the next `reserve`, which may move any row."""

@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from runner_core.sampling.options import SamplingOptions
-from runner_strategies import Backend, Choice, Ints
+from runner_strategies import Backend, Choice, HostChoice, Ints, Lengths
 
 
 class SamplingTable:
@@ -24,25 +24,25 @@ class SamplingTable:
         seed = int(self._random.integers(1 << 63)) if options.seed is None else options.seed
         top_k = min(options.top_k, self._vocab_size) if options.top_k > 0 else self._vocab_size
         self._floats[:, row] = options.temperature, options.top_p, options.min_p
+        if not self._floats[0, row]:  # a greedy row must not make the batch sort
+            self._floats[1:, row], top_k = (1, 0), self._vocab_size
         seed_as_int64 = (seed + (1 << 63)) % (1 << 64) - (1 << 63)
         self._integers[:, row] = top_k, seed_as_int64
 
     def for_rows(self, rows: Ints) -> tuple[NDArray[np.float32], Ints]:
         return self._floats.take(rows, 1), self._integers.take(rows, 1)
 
-    def choose(self, rows: Ints, logits: Tensor, positions: Tensor) -> Tensor:
-        """Samples one token from each row of `logits`. Top-k, top-p and min-p mask the logits in place."""
+    def sample(self, rows: Ints, logits: Tensor, positions: Lengths, peaks: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Returns a token for each row of `logits`, which it may change, and the logits as they were truncated."""
         if not np.count_nonzero(self._floats[0][rows]):  # all are greedy
-            return self._backend.pick(logits)
-        (floats, integers), upload = self.for_rows(rows), self._backend.upload
-        return _draw(self._backend, logits, upload(floats), upload(integers), positions)
+            return self._backend.pick(logits), logits
+        (temperature, top_p, min_p), (top_k, seeds) = self.for_rows(rows)
+        choice = HostChoice(temperature, top_k, top_p, min_p, seeds, positions, peaks)
+        return self._backend.sample_logits(logits, choice)
 
-
-def _draw(backend: Backend, logits: Tensor, floats: Tensor, integers: Tensor, positions: Tensor) -> Tensor:
-    (temperature, top_p, min_p), (top_k, seeds) = floats.unbind(), integers.unbind()
-    choice = Choice(temperature, top_k, top_p, min_p, seeds, positions)
-    backend.truncate(logits, choice)
-    return backend.pick(logits, choice)
+    def choose(self, rows: Ints, logits: Tensor, positions: Tensor) -> Tensor:
+        """`sample` for a drafter, which needs only the tokens."""
+        return self.sample(rows, logits, Lengths(positions), None)[0]
 
 
 class GraphDraw:
@@ -64,8 +64,11 @@ class GraphDraw:
         if len(logits) > len(self._positions):  # more tokens than requests, so this graph verifies drafts
             return None
         self._backend.peaks(logits, torch.from_numpy(self.peaks[: len(logits)]))
-        arrays = self._floats, self._integers, self._positions
-        return _draw(self._backend, logits, *(torch.from_numpy(array[..., : len(logits)]) for array in arrays))
+        arrays = *self._floats, *self._integers, self._positions
+        temperature, top_p, min_p, top_k, seeds, positions = (torch.from_numpy(row[: len(logits)]) for row in arrays)
+        choice = Choice(temperature, top_k, top_p, min_p, seeds, positions)
+        self._backend.truncate(logits, choice)
+        return self._backend.pick(logits, choice)
 
     def arm(self, rows: Ints, positions: Ints) -> None:
         """Sets the parameters with which the next replay samples."""

@@ -2,26 +2,34 @@
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 from attrs import frozen
 from torch import Tensor
 
+from runner_core.sampling.options import SamplingOptions
+from runner_core.sampling.transfers import Inputs, Outputs
 from runner_core.schedule import NewRequest
+from runner_strategies import Backend, Ints
 
-# A whole prompt's logits would be by far the largest tensor. So they are computed in chunks, and each chunk is scored
-# in smaller slices, because scoring makes temporaries.
-MOST_ROWS, CHUNK_BYTES, SLICE_BYTES = 128, 30 << 20, 2 << 20
+# A whole prompt's logits would be by far the largest tensor, so they are computed in chunks.
+MOST_ROWS, CHUNK_BYTES = 128, 30 << 20
+HOST_SCRATCH = 6 << 20  # a host scores 2 MiB of logits at a time, with up to three temporaries of that size
 
 
-def _rows_within(size: int, vocab_size: int) -> int:
-    """Returns how many rows of float32 logits fit in `size` bytes, from 1 to `MOST_ROWS`."""
-    return max(1, min(MOST_ROWS, size // (4 * vocab_size)))
+def chunk_rows(vocab_size: int) -> int:
+    """Returns how many positions of a prompt are scored at once."""
+    return max(1, min(MOST_ROWS, CHUNK_BYTES // (4 * vocab_size)))
 
 
 def scoring_bytes(vocab_size: int, max_tokens: int) -> int:
-    """Returns the peak memory of prompt logprobs: one chunk of logits, and three temporaries the size of a slice."""
-    chunk_rows, slice_rows = (min(_rows_within(size, vocab_size), max_tokens) for size in (CHUNK_BYTES, SLICE_BYTES))
-    return 4 * vocab_size * (chunk_rows + 3 * slice_rows)
+    """Returns the peak memory of prompt logprobs: one chunk of logits, and the temporaries that score it on a host."""
+    chunk = 4 * vocab_size * min(chunk_rows(vocab_size), max_tokens)
+    return chunk + min(3 * chunk, HOST_SCRATCH)
+
+
+def _top_count(asked: int, vocab_size: int) -> int:
+    return vocab_size if asked < 0 else min(asked, vocab_size)
 
 
 @frozen(eq=False)
@@ -34,44 +42,63 @@ class Scores:
 
     @staticmethod
     def join(parts: Sequence["Scores"]) -> "Scores":
-        """Concatenates the parts' rows. Narrower parts are padded with id 0 and minus infinity."""
-        width = max(part.ids.shape[1] for part in parts)
-
-        def padded(tensor: Tensor, fill: float) -> Tensor:
-            return torch.nn.functional.pad(tensor, (0, width - tensor.shape[1]), value=fill)
-
-        return Scores(
-            torch.cat([padded(part.ids, 0) for part in parts]),
-            torch.cat([padded(part.values, -torch.inf) for part in parts]),
-            torch.cat([part.ranks for part in parts]),
-        )
+        """Concatenates the parts' rows."""
+        return Scores(*map(torch.cat, zip(*((part.ids, part.values, part.ranks) for part in parts), strict=True)))
 
 
-def score(logits: Tensor, chosen: Tensor, reported: int | Sequence[int], *, normalize: bool) -> Scores:
-    """Returns the logprobs of the `chosen` tokens and of the `reported` ones, or their logits without `normalize`.
+class SampledScorer:
+    """Scores one step's sampled tokens, for the N rows of logits whose requests want logprobs.
 
-    `reported` is a list of ids, or a number of top tokens, where -1 means all.
+    All rows are as wide as the widest. vLLM's engine reads only as many columns as a request asked for.
     """
-    if isinstance(reported, int):
-        ids = logits.topk(min(reported, logits.shape[1]) if reported >= 0 else logits.shape[1]).indices
-    else:
-        ids = torch.tensor(reported, device=logits.device).expand(len(logits), -1)
-    ids = torch.cat([chosen[:, None], ids], dim=1)
-    values = logits.gather(1, ids)
-    ranks = (logits >= values[:, :1]).sum(1, dtype=torch.int32)
-    return Scores(ids.int(), values - logits.logsumexp(1, keepdim=True) if normalize else values, ranks)
+
+    def __init__(
+        self, indices: Ints, options: Sequence[SamplingOptions], size: int, vocab_size: int, inputs: Inputs
+    ) -> None:
+        """`indices` are those N of the `size` rows."""
+        tops = [0 if each.logprob_ids else _top_count(each.logprobs or 0, vocab_size) for each in options]
+        named = [token for each in options for token in each.logprob_ids]
+        self._top = top = max(tops)
+        self.shape = len(indices), 1 + max(top, *(len(each.logprob_ids) for each in options))
+        # The ids are picked from one list: all sampled tokens, then the named tokens, and then each row's top tokens.
+        sources = indices[:, None].repeat(self.shape[1], 1)
+        sources[:, 1 : 1 + top] = size + len(named) + np.arange(len(indices) * top).reshape(len(indices), top)
+        start = size
+        for row, each in enumerate(options if named else ()):
+            count = len(each.logprob_ids)
+            sources[row, 1 : 1 + count] = np.arange(start, start + count)
+            start += count
+        self._staged = inputs.stage(indices, np.array(named, dtype=np.int64), sources.ravel())
+
+    def rows_of(self, logits: Tensor) -> Tensor:
+        """[N, vocabulary] A copy of the rows to report."""
+        return logits.index_select(0, self._staged[0])
+
+    def score(self, backend: Backend, logits: Tensor, tokens: Tensor, outputs: Outputs, *, normalize: bool) -> None:
+        """Fills the outputs `ids`, `values` and `ranks` from the N rows of logits, and the tokens of all rows."""
+        _, named, sources = self._staged
+        top = [logits.topk(self._top).indices.flatten()] if self._top else []
+        ids = torch.cat([tokens, named, *top]).index_select(0, sources).view(self.shape)
+        backend.score_logits(logits, ids, outputs["values"].view(torch.float32), outputs["ranks"], normalize)
+        outputs["ids"].copy_(ids)
 
 
 class PromptScorer:
     """Collects one request's prompt logprobs across its prefill steps. Position p scores the token at p + 1."""
 
     def __init__(
-        self, request: NewRequest, logits: Callable[[Tensor], Tensor], vocab_size: int, *, normalize: bool
+        self,
+        request: NewRequest,
+        backend: Backend,
+        logits: Callable[[Tensor], Tensor],
+        vocab_size: int,
+        normalize: bool,
     ) -> None:
+        self._backend = backend
         self._options = request.sampling
         self._prompt = request.tokens
         self._logits = logits
-        self._chunk_rows, self._slice_rows = (_rows_within(size, vocab_size) for size in (CHUNK_BYTES, SLICE_BYTES))
+        self._chunk_rows = chunk_rows(vocab_size)
         self._normalize = normalize
         self._top: list[tuple[int, Scores]] = []  # (first position, scores) of each chunk
         self._chosen: list[tuple[int, Tensor]] = []
@@ -89,24 +116,22 @@ class PromptScorer:
             self._add_chunk(first, self._logits(hidden[first - position : last - position]))
 
     def _add_chunk(self, first: int, logits: Tensor) -> None:
-        size = self._slice_rows
-        slices = [(first + start, logits[start : start + size]) for start in range(0, len(logits), size)]
-        if self._options.prompt_logprobs is not None:
-            self._top.append((first, Scores.join([self._score_top(*part) for part in slices])))
-        if self._options.prompt_logprob_ids is not None:
-            self._chosen.append((first, torch.cat([self._score_chosen(*part) for part in slices])))
+        options, upload = self._options, self._backend.upload
+        if options.prompt_logprobs is not None:
+            ids = upload(np.array(self._prompt[first + 1 : first + 1 + len(logits)], dtype=np.int64)[:, None])
+            ids = torch.cat([ids, logits.topk(_top_count(options.prompt_logprobs, logits.shape[1])).indices], dim=1)
+            self._top.append((first, Scores(ids.int(), *self._score(logits, ids))))
+        if options.prompt_logprob_ids is not None:
+            ids = upload(options.prompt_logprob_ids[first - options.prompt_logprob_start :][: len(logits)].astype(int))
+            values, _ = self._score(logits[: len(ids)], ids.clamp(min=0))
+            self._chosen.append((first, values.masked_fill(ids < 0, -torch.inf)))
 
-    def _score_top(self, first: int, logits: Tensor) -> Scores:
-        next_tokens = torch.tensor(self._prompt[first + 1 : first + 1 + len(logits)], device=logits.device)
-        return score(logits, next_tokens, self._options.prompt_logprobs or 0, normalize=self._normalize)
-
-    def _score_chosen(self, first: int, logits: Tensor) -> Tensor:
-        asked = self._options.prompt_logprob_ids
-        assert asked is not None
-        rows = asked[first - self._options.prompt_logprob_start :][: len(logits)]
-        ids = torch.tensor(rows, dtype=torch.int64, device=logits.device)
-        values = (logits.log_softmax(1) if self._normalize else logits).gather(1, ids.clamp(min=0))
-        return values.masked_fill(ids < 0, -torch.inf)
+    def _score(self, logits: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the values and the ranks."""
+        values, ranks = logits.new_empty(ids.shape), ids.new_empty(len(ids), dtype=torch.int32)
+        if ids.numel():
+            self._backend.score_logits(logits, ids, values, ranks, self._normalize)
+        return values, ranks
 
     def rewind(self, position: int) -> None:
         """Drops the scores from `position` on, which will be computed again."""

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Generic, TypeVar
 
 import numpy as np
+import torch
 from attrs import field, frozen
 from torch import Tensor
 
@@ -28,20 +29,30 @@ class Download(Generic[Tree]):
         return map_tensors(self._tree, lambda tensor: self._copies[id(tensor)]())
 
 
+@frozen(eq=False)
+class PendingScores:
+    """The sampled tokens' logprobs, which travel to the host with the tokens."""
+
+    read: Callable[[str], Tensor]  # from `Outputs.download`
+
+    def wait(self) -> Scores:
+        return Scores(self.read("ids"), self.read("values").view(torch.float32), self.read("ranks"))
+
+
 @frozen(eq=False, kw_only=True)
 class StepResult:
     """What a step sampled. The callable fields wait for the device, so call them as late as possible."""
 
     batch: Batch
     starts: Ints  # [R + 1] each request's first token in `sampled`
-    rejected: Tensor | None = None  # [R] rejected drafts, on the device; None when no request had drafts
+    rejected: Tensor | None = None  # [R] rejected drafts, as int32 on the device; None when no request had drafts
     rejected_copy: Callable[[], Tensor] | None = None  # `rejected`, on the host
     sampled: Callable[[], list[int]]  # the token at every sampled position, even after a rejected draft
     # The largest raw logit at each position. If options changed any logits, a second list has the largest after that.
     peaks: Callable[[], list[list[float]]]
     nans: Callable[[], Tensor] | None = None  # the number of NaN logits at each position
     failed: Mapping[int, Failure] = field(factory=dict)  # failures known without waiting, by index in the batch
-    logprobs: Download[Scores] | None = None
+    logprobs: PendingScores | None = None
     logprob_starts: list[int] = field(factory=list)  # [R] each request's first row in `logprobs`
     # By request id, for prompts that this step finished: `PromptScorer.top` and `PromptScorer.chosen`.
     prompts: dict[str, Download[tuple[Scores | None, Tensor | None]]] = field(factory=dict)

@@ -1,205 +1,206 @@
-"""Logits processors, called rules here. A rule changes one request's logits at all its sampled positions."""
+"""Logits processors, called rules here. A rule serves all its requests at once, in a fixed number of launches.
 
-from collections.abc import Callable, Sequence
+In shapes, L is the number of rows of logits, and N the number of them whose requests have the rule.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Generic, TypeVar
 
 import numpy as np
 import torch
 from attrs import frozen
+from numpy.typing import NDArray
 from torch import Tensor
 
-from runner_core.sampling.options import SamplingOptions, ThinkingMarkers
-from runner_core.schedule import NewRequest
+from runner_core.sampling.positions import NO_TOKEN, SampledPositions
+from runner_core.sampling.transfers import Arrays
+from runner_core.schedule import Grammar, NewRequest
+from runner_core.state import RequestState
+from runner_strategies import Ints
 
 FORBIDDEN = -torch.inf
 LARGEST_BIAS = 1e30  # exceeds any logit, yet does not overflow when divided by a temperature
 NEVER = 1 << 62  # a count of tokens that int64 holds, and no request reaches
-# A request's last tokens may still change, because they are drafts or are not written yet. Far fewer than this many
-# can, so earlier tokens count as settled.
-UNSETTLED = 256
+UNSETTLED = 256  # the host's bound on a position exceeds it by the drafts in flight, which are far fewer than this
+
+Setting = TypeVar("Setting")
 
 
 @frozen(eq=False)
-class RequestLogits:
-    """One request's rows of the logits: N consecutive positions, of which all but the first follow a draft."""
+class Step:
+    """What a rule knows of a step."""
 
-    logits: Tensor  # [N, vocabulary], changed in place
-    positions: Tensor  # [N] of the token that each row will give
-    tokens: Tensor  # the request's tokens and drafts, at least up to the last position
-    has_grammar: bool = False
-
-    def preceding(self, count: int, floor: int) -> Tensor:
-        """[N, count] The tokens just before each position, with -1 for those at positions below `floor`."""
-        index = self.positions[:, None] + torch.arange(-count, 0, device=self.positions.device)
-        return self.tokens[index.clamp(min=0)].masked_fill(index < floor, -1)
+    sampled: SampledPositions
+    has_grammar: NDArray[np.bool_]  # [L]
 
 
-Rule = Callable[[RequestLogits], None]
+class Rule(ABC, Generic[Setting]):
+    """In each step `operands` prepares arrays on the host, and the call gets them as tensors."""
 
-
-def _ids(values: Sequence[int] | Sequence[Sequence[int]], device: torch.device) -> Tensor:
-    return torch.tensor(values, dtype=torch.int64, device=device)
-
-
-def allow_only(ids: Tensor) -> Rule:
-    """The rule for `allowed_token_ids`."""
-
-    def rule(view: RequestLogits) -> None:
-        kept = view.logits[:, ids]
-        view.logits.fill_(FORBIDDEN)[:, ids] = kept
-
-    return rule
-
-
-def add_bias(ids: Tensor, bias: Tensor) -> Rule:
-    """The rule for `logit_bias`."""
-
-    def rule(view: RequestLogits) -> None:
-        view.logits[:, ids] += bias
-
-    return rule
-
-
-def no_stop_before(position: int, stop_ids: Tensor) -> Rule:
-    """The rule for `min_tokens`: it forbids the stop tokens before `position`."""
-
-    def rule(view: RequestLogits) -> None:
-        stops = view.logits[:, stop_ids]
-        view.logits[:, stop_ids] = FORBIDDEN
-        may_stop = view.positions >= position
-        if view.has_grammar:  # a finished grammar allows only stop tokens, so they must stay allowed
-            may_stop |= view.logits.amax(1) == FORBIDDEN
-        view.logits[:, stop_ids] = stops.masked_fill(~may_stop[:, None], FORBIDDEN)
-
-    return rule
-
-
-def ban_words(words: Sequence[Sequence[int]], prompt_len: int, device: torch.device) -> Rule:
-    """The rule for `bad_words`: it forbids a word's last token when the output ends with the rest of the word."""
-    longest = max(map(len, words))
-    # Words are padded on the left with -1, which matches any token.
-    table = _ids([[-1] * (longest - len(word)) + list(word) for word in words], device)
-    prefixes, endings = table[:, :-1], table[:, -1]
-
-    def rule(view: RequestLogits) -> None:
-        recent = view.preceding(longest - 1, prompt_len)[:, None]
-        prefix_matches = ((recent == prefixes) | (prefixes < 0)).all(-1)
-        view.logits.index_add_(1, endings, torch.where(prefix_matches, FORBIDDEN, 0.0))
-
-    return rule
-
-
-def force(view: RequestLogits, where: Tensor, tokens: Tensor) -> None:
-    """In each row for which `where` is true, forbids every token but that row's entry in `tokens`."""
-    only = torch.full_like(view.logits, FORBIDDEN).scatter_(1, tokens[:, None], 0.0)
-    view.logits.copy_(torch.where(where[:, None], only, view.logits))
-
-
-class MarkerSearch:
-    """Finds, for each sampled position, where a marker last ended before it.
-
-    A call returns [N] positions, each just after the marker, or 0 if it has not appeared. The result for settled tokens
-    is kept, so each step searches only the request's last tokens.
-    """
-
-    def __init__(self, marker: Sequence[int], device: torch.device) -> None:
-        self._marker = _ids(marker, device)
-        self._settled = 0
-        self._found = _ids([0], device)  # the answer for position `_settled`
-
-    def __call__(self, view: RequestLogits) -> Tensor:
-        size, length = len(self._marker), len(view.tokens)
-        if length < self._settled + UNSETTLED // 2:  # the request is still short, or was rewound
-            self._settled, self._found = 0, torch.zeros_like(self._found)
-        first = self._settled
-        padded = torch.nn.functional.pad(view.tokens[max(first - size, 0) :], (max(size - first, 0), 0), value=-1)
-        ends_here = (padded.unfold(0, size, 1) == self._marker).all(1)
-        candidates = torch.arange(first, length + 1, device=padded.device)
-        ends = torch.where(ends_here, candidates, self._found).cummax(0).values
-        self._settled = max(length - UNSETTLED, first)
-        self._found = ends[self._settled - first]
-        return ends[view.positions - first]
-
-
-def limit_thinking(budget: int, markers: ThinkingMarkers, device: torch.device) -> Rule:
-    """The rule for a thinking budget: it forces the end marker once an open reasoning section has `budget` tokens."""
-    forced_end = _ids(markers.forced_end, device)
-    searches = [MarkerSearch(marker, device) for marker in (markers.start, markers.natural_end, markers.forced_end)]
-
-    def rule(view: RequestLogits) -> None:
-        opened, *endings = (search(view) for search in searches)
-        written = torch.zeros_like(opened)  # how many tokens of the forced end marker are in the output already
-        for count in range(1, len(forced_end)):
-            written[(view.preceding(count, 0) == forced_end[:count]).all(1)] = count
-        over_budget = (opened > torch.maximum(*endings)) & (view.positions - opened >= min(budget, NEVER))
-        force(view, over_budget, forced_end[written])
-
-    return rule
-
-
-class Penalties:
-    """The rule for repetition, frequency and presence penalties.
-
-    It keeps a running count of each token in the output, so a step costs the same however long the output is.
-    """
-
-    BYTES_PER_TOKEN = 5  # for each token of the vocabulary: a float32 count, and whether the prompt has it
-
-    def __init__(self, request: NewRequest, vocab_size: int, device: torch.device) -> None:
-        self._options = request.sampling
+    def __init__(self, state: RequestState, vocab_size: int) -> None:
+        self.settings: dict[int, Setting] = {}  # by row of the request state
+        self._state = state
+        self._backend = state.backend
         self._vocab_size = vocab_size
-        self._in_prompt = torch.zeros(vocab_size, dtype=torch.bool, device=device)
-        self._in_prompt[_ids(request.tokens[: request.prompt_len], device)] = True
-        self.recount(_ids(request.tokens[request.prompt_len :], device))
 
-    def recount(self, output: Tensor) -> None:
-        self._counts = output.bincount(minlength=self._vocab_size).float()
+    @abstractmethod
+    def add(self, row: int, request: NewRequest) -> None:
+        """Stores the request's setting, if it asks for this rule."""
 
-    def __call__(self, view: RequestLogits) -> None:
-        counts, options = self._counts[None], self._options
-        if len(view.positions) > 1:  # each row also counts the drafts before it
-            drafts = torch.zeros_like(view.logits)
-            drafts[1:].scatter_(1, view.preceding(1, 0)[1:].long(), 1.0)
-            counts = counts + drafts.cumsum(0)
-        if options.repetition_penalty != 1:
-            factor = torch.where(self._in_prompt | (counts > 0), options.repetition_penalty, 1.0)
-            view.logits.mul_(torch.where(view.logits > 0, 1 / factor, factor))
-        view.logits.sub_(counts * options.frequency_penalty + (counts > 0) * options.presence_penalty)
+    def rewind(self, row: int, tokens: Tensor) -> None:
+        """Rebuilds what the rule remembers of a request, which now has only these tokens."""
 
-    def count(self, tokens: Tensor, kept: Tensor) -> None:
-        """Adds a step's sampled tokens to the counts. `kept` is false for those after a rejected draft."""
-        self._counts.index_add_(0, tokens, kept.float())
+    @abstractmethod
+    def operands(self, step: Step, indices: Ints, settings: list[Setting]) -> Arrays:
+        """Returns the arrays for the N rows of logits at `indices`, or none if there is nothing to do."""
 
+    @abstractmethod
+    def __call__(self, step: Step, logits: Tensor, operands: list[Tensor]) -> None:
+        """Changes the contiguous [L, vocabulary] logits in place."""
 
-def has_penalties(options: SamplingOptions) -> bool:
-    return bool(options.presence_penalty or options.frequency_penalty or options.repetition_penalty != 1)
+    def _entries(self, indices: Ints, ids: Sequence[Ints]) -> tuple[Ints, Ints]:
+        """Joins each row's token ids. Returns each one's index into N, and its index into the flattened logits."""
+        owners = np.arange(len(ids)).repeat([len(part) for part in ids])
+        return owners, indices[owners] * self._vocab_size + np.concatenate(ids)
 
 
-def rules_for(
-    request: NewRequest,
-    penalties: Penalties | None,
-    thinking: ThinkingMarkers | None,
-    vocab_size: int,
-    device: torch.device,
-) -> list[Rule]:
-    """Returns the rules that a request's options ask for, in the order in which vLLM applies them."""
-    options, rules = request.sampling, []
-    if options.allowed_ids:
-        rules.append(allow_only(_ids(options.allowed_ids, device)))
-    if options.logit_bias:
-        bias = torch.tensor(list(options.logit_bias.values()), dtype=torch.float32, device=device)
-        rules.append(add_bias(_ids(list(options.logit_bias), device), bias.clamp(max=LARGEST_BIAS)))
-    # The tokenizer's EOS token may lie outside the model's vocabulary. It then has no logit to forbid.
-    if options.min_tokens and (stops := [token for token in options.stop_ids if 0 <= token < vocab_size]):
-        rules.append(no_stop_before(request.prompt_len + min(options.min_tokens, NEVER), _ids(stops, device)))
-    if penalties is not None:
-        rules.append(penalties)
-    if options.bad_words:
-        rules.append(ban_words(options.bad_words, request.prompt_len, device))
-    if options.thinking_budget is not None and thinking is not None:
-        rules.append(limit_thinking(options.thinking_budget, thinking, device))
-    return rules
+def as_ints(values: Sequence[int]) -> Ints:
+    return np.array(values, dtype=np.int64)
 
 
-def forbidden_by(bitmask: np.ndarray, vocab_size: int) -> np.ndarray:
-    """Unpacks a grammar's bitmask into [rows, vocabulary] booleans, which are true for forbidden tokens."""
-    return np.unpackbits(~bitmask.view(np.uint8), axis=1, count=vocab_size, bitorder="little").view(np.bool_)
+def padded_left(sequences: Sequence[Sequence[int]], width: int) -> NDArray[np.int32]:
+    """[sequences, width] Patterns for `matches`."""
+    return np.array([[NO_TOKEN] * (width - len(tokens)) + list(tokens) for tokens in sequences], dtype=np.int32)
+
+
+def matches(tokens: Tensor, patterns: Tensor) -> Tensor:
+    """Whether the tokens equal a pattern along the last dimension. A pattern's padding matches any token."""
+    return ((tokens == patterns) | (patterns == NO_TOKEN)).all(-1)
+
+
+def forbidding(where: Tensor) -> Tensor:
+    """What to add to logits, to forbid those for which `where` is true."""
+    return torch.zeros_like(where, dtype=torch.float32).masked_fill_(where, FORBIDDEN)
+
+
+def grammar_masks(grammar: Grammar, sampled: SampledPositions) -> tuple[Ints, NDArray[np.uint8]]:
+    """Returns the rows of logits that a grammar constrains, and their bitmasks, for `Backend.mask_logits`."""
+    order = {request_id: index for index, request_id in enumerate(sampled.batch.request_ids)}
+    firsts = np.full(len(order), -1)  # of each request's rows in the bitmask
+    rows_each = len(grammar.bitmask) // len(grammar.request_ids)
+    firsts[[order[request_id] for request_id in grammar.request_ids]] = np.arange(len(grammar.request_ids)) * rows_each
+    indices = (firsts[sampled.requests] >= 0).nonzero()[0]
+    return indices, grammar.bitmask[(firsts[sampled.requests] + sampled.drafts_before)[indices]].view(np.uint8)
+
+
+class AllowedIds(Rule[NDArray[np.uint8]]):
+    """The rule for `allowed_token_ids`. A request's setting is their bitmask."""
+
+    def add(self, row: int, request: NewRequest) -> None:
+        if ids := request.sampling.allowed_ids:
+            allowed = np.zeros(self._vocab_size, dtype=np.bool_)
+            allowed[as_ints(ids)] = True
+            self.settings[row] = np.packbits(allowed, bitorder="little")
+
+    def operands(self, step: Step, indices: Ints, settings: list[NDArray[np.uint8]]) -> Arrays:
+        return indices, np.array(settings)
+
+    def __call__(self, step: Step, logits: Tensor, operands: list[Tensor]) -> None:
+        self._backend.mask_logits(logits, *operands)
+
+
+class LogitBias(Rule[tuple[Ints, NDArray[np.float32]]]):
+    """The rule for `logit_bias`. A request's setting is the ids and their biases."""
+
+    def add(self, row: int, request: NewRequest) -> None:
+        if bias := request.sampling.logit_bias:
+            values = torch.tensor(list(bias.values()), dtype=torch.float32, device="cpu").clamp(max=LARGEST_BIAS)
+            self.settings[row] = as_ints(list(bias)), values.numpy()
+
+    def operands(self, step: Step, indices: Ints, settings: list[tuple[Ints, NDArray[np.float32]]]) -> Arrays:
+        ids, biases = zip(*settings, strict=True)
+        return self._entries(indices, ids)[1], np.concatenate(biases)
+
+    def __call__(self, step: Step, logits: Tensor, operands: list[Tensor]) -> None:
+        entries, biases = operands
+        logits.view(-1).index_add_(0, entries, biases)
+
+
+class MinTokens(Rule[tuple[Ints, int]]):
+    """The rule for `min_tokens`. A request's setting is its stop tokens, and the first position that may have one."""
+
+    def add(self, row: int, request: NewRequest) -> None:
+        options = request.sampling
+        # The tokenizer's EOS token may lie outside the model's vocabulary. It then has no logit to forbid.
+        if options.min_tokens and (stops := {token for token in options.stop_ids if 0 <= token < self._vocab_size}):
+            self.settings[row] = as_ints(list(stops)), request.prompt_len + min(options.min_tokens, NEVER)
+
+    def operands(self, step: Step, indices: Ints, settings: list[tuple[Ints, int]]) -> Arrays:
+        stops, firsts = zip(*settings, strict=True)
+        if (step.sampled.bounds[indices] >= as_ints(firsts) + (0 if step.sampled.batch.exact else UNSETTLED)).all():
+            return ()
+        owners, entries = self._entries(indices, stops)
+        return entries, indices[owners], as_ints(firsts)[owners], step.has_grammar[indices[owners]]
+
+    def __call__(self, step: Step, logits: Tensor, operands: list[Tensor]) -> None:
+        entries, indices, firsts, has_grammar = operands
+        flat, too_early = logits.view(-1), step.sampled.positions.device.index_select(0, indices) < firsts
+        if step.has_grammar.any():  # a finished grammar allows only stop tokens, so they must stay allowed
+            stops = flat.index_select(0, entries)
+            flat.index_copy_(0, entries, torch.full_like(stops, FORBIDDEN))
+            too_early &= ~has_grammar | (logits.amax(1).index_select(0, indices) > FORBIDDEN)
+            flat.index_copy_(0, entries, stops)
+        flat.index_add_(0, entries, forbidding(too_early))
+
+
+class BadWords(Rule[tuple[NDArray[np.int32], int]]):
+    """The rule for `bad_words`: it forbids a word's last token when the output ends with the rest of the word.
+
+    A request's setting is its padded words, and the length of its prompt.
+    """
+
+    def add(self, row: int, request: NewRequest) -> None:
+        if words := request.sampling.bad_words:
+            # At least one column comes before the last token, so that no tensor is empty.
+            self.settings[row] = padded_left(words, max(2, *map(len, words))), request.prompt_len
+
+    def operands(self, step: Step, indices: Ints, settings: list[tuple[NDArray[np.int32], int]]) -> Arrays:
+        tables, prompt_lens = zip(*settings, strict=True)
+        owners, entries = self._entries(indices, [words[:, -1] for words in tables])
+        prefixes = np.full((len(entries), max(words.shape[1] for words in tables) - 1), NO_TOKEN, dtype=np.int32)
+        start = 0
+        for words in tables:
+            prefixes[start : start + len(words), 1 - words.shape[1] :] = words[:, :-1]
+            start += len(words)
+        return entries, indices[owners], prefixes, as_ints(prompt_lens)[owners, None]
+
+    def __call__(self, step: Step, logits: Tensor, operands: list[Tensor]) -> None:
+        entries, indices, prefixes, prompt_lens = operands
+        recent = step.sampled.preceding(indices, prefixes.shape[1], prompt_lens)
+        logits.view(-1).index_add_(0, entries, forbidding(matches(recent, prefixes)))
+
+
+class ForcedTokens(Rule[tuple[Ints, int]]):
+    """The rule for `trace_decode_token_ids`. It runs after the draw, and changes the [L] tokens instead of the logits.
+
+    A request's setting is its forced output, and the length of its prompt.
+    """
+
+    def add(self, row: int, request: NewRequest) -> None:
+        if forced := request.sampling.forced_ids:
+            self.settings[row] = as_ints(forced), request.prompt_len
+
+    def operands(self, step: Step, indices: Ints, settings: list[tuple[Ints, int]]) -> Arrays:
+        """Each row gets the token for every position that it may have, counting back from its bound."""
+        bounds, distances = step.sampled.bounds[indices], np.arange(1 if step.sampled.batch.exact else UNSETTLED)
+        candidates = [
+            forced.take(bound - prompt_len - distances, mode="clip")
+            for (forced, prompt_len), bound in zip(settings, bounds, strict=True)
+        ]
+        return indices, bounds, np.array(candidates)
+
+    def __call__(self, step: Step, tokens: Tensor, operands: list[Tensor]) -> None:
+        indices, bounds, candidates = operands
+        distances = bounds - step.sampled.positions.device.index_select(0, indices)
+        tokens.index_copy_(0, indices, candidates.gather(1, distances[:, None].clamp(0, UNSETTLED - 1))[:, 0])

@@ -4,41 +4,47 @@ The noise at a position depends only on the seed, the position and the token. So
 accepted when it equals the token sampled in its place, and drafts never change the output.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
-from attrs import evolve, frozen
+from attrs import evolve
 from torch import Tensor
 
 from runner_core.sampling.choices import GraphDraw, SamplingTable
 from runner_core.sampling.failures import Failure
-from runner_core.sampling.logprobs import PromptScorer, Scores, score
+from runner_core.sampling.logprobs import PromptScorer, SampledScorer, Scores
 from runner_core.sampling.options import SamplerSettings, SamplingOptions
+from runner_core.sampling.penalties import Penalties
 from runner_core.sampling.positions import SampledPositions
-from runner_core.sampling.result import Download, StepResult
-from runner_core.sampling.rules import FORBIDDEN, Penalties, RequestLogits, Rule, forbidden_by, has_penalties, rules_for
+from runner_core.sampling.result import Download, PendingScores, StepResult
+from runner_core.sampling.rules import (
+    FORBIDDEN,
+    AllowedIds,
+    BadWords,
+    ForcedTokens,
+    LogitBias,
+    MinTokens,
+    Rule,
+    Step,
+    grammar_masks,
+)
+from runner_core.sampling.thinking import ThinkingBudget
+from runner_core.sampling.transfers import Inputs, Outputs
+from runner_core.sampling.warm_up import run_every_operation
 from runner_core.schedule import Grammar, NewRequest
 from runner_core.state import RequestState
 from runner_strategies import Batch, Ints, ModelOutput, Refusal, starts_of
 
 
-@frozen(eq=False)
-class Extras:
-    """The state of a request that has rules, logprobs or forced tokens. Most requests have none."""
-
-    request: NewRequest
-    rules: list[Rule]
-    penalties: Penalties | None
-    prompt: PromptScorer | None
-
-
 class Sampler:
     """Turns a pass's output into tokens, verifies drafts, and writes the tokens to the request state.
 
-    There are two paths. If every request wants one token and has no `Extras` or grammar, the decode graph samples the
-    tokens itself. Otherwise `_sample` does the work after the pass.
+    There are two paths. On a backend that shares the host's memory, the decode graph samples the tokens itself, if
+    every request wants one token and has no rule, logprobs or grammar. Otherwise `_sample` does the work after the
+    pass, in a number of launches that does not depend on the number of requests.
     """
 
     def __init__(
@@ -49,9 +55,20 @@ class Sampler:
         self._logits = logits
         self._vocab_size = vocab_size
         self._settings = settings
-        self._masked = torch.tensor(settings.masked_ids, dtype=torch.int64, device=state.backend.device)
-        self._extras: dict[int, Extras] = {}  # by row
-        self._failed: dict[int, Failure] = {}  # by row: reported in place of the request's next token
+        self._masked = self._backend.upload(np.array(settings.masked_ids, dtype=np.int64))
+        self._penalties, self._forced = Penalties(state, vocab_size), ForcedTokens(state, vocab_size)
+        self._rules: list[Rule[Any]] = [  # in vLLM's order
+            *(rule(state, vocab_size) for rule in (AllowedIds, LogitBias, MinTokens)),
+            self._penalties,
+            BadWords(state, vocab_size),
+            *([ThinkingBudget(state, vocab_size, settings.thinking)] if settings.thinking else []),
+            self._forced,
+        ]
+        # These four are by row.
+        self._special: dict[int, NewRequest] = {}  # the requests that have a rule or logprobs; most have neither
+        self._scored: dict[int, SamplingOptions] = {}
+        self._prompts: dict[int, PromptScorer] = {}
+        self._failed: dict[int, Failure] = {}  # reported in place of the request's next token
         self.choices = SamplingTable(state.backend, len(state.tokens), vocab_size, settings.seed)
         in_graphs = state.backend.shares_host_memory and not settings.masked_ids and not settings.count_nans
         self._graph_draw = GraphDraw(state.backend, self.choices, len(state.tokens)) if in_graphs else None
@@ -59,49 +76,63 @@ class Sampler:
         self._armed: tuple[Ints, Ints] | None = None
         self._had_grammar = False
 
+    def warm_up(self) -> None:
+        """Has the backend compile and allocate all that sampling needs, so that no request waits for that."""
+        if not self._backend.reads_on_host:
+            run_every_operation(self._backend, self._vocab_size)
+
     @contextmanager
-    def _failing_only(self, row: int) -> Iterator[None]:
-        """Turns an error inside the block into a failure of this row's request, so that the batch goes on."""
+    def _failing_only(self, rows: Iterable[int]) -> Iterator[None]:
+        """Turns an error inside the block into a failure of these rows' requests, so that the batch goes on."""
         try:
             yield
-        except Refusal as refusal:
-            self._failed.setdefault(row, Failure(str(refusal), by_options=True))
         except Exception as error:
-            self._failed.setdefault(row, Failure(f"its sampling options led to {type(error).__name__}: {error}"))
+            refused = isinstance(error, Refusal)
+            cause = str(error) if refused else f"its sampling options led to {type(error).__name__}: {error}"
+            for row in rows:
+                self._failed.setdefault(row, Failure(cause, by_options=refused))
 
     def add(self, row: int, request: NewRequest) -> None:
         """Sets up a new request. One with invalid options samples greedily, and is reported as failed."""
-        with self._failing_only(row):
+        with self._failing_only([row]):
             request.sampling.check_numbers()
             request.sampling.check_ids(self._vocab_size)
             self._add(row, request)
         if row in self._failed:
+            self._forget_options(row)
             self.choices.set(row, SamplingOptions())
 
     def _add(self, row: int, request: NewRequest) -> None:
-        options, device = request.sampling, self._backend.device
+        options = request.sampling
         self.choices.set(row, options)
-        penalties = Penalties(request, self._vocab_size, device) if has_penalties(options) else None
-        rules = rules_for(request, penalties, self._settings.thinking, self._vocab_size, device)
-        prompt = None
+        for rule in self._rules:
+            rule.add(row, request)
+        if options.logprobs is not None or options.logprob_ids:
+            self._scored[row] = options
         if PromptScorer.wanted_by(request):
-            prompt = PromptScorer(request, self._logits, self._vocab_size, normalize=not self._settings.report_logits)
-        if rules or prompt or options.forced_ids or options.logprobs is not None or options.logprob_ids:
-            self._extras[row] = Extras(request, rules, penalties, prompt)
+            normalize = not self._settings.report_logits
+            self._prompts[row] = PromptScorer(request, self._backend, self._logits, self._vocab_size, normalize)
+        if row in self._scored or row in self._prompts or any(row in rule.settings for rule in self._rules):
+            self._special[row] = request
 
     def remove(self, row: int) -> None:
-        self._extras.pop(row, None)
+        self._forget_options(row)
         self._failed.pop(row, None)
 
+    def _forget_options(self, row: int) -> None:
+        tables: list[dict[int, Any]] = [self._special, self._scored, self._prompts]
+        for by_row in (*tables, *(rule.settings for rule in self._rules)):
+            by_row.pop(row, None)
+
     def rewind(self, row: int, position: int) -> None:
-        """Forgets the prompt logprobs and penalty counts that came from computing `position` and beyond."""
-        if (extras := self._extras.get(row)) is None:
+        """Forgets the prompt logprobs and the rules' state that came from computing `position` and beyond."""
+        if (request := self._special.get(row)) is None:
             return
-        if extras.prompt:
-            extras.prompt.rewind(position)
-        if extras.penalties:
-            known = max(position + 1, len(extras.request.tokens))
-            extras.penalties.recount(self._state.tokens[row, extras.request.prompt_len : known])
+        if row in self._prompts:
+            self._prompts[row].rewind(position)
+        for rule in self._rules:
+            if row in rule.settings:
+                rule.rewind(row, self._state.tokens[row, : max(position + 1, len(request.tokens))])
 
     def draw(self, logits: Tensor) -> Tensor | None:
         """Samples inside a decode graph, which records this call. Returns None where that is not possible."""
@@ -114,7 +145,7 @@ class Sampler:
             return
         rows, positions = batch.rows, batch.positions_bound + 1
         # A step's grammar arrives only after its pass, so assume that there is one if the last step had one.
-        needs_sampler = self._had_grammar or self._failed or not self._extras.keys().isdisjoint(rows.tolist())
+        needs_sampler = self._had_grammar or self._failed or not self._special.keys().isdisjoint(rows.tolist())
         if batch.exact and not needs_sampler and np.count_nonzero((batch.query_lens == 1) & batch.samples) == len(rows):
             self._graph_draw.arm(rows, positions)
             self._armed = self._state.tokens.cells_of(rows, positions), np.arange(len(rows) + 1)
@@ -136,157 +167,139 @@ class Sampler:
         return self._sample(batch, output, grammar)
 
     def _sample(self, batch: Batch, output: ModelOutput, grammar: Grammar | None) -> StepResult:
-        """The general path. `index` counts requests in the batch, while `row` is a row of the request state."""
-        sampled = SampledPositions(batch, self._state)
-        rows = batch.rows.tolist() if self._extras or self._failed else []
-        extras = {index: self._extras[row] for index, row in enumerate(rows) if row in self._extras}
-        prompts = self._score_prompts(batch, output.hidden, extras)
-        extras = {index: value for index, value in extras.items() if sampled.counts[index]}
+        """The general path. It uploads all its arrays first, and downloads all its results last."""
+        backend, settings, inputs = self._backend, self._settings, Inputs(self._backend)
+        prompts = self._score_prompts(batch, output.hidden) if self._prompts else {}
+        sampled = SampledPositions(batch, self._state, inputs)
+        step = Step(sampled, np.zeros(size := sampled.size, dtype=np.bool_))
+        if not size:
+            failed = self._failures_in(batch)
+            return StepResult(
+                batch=batch, starts=sampled.starts, sampled=list, peaks=list, failed=failed, prompts=prompts
+            )
+        logits_indices = inputs.stage(sampled.logits_indices()) if size < len(output.hidden) else []
+        masks = self._stage_grammar(step, grammar, inputs)
+        rules = self._stage_rules(step, inputs)
+        scorer, logprob_starts = self._stage_scorer(sampled, inputs)
+        checks = inputs.stage(sampled.draft_checks()) if sampled.most_drafts else []
+        inputs.upload()
 
-        logits = self._logits_at(sampled, output)
-        if self._settings.masked_ids:
+        forced = rules.pop(self._forced, None)
+        outputs = self._outputs(sampled, scorer, changed=bool(masks or rules))
+        logits = self._logits_at(output, *logits_indices)
+        logits = logits.contiguous() if rules else logits
+        if settings.masked_ids:
             logits.index_fill_(1, self._masked, FORBIDDEN)
-        constrained = set(grammar.request_ids if grammar else ())
-        changed = bool(constrained) or any(extra.rules for extra in extras.values())
         # The largest logit before and after the rules shows whether the model or the options broke a row.
-        peaks = logits.new_empty(1 + changed, sampled.size)
-        self._backend.peaks(logits, peaks[0])
-        nans = self._backend.download(logits.isnan().count_nonzero(1)) if self._settings.count_nans else None
-        self._apply_grammar(logits, batch, sampled, grammar)
-        reported = self._logits_to_report(logits, sampled, extras)
-        for index, extra in extras.items():
-            with self._failing_only(rows[index]):
-                self._apply_rules(logits, batch, sampled, index, extra, batch.request_ids[index] in constrained)
-        if changed:
-            self._backend.peaks(logits, peaks[1])
-        tokens = self._pick(logits, sampled, extras)
-        rejected = self._verify(tokens, batch, sampled) if np.count_nonzero(batch.draft_lens) else None
-        self._commit(tokens, rejected, sampled, extras)
+        peaks = outputs["peaks"].view(torch.float32).unbind()
+        backend.peaks(logits, peaks[0])
+        if settings.count_nans:
+            outputs["nans"].copy_(torch.ne(logits, logits, out=torch.empty_like(logits)).sum(1))
+        if masks:
+            backend.mask_logits(logits, *masks)
+        raw = scorer.rows_of(logits) if scorer and not settings.report_processed else None
+        for rule, operands in rules.items():
+            with self._failing_only(row for row in batch.rows.tolist() if row in rule.settings):
+                rule(step, logits, operands)
+        if len(peaks) > 1:
+            backend.peaks(logits, peaks[1])
 
-        logprobs, logprob_starts = self._score(reported, tokens, rows, sampled, extras)
-        downloaded, downloaded_peaks = self._backend.download(tokens), self._backend.download(peaks)
+        tokens, logits = self.choices.sample(sampled.rows, logits, sampled.positions, peaks[-1])
+        if forced:
+            self._forced(step, tokens, forced)
+        rejected = self._commit(tokens, sampled, outputs, *checks)
+        if self._penalties in rules:
+            self._penalties.count(tokens, rejected, rules[self._penalties])
+        if scorer:
+            logits = scorer.rows_of(logits) if raw is None else raw
+            scorer.score(backend, logits, tokens, outputs, normalize=not settings.report_logits)
+
+        read = outputs.download()
         return StepResult(
             batch=batch,
             starts=sampled.starts,
             rejected=rejected,
-            sampled=lambda: downloaded().tolist(),
-            peaks=lambda: downloaded_peaks().tolist(),
-            nans=nans,
-            failed={index: self._failed[row] for index, row in enumerate(rows) if row in self._failed},
-            rejected_copy=None if rejected is None else self._backend.download(rejected),
-            logprobs=logprobs,
+            rejected_copy=None if rejected is None else lambda: read("rejected"),
+            sampled=lambda: read("tokens").tolist(),
+            peaks=lambda: read("peaks").view(torch.float32).tolist(),
+            nans=(lambda: read("nans")) if settings.count_nans else None,
+            failed=self._failures_in(batch),
+            logprobs=PendingScores(read) if scorer else None,
             logprob_starts=logprob_starts,
             prompts=prompts,
         )
 
-    def _logits_at(self, sampled: SampledPositions, output: ModelOutput) -> Tensor:
-        """[L, vocabulary] The logits at the sampled positions, computed here unless the pass has done so."""
+    def _stage_grammar(self, step: Step, grammar: Grammar | None, inputs: Inputs) -> list[Tensor]:
+        """Stages the operands of `Backend.mask_logits`, if any row has a grammar."""
+        if grammar is None or not grammar.request_ids:
+            return []
+        indices, bitmask = grammar_masks(grammar, step.sampled)
+        step.has_grammar[indices] = True
+        if (missing := -(-self._vocab_size // 8) - bitmask.shape[1]) > 0:
+            bitmask = np.pad(bitmask, ((0, 0), (0, missing)), constant_values=0xFF)
+        return inputs.stage(indices, bitmask) if len(indices) else []
+
+    def _stage_rules(self, step: Step, inputs: Inputs) -> dict[Rule[Any], list[Tensor]]:
+        """Stages the operands of each rule that has work in this step."""
+        staged = {}
+        for rule in self._rules:
+            if rule.settings:
+                indices, settings = step.sampled.of_rows(rule.settings)
+                if settings and (arrays := rule.operands(step, indices, settings)):
+                    staged[rule] = inputs.stage(*arrays)
+        return staged
+
+    def _stage_scorer(self, sampled: SampledPositions, inputs: Inputs) -> tuple[SampledScorer | None, list[int]]:
+        """Returns a scorer if any sampled request wants logprobs, and each request's first row in them."""
+        if self._scored:
+            indices, options = sampled.of_rows(self._scored)
+            if options:
+                starts = indices.searchsorted(sampled.starts).tolist()
+                return SampledScorer(indices, options, sampled.size, self._vocab_size, inputs), starts
+        return None, []
+
+    def _outputs(self, sampled: SampledPositions, scorer: SampledScorer | None, *, changed: bool) -> Outputs:
+        shapes = {"tokens": (sampled.size,), "peaks": (1 + changed, sampled.size)}
+        if sampled.most_drafts:
+            shapes["rejected"] = sampled.counts.shape
+        if self._settings.count_nans:
+            shapes["nans"] = (sampled.size,)
+        if scorer:
+            shapes |= {"ids": scorer.shape, "values": scorer.shape, "ranks": scorer.shape[:1]}
+        return Outputs(self._backend, **shapes)
+
+    def _logits_at(self, output: ModelOutput, indices: Tensor | None = None) -> Tensor:
+        """[L, vocabulary] The logits of the tokens at `indices`, computed here unless the pass has done so."""
         rows = output.hidden if output.logits is None else output.logits
-        if not sampled.size:
-            return rows.new_empty((0, self._vocab_size), dtype=torch.float32)
-        if sampled.size < rows.shape[0]:
-            rows = rows[self._backend.upload(sampled.logits_indices())]
+        if indices is not None:
+            rows = rows.index_select(0, indices)
         return self._logits(rows) if output.logits is None else rows
 
-    def _apply_grammar(self, logits: Tensor, batch: Batch, sampled: SampledPositions, grammar: Grammar | None) -> None:
-        if grammar is None or not grammar.request_ids:
-            return
-        indices = {request_id: index for index, request_id in enumerate(batch.request_ids)}
-        masks = np.split(grammar.bitmask, len(grammar.request_ids))
-        for request_id, mask in zip(grammar.request_ids, masks, strict=True):
-            rows = logits[sampled.slice_of(indices[request_id])]
-            rows.masked_fill_(self._backend.upload(forbidden_by(mask[: len(rows)], rows.shape[1])), FORBIDDEN)
-
-    def _logits_to_report(
-        self, logits: Tensor, sampled: SampledPositions, extras: dict[int, Extras]
-    ) -> dict[int, Tensor]:
-        """Returns the logits of each request that wants logprobs.
-
-        Processed logprobs use views, which show later changes. Raw logprobs use copies, taken before the rules run.
-        """
-        views = {
-            index: logits[sampled.slice_of(index)]
-            for index, extra in extras.items()
-            if extra.request.sampling.logprobs is not None or extra.request.sampling.logprob_ids
-        }
-        return views if self._settings.report_processed else {index: view.clone() for index, view in views.items()}
-
-    def _apply_rules(
-        self, logits: Tensor, batch: Batch, sampled: SampledPositions, index: int, extra: Extras, has_grammar: bool
-    ) -> None:
-        known = self._state.tokens[batch.rows[index], : batch.positions_bound[index] + batch.query_lens[index]]
-        view = RequestLogits(
-            logits[sampled.slice_of(index)], sampled.positions[sampled.slice_of(index)], known, has_grammar
-        )
-        for rule in extra.rules:
-            rule(view)
-
-    def _pick(self, logits: Tensor, sampled: SampledPositions, extras: dict[int, Extras]) -> Tensor:
-        """[L] Samples a token at each position, and then overwrites those of requests with forced output."""
-        tokens = self.choices.choose(sampled.rows, logits, sampled.positions)
-        for index, extra in extras.items():
-            if forced := extra.request.sampling.forced_ids:
-                rows = sampled.slice_of(index)
-                output_index = (sampled.positions[rows] - extra.request.prompt_len).clamp(max=len(forced) - 1)
-                tokens[rows] = self._backend.upload(np.array(forced))[output_index]
-        return tokens
-
-    def _verify(self, tokens: Tensor, batch: Batch, sampled: SampledPositions) -> Tensor:
-        """[R] Counts rejected drafts: a request's first that differs from the sampled token, and all after it."""
-        matches = self._state.read(sampled.cells) == tokens
-        columns = np.arange(batch.draft_lens.max())
-        is_draft = columns < batch.draft_lens[:, None]
-        where = self._backend.upload(np.where(is_draft, sampled.starts[:-1, None] + columns, 0))
-        accepted = (matches[where] & self._backend.upload(is_draft)).cumprod(1).sum(1)
-        return self._backend.upload(batch.draft_lens) - accepted
-
     def _commit(
-        self, tokens: Tensor, rejected: Tensor | None, sampled: SampledPositions, extras: dict[int, Extras]
-    ) -> None:
-        """Writes the sampled tokens over the drafts in the token table, and updates the penalties' counts."""
-        self._state.write(sampled.cells, tokens)
-        for index, extra in extras.items():
-            if extra.penalties:
-                request_tokens = tokens[sampled.slice_of(index)]
-                kept = len(request_tokens) if rejected is None else len(request_tokens) - rejected[index]
-                extra.penalties.count(
-                    request_tokens, torch.arange(len(request_tokens), device=request_tokens.device) < kept
-                )
+        self, tokens: Tensor, sampled: SampledPositions, outputs: Outputs, checks: Tensor | None = None
+    ) -> Tensor | None:
+        """Writes the tokens to the token table and to `outputs`. If there are drafts, returns how many are rejected."""
+        if checks is None:
+            self._state.write(sampled.cells, outputs["tokens"].copy_(tokens))
+            return None
+        table, rejected = self._state.tokens.cells, outputs["rejected"]
+        self._backend.verify_drafts(tokens, table, sampled.cells, checks, outputs["tokens"], rejected)
+        return rejected
 
-    def _score(
-        self,
-        reported: dict[int, Tensor],
-        tokens: Tensor,
-        rows: list[int],
-        sampled: SampledPositions,
-        extras: dict[int, Extras],
-    ) -> tuple[Download[Scores] | None, list[int]]:
-        """Starts the download of the sampled tokens' logprobs. Also returns each request's first row in them."""
-        if not reported:
-            return None, []
-        parts, counts = [], np.zeros_like(sampled.counts)
-        for index, logits in reported.items():
-            options = extras[index].request.sampling
-            others = options.logprob_ids or options.logprobs or 0
-            with self._failing_only(rows[index]):
-                request_tokens = tokens[sampled.slice_of(index)]
-                parts.append(score(logits, request_tokens, others, normalize=not self._settings.report_logits))
-                counts[index] = len(logits)
-        return Download(Scores.join(parts), self._backend) if parts else None, starts_of(counts).tolist()
+    def _failures_in(self, batch: Batch) -> dict[int, Failure]:
+        """Returns the failures that are known already, by the request's index in the batch."""
+        rows = batch.rows.tolist() if self._failed else []
+        return {index: self._failed[row] for index, row in enumerate(rows) if row in self._failed}
 
-    def _score_prompts(
-        self, batch: Batch, hidden: Tensor, extras: dict[int, Extras]
-    ) -> dict[str, Download[tuple[Scores | None, Tensor | None]]]:
+    def _score_prompts(self, batch: Batch, hidden: Tensor) -> dict[str, Download[tuple[Scores | None, Tensor | None]]]:
         """Scores this step's prompt tokens, and starts a download for each prompt that is now complete."""
-        finished = {}
-        for index, extra in extras.items():
+        finished, starts = {}, starts_of(batch.query_lens)
+        for index, row in enumerate(batch.rows.tolist()):
             position = int(batch.positions_bound[index])
-            if extra.prompt is None or position >= extra.request.prompt_len:
+            if (prompt := self._prompts.get(row)) is None or position >= self._special[row].prompt_len:
                 continue
-            first = int(batch.query_lens[:index].sum())
-            with self._failing_only(int(batch.rows[index])):
-                extra.prompt.add(hidden[first : first + batch.query_lens[index]], position)
+            with self._failing_only([row]):
+                prompt.add(hidden[starts[index] : starts[index + 1]], position)
                 if batch.samples[index]:
-                    scores = extra.prompt.top(), extra.prompt.chosen()
-                    finished[batch.request_ids[index]] = Download(scores, self._backend)
+                    finished[batch.request_ids[index]] = Download((prompt.top(), prompt.chosen()), self._backend)
         return finished

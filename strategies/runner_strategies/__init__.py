@@ -24,8 +24,9 @@ from runner_strategies.operands import (
 )
 from runner_strategies.platform import DevicePlatform
 from runner_strategies.plugin import Plugin
-from runner_strategies.ranks import Group, Layout, Ranks
+from runner_strategies.ranks import Communicator, Group, Layout, Ranks
 from runner_strategies.runtime import DeviceGraph, DeviceMemory, GraphPool
+from runner_strategies.sampling import HostChoice, TokenPenalties
 from runner_strategies.sites import Attention, HeadSite, IndexerSite, LatentSite, LatentSizes
 from runner_strategies.speculation import Drafter, Drafts, Proposer, ProposerOptions, Verified
 from runner_strategies.weights import AnyWeight, InputQuantization, Origin, PackedWeight, Prepare, Weight
@@ -43,6 +44,7 @@ __all__ = [
     "CacheWriter",
     "CapturedGraph",
     "Choice",
+    "Communicator",
     "DeviceGraph",
     "DeviceMemory",
     "DevicePlatform",
@@ -54,6 +56,7 @@ __all__ = [
     "GraphPool",
     "Group",
     "HeadSite",
+    "HostChoice",
     "IndexerSite",
     "InputQuantization",
     "Ints",
@@ -89,6 +92,7 @@ __all__ = [
     "Share",
     "Speculation",
     "StoredTensor",
+    "TokenPenalties",
     "Verified",
     "VllmAdapter",
     "Weight",

@@ -148,6 +148,11 @@ class Lengths:
     """The values, as a tensor on the device."""
     known: Ints | None = None
     """The same values on the host, or None if the host does not have them yet."""
+    longest_run: int | None = None
+    """If the values are the starts of packed runs, a bound on the length of one run. None if there is no bound.
+
+    In a graph it is the bound at capture, and holds for every replay.
+    """
 
     def on_host(self) -> list[int]:
         """Returns the values as a list. If `known` is None, this waits for the device and fills it in."""
@@ -158,7 +163,7 @@ class Lengths:
 
     def first(self, count: int) -> "Lengths":
         """Returns a view of the first `count` values."""
-        return Lengths(self.device[:count], None if self.known is None else self.known[:count])
+        return Lengths(self.device[:count], None if self.known is None else self.known[:count], self.longest_run)
 
 
 @frozen(eq=False)
@@ -202,6 +207,11 @@ class Sequences:
 
     They then do not match the batch's requests. Attend to all of them in one call, and do not call `read_keys`.
     """
+
+    @property
+    def max_query_len(self) -> int | None:
+        """A bound on the length of a query, if the host has one. With a bound, only padding requests are empty."""
+        return self.query_starts.longest_run
 
     def first(self, requests: int, tokens: int) -> "Sequences":
         """Returns a view of the first `requests` requests and the first `tokens` tokens, such as the decoding ones."""

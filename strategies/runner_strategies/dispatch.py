@@ -5,7 +5,7 @@ from functools import cached_property, wraps
 from inspect import signature
 from typing import Any, TypeVar, cast
 
-from attrs import frozen
+from attrs import evolve, frozen
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Operation = Callable[..., Any]  # a function that `operation` has decorated
@@ -89,6 +89,12 @@ def _marks(method: object) -> list[tuple[Operation, Condition | None, _Test | No
 class KernelTable:
     """The part of a backend that holds its kernels."""
 
+    int32_lengths: bool = False
+    """Whether its kernels want the `query_starts` and `kv_lens` of `Sequences` in int32. Otherwise they are int64."""
+    bounds_queries: bool = False
+    """Whether its kernels want `Sequences.max_query_len`. Decode graphs then take no query that is longer than a
+    token and its drafts, whatever the classifier says."""
+
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
         for name, method in vars(cls).items():
@@ -108,6 +114,11 @@ class KernelTable:
         table = self._kernels_by_operation
         others = [old for old in table.get(implements, ()) if (old.run, old.when) != (function, when)]
         table[implements] = [_Kernel(function, when, _test_of(implements, when)), *others]
+
+    def wrap_kernels(self, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+        """Replaces each kernel that it has now with `wrap(kernel)`, such as to note or time its calls."""
+        for kernels in self._kernels_by_operation.values():
+            kernels[:] = [evolve(old, run=wrap(old.run)) for old in kernels]
 
     def has_kernel(self, implements: Operation) -> bool:
         """Whether some operands of this operation run natively."""

@@ -89,3 +89,9 @@ class VllmAdapter(Protocol):
         It is called for each module of the target and the draft model, from the outside in. Plugins are asked in the
         profile's order. The children of a module that a plugin takes are not visited, unless it asks the loader to.
         """
+
+    def warm_up(self, backend: Any, config: Any, weights: Sequence[AnyWeight]) -> None:
+        """Compiles what would otherwise compile while serving. It is called just before the graphs are captured.
+
+        A backend may have this too. `weights` are those of the target and the draft model.
+        """

@@ -4,7 +4,7 @@ from enum import IntEnum
 from typing import Protocol
 
 import torch
-from attrs import frozen
+from attrs import evolve, field, frozen
 from torch import Tensor
 
 from runner_strategies.batch import Lengths, Sequences
@@ -34,6 +34,20 @@ class Norm:
     """[size] in float32: what is added at the end."""
     centred: bool = False
     """Whether the mean is subtracted first, which makes it a layer norm."""
+    in_place: bool = False
+    """Whether `add_normalize` may write its results over its operands."""
+    _rounded_gain: Tensor | None = field(default=None, init=False, repr=False)
+
+    def prepared_for(self, dtype: torch.dtype) -> "Norm":
+        """The same norm, for which `gain_in(dtype)` costs nothing. Call it while the model loads."""
+        prepared = evolve(self)
+        object.__setattr__(prepared, "_rounded_gain", self.gain.to(dtype))
+        return prepared
+
+    def gain_in(self, dtype: torch.dtype) -> Tensor:
+        """The gain in this type. Do not keep it: inside a capture, a conversion is only recorded."""
+        rounded = self._rounded_gain
+        return rounded if rounded is not None and rounded.dtype == dtype else self.gain.to(dtype)
 
 
 @frozen(eq=False)
@@ -151,6 +165,9 @@ class PrologOperations(Protocol):
     def rotate(self, x: Tensor, positions: Tensor, rotary: Rotary) -> None:
         """See `Backend.rotate`."""
 
+    def rotate_pair(self, query: Tensor, key: Tensor, positions: Tensor, rotary: Rotary) -> None:
+        """See `Backend.rotate_pair`."""
+
 
 @frozen(eq=False, kw_only=True)
 class LatentProlog:
@@ -201,8 +218,7 @@ class LatentProlog:
         """The rotated query, each token's cache entry as [T, 1, latent rank + rope], and the query source."""
         query, latent, source = self.project(backend, hidden)
         latent, rope_key = latent[:, None].tensor_split([self.latent_rank], dim=2)
-        backend.rotate(query[..., -self.rope_size :], positions, self.rotary)
-        backend.rotate(rope_key, positions, self.rotary)
+        backend.rotate_pair(query[..., -self.rope_size :], rope_key, positions, self.rotary)
         return query, torch.cat([backend.normalize(latent, self.latent_norm), rope_key], dim=2), source
 
     def absorb_nope(self, backend: PrologOperations, query: Tensor) -> Tensor:

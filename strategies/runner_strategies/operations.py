@@ -1,10 +1,13 @@
 """The operations that every backend has. Each body here is the portable default, which runs if no kernel accepts."""
 
 from functools import reduce
+from itertools import accumulate
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from attrs import evolve
+from numpy.typing import NDArray
 from torch import Tensor
 
 from runner_strategies.batch import Lengths, Sequences
@@ -21,10 +24,13 @@ from runner_strategies.operands import (
     Routing,
     Scoring,
 )
-from runner_strategies.portable import attention, experts, indexer, layers, sampling
+from runner_strategies.portable import attention, experts, indexer, layers, logits_processing, sampling
 from runner_strategies.portable.cache import read_span, write_on_host, write_static
 from runner_strategies.runtime import Runtime
+from runner_strategies.sampling import HostChoice, TokenPenalties
 from runner_strategies.weights import AnyWeight, Weight
+
+ALIGNMENT = 64  # bytes, of each array in a joint upload
 
 
 def _unpacked(weight: AnyWeight, name: str) -> Weight:
@@ -39,8 +45,28 @@ def _unpacked(weight: AnyWeight, name: str) -> Weight:
 class Operations(Runtime, KernelTable):
     """The part of a `Backend` that computes.
 
-    Any operation may be recorded in a graph. A tensor's last dimension is always dense. `T` is the number of tokens.
+    Any operation may be recorded in a graph, except `mask_logits` and those after it, which only the sampler calls. A
+    tensor's last dimension is always dense. `T` is the number of tokens, and `L` the number of rows of float32 logits.
     """
+
+    def upload_all(self, *arrays: NDArray[np.generic]) -> list[Tensor]:
+        """`upload` for several arrays, in one copy. The tensors are contiguous."""
+        if self.shares_host_memory:
+            return [self.upload(np.ascontiguousarray(array)) for array in arrays]
+        starts = list(accumulate((-(-array.nbytes // ALIGNMENT) * ALIGNMENT for array in arrays), initial=0))
+        packed = np.empty(starts[-1] + ALIGNMENT, dtype=np.uint8)
+        parts = [np.ndarray(a.shape, a.dtype, packed, start) for a, start in zip(arrays, starts, strict=False)]
+        for part, array in zip(parts, arrays, strict=True):
+            part[...] = array
+        uploaded = self.upload(packed)
+        return [
+            uploaded[start : start + part.nbytes].view(torch.from_numpy(part).dtype).view(part.shape)
+            for part, start in zip(parts, starts, strict=False)
+        ]
+
+    def sampling_bytes(self, rows: int, vocab_size: int) -> int:
+        """The memory that the sampler's operations need for this many rows of logits, beyond their operands."""
+        return 0 if self.reads_on_host else sampling.STATIC_BYTES_PER_LOGIT * rows * vocab_size
 
     @operation
     def linear(
@@ -100,6 +126,12 @@ class Operations(Runtime, KernelTable):
         A kernel may reorder the rotated lanes, if it does so for all queries and keys that share the `rotary`.
         """
         self.launch(layers.rotate, x, positions, rotary)
+
+    @operation
+    def rotate_pair(self, query: Tensor, key: Tensor, positions: Tensor, rotary: Rotary) -> None:
+        """`rotate` on a query and on its key, which may have fewer heads."""
+        self.rotate(query, positions, rotary)
+        self.rotate(key, positions, rotary)
 
     @operation
     def write_kv(self, cache: KVCache, keys: Tensor, values: Tensor | None, slots: Tensor) -> None:
@@ -218,3 +250,61 @@ class Operations(Runtime, KernelTable):
         out = self.empty(logits.shape[0], dtype=torch.int64)
         self.launch(sampling.pick_on_host if self.reads_on_host else sampling.pick_static, out, logits, choice)
         return out
+
+    @operation
+    def mask_logits(self, logits: Tensor, indices: Tensor, bitmask: Tensor) -> None:
+        """In the rows at `indices`, sets the logits of the tokens whose bit is 0 to minus infinity.
+
+        `bitmask` is uint8 [indices, bytes]. It has a bit for each token, and the lowest bit of a byte comes first.
+        """
+        if self.reads_on_host:
+            logits_processing.mask_on_host(logits, indices, bitmask)
+        else:
+            logits_processing.mask_static(logits, indices, bitmask, self.upload(logits_processing.BYTE_MASKS))
+
+    @operation
+    def penalize_logits(self, logits: Tensor, penalties: TokenPenalties) -> None:
+        """Applies the repetition penalty, and then the frequency and presence penalties, in place."""
+        penalize = logits_processing.penalize_on_host if self.reads_on_host else logits_processing.penalize_static
+        penalize(logits, penalties)
+
+    @operation
+    def sample_logits(self, logits: Tensor, choice: HostChoice) -> tuple[Tensor, Tensor]:
+        """`truncate` and then `pick`, for a batch in which some row has a temperature. It may change `logits`.
+
+        Returns the [L] tokens and the truncated logits. A kernel may have noise of its own, if that depends only on the
+        seed, the position and the token.
+        """
+        arrays = choice.temperature, choice.top_k, choice.top_p, choice.min_p, choice.seeds
+        temperature, top_k, top_p, min_p, seeds, divisors = self.upload_all(*arrays, choice.divisors)
+        uploaded = Choice(temperature, top_k, top_p, min_p, seeds, choice.positions.device)
+        if self.reads_on_host or ((choice.top_k < logits.shape[1]) | (choice.top_p < 1)).any():
+            self.truncate(logits, uploaded)
+        else:  # only top-k and top-p need a search or a sort
+            logits.div_(divisors)
+            if choice.min_p.any():
+                logits.masked_fill_(logits < logits.amax(1, keepdim=True) + min_p[:, None].log(), -torch.inf)
+        return self.pick(logits, uploaded), logits
+
+    @operation
+    def verify_drafts(
+        self, sampled: Tensor, table: Tensor, cells: Tensor, checks: Tensor, tokens: Tensor, rejected: Tensor
+    ) -> None:
+        """Compares the [L] sampled tokens with the drafts in `table[cells]`, and then writes them over the drafts.
+
+        `checks` is int32 [2, requests, D]. For each draft it has the index into L, and how many of its request's drafts
+        are rejected if this one differs. Padding has 0 for both. `rejected` gets each request's largest such number,
+        and `tokens` gets the sampled tokens. Those two and `table` are int32.
+        """
+        differs = table.index_select(0, cells) != tokens.copy_(sampled)
+        torch.amax(differs.index_select(0, checks[0].flatten()).view_as(checks[1]) * checks[1], 1, out=rejected)
+        table.scatter_(0, cells, tokens)
+
+    @operation
+    def score_logits(self, logits: Tensor, ids: Tensor, values: Tensor, ranks: Tensor, normalize: bool) -> None:
+        """Fills `values` with the logprobs of the [L, W] `ids`, or with their logits without `normalize`.
+
+        `ranks`, int32 [L], gets the number of logits that are at least as large as that of the row's first id.
+        """
+        score = logits_processing.score_on_host if self.reads_on_host else logits_processing.score_static
+        score(logits, ids, values, ranks, normalize)

@@ -32,11 +32,14 @@ class Layout:
 class Communicator(Protocol):
     """A device's own collectives, which its graphs can record. They have the form of vLLM's."""
 
-    def all_reduce(self, input_: Tensor) -> Tensor: ...
+    def all_reduce(self, input_: Tensor) -> Tensor:
+        """The sum of every rank's tensor."""
 
-    def all_gather(self, input_: Tensor, dim: int) -> Tensor: ...
+    def all_gather(self, input_: Tensor, dim: int) -> Tensor:
+        """Every rank's tensor, joined along `dim`."""
 
-    def reduce_scatter(self, input_: Tensor, dim: int) -> Tensor: ...
+    def reduce_scatter(self, input_: Tensor, dim: int) -> Tensor:
+        """This rank's part, along `dim`, of the sum of every rank's tensor."""
 
 
 @frozen(eq=False)

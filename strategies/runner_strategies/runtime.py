@@ -87,6 +87,10 @@ class Runtime(ABC):
     def share_machine(self, ranks: int) -> None:  # noqa: B027
         """Tells the backend how many ranks run on this machine, before anything is allocated."""
 
+    def versions(self) -> dict[str, str]:
+        """The device's model and the versions of its software, by name, for the report of `runner-core check`."""
+        return {}
+
     def empty(self, *shape: int, dtype: torch.dtype) -> Tensor:
         """An uninitialised tensor for an operation's result."""
         return torch.empty(shape, dtype=dtype, device=self.device)

@@ -47,6 +47,8 @@ class Weight:
     """The stored value that means zero, in the shape of `scales`."""
     input_quantization: InputQuantization | None = None
     """Rounding of the input that the format requires. Without it, a backend may choose whether to round."""
+    all_experts: bool = False
+    """Whether it has a matrix for each of a layer's experts, so that `experts` gets no id of -1."""
     origin: "Origin | None" = field(default=None, init=False, repr=False)
     """How it was made from a layer's tensors, if the loader read it or it comes from `derive`."""
 

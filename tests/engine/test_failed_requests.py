@@ -93,7 +93,7 @@ class TestOptions:
         with pytest.raises(VLLMValidationError, match="logprobs must be an integer"):
             e.generate([PROMPT], greedy(logprobs=1.5))
 
-    @pytest.mark.parametrize("place", ["Penalties.recount", "Penalties.__call__", "PromptScorer.add"])
+    @pytest.mark.parametrize("place", ["Penalties.rewind", "Penalties.__call__", "PromptScorer.add"])
     def test_an_error_that_no_check_foresaw_is_the_requests_own(self, e, place, monkeypatch):
         monkeypatch.setattr(f"runner_core.sampling.sampler.{place}", lambda *_: 1 / 0)
         broken, plain = e.generate([OTHER, PROMPT], [greedy(presence_penalty=1, prompt_logprobs=1), greedy()])

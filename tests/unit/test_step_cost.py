@@ -98,7 +98,7 @@ class HostReads(TorchFunctionMode):
 @torch.inference_mode()
 def test_a_step_waits_for_nothing_until_its_result_is_read(sampling):
     class AsAnAccelerator(registry.load("cpu")):
-        shares_host_memory = False
+        shares_host_memory = reads_on_host = False
 
         def download(self, tensor):
             return lambda: waits.append(tensor) or tensor

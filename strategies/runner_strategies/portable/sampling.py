@@ -1,7 +1,7 @@
 """From logits to tokens.
 
 A draw is the Gumbel-max trick: the largest `logit - log(noise)`, with exponential noise, follows the softmax. The noise
-is a hash of seed, position and token, so every backend draws the same token.
+is a hash of seed, position and token, so every backend that uses it draws the same token.
 """
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch import Tensor
 from runner_strategies.operands import Choice
 
 LOW_BITS = 0xFFFFFFFF
+STATIC_BYTES_PER_LOGIT = 32  # the static forms hold up to four int64 temporaries of the size of the logits
 
 
 def truncate_on_host(logits: Tensor, choice: Choice) -> None:

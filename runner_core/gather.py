@@ -18,6 +18,10 @@ def _padded(values: Ints, size: int, fill: int) -> Ints:
     return padded
 
 
+def _upload_lengths(values: Ints, backend: Backend, longest_run: int | None = None) -> Lengths:
+    return Lengths(backend.upload(values.astype(np.int32) if backend.int32_lengths else values), values, longest_run)
+
+
 def first_positions_on_host(batch: Batch) -> Ints:
     """Returns what the host knows of each query's first position.
 
@@ -39,14 +43,25 @@ class GatheredInputs:
 
     `longest` bounds the length of every sequence in the pass, and `max_len` is the model's limit. Padding reads the
     state's padding row, so it has valid ids and positions, a length of 0 and a negative slot.
+
+    `max_query_len` bounds the length of every query. For a graph, it must be the same at capture and at each replay.
     """
 
-    def __init__(self, state: RequestState, batch: Batch, shape: Shape, longest: int, max_len: int) -> None:
+    def __init__(
+        self,
+        state: RequestState,
+        batch: Batch,
+        shape: Shape,
+        longest: int,
+        max_len: int,
+        max_query_len: int | None = None,
+    ) -> None:
         backend, lens, firsts = state.backend, batch.query_lens, first_positions_on_host(batch)
         self._upload, self._batch, self._shape, self._longest = backend.upload, batch, shape, longest
         self._rows = _padded(batch.rows, shape.requests, state.padding_row)
         self._token_rows = _padded(batch.rows.repeat(lens), shape.tokens, state.padding_row)
         starts, tokens = starts_of(lens), batch.num_tokens
+        assert max_query_len is None or max(lens.tolist(), default=0) <= max_query_len
         # A token's position is its query's first position, plus its distance from the query's start.
         by_token = np.arange(tokens) + (firsts - starts[:-1]).repeat(lens)
         self._positions = resolve_positions(batch, self._token_rows, _padded(by_token, shape.tokens, 0), backend)
@@ -57,8 +72,13 @@ class GatheredInputs:
             self.positions = self.positions.clamp(max=max_len - 1)
 
         starts = _padded(starts, shape.requests + 1, tokens)
-        self._query_starts = Lengths(backend.upload(starts), starts)
-        self._kv_lens = resolve_positions(batch, self._rows, _padded(firsts + lens, shape.requests, 0), backend)
+        self._query_starts = _upload_lengths(starts, backend, max_query_len)
+        ends = _padded(firsts + lens, shape.requests, 0)
+        if batch.exact:
+            self._kv_lens = _upload_lengths(ends, backend)
+        else:
+            kv_lens = resolve_positions(batch, self._rows, ends, backend)
+            self._kv_lens = Lengths(kv_lens.device.int()) if backend.int32_lengths else kv_lens
 
     @property
     def hidden(self) -> Tensor | None:
@@ -79,8 +99,9 @@ class GatheredInputs:
         # A slot is negative where its block is -1.
         if positions.known is None:
             rows, indices = np.unique(self._token_rows, return_inverse=True)
-            blocks = upload(in_use[rows])[upload(indices), positions.device // size]
-            slots = torch.add(positions.device % size, blocks, alpha=size)
+            device_columns = positions.device.int() // size  # some devices divide int64 slowly
+            blocks = upload(in_use[rows])[upload(indices), device_columns]
+            slots = torch.add(positions.device, blocks - device_columns, alpha=size)
         else:
             columns, offsets = np.divmod(positions.known, size)
             slots = upload(offsets + in_use[self._token_rows, columns] * size)

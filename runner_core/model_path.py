@@ -62,6 +62,11 @@ class Counts:
     padding_tokens: int = 0
 
 
+def _longest_query(batch: Batch) -> int | None:
+    """None if a query is empty, which can happen in a rank's share of a batch."""
+    return int(batch.query_lens.max(initial=1)) if batch.query_lens.all() else None
+
+
 class ModelPath:
     """Splits a batch between ranks, gathers its inputs, and runs one model eagerly or from a graph."""
 
@@ -104,7 +109,7 @@ class ModelPath:
         shares = self._hooks.split(batch)
         if shares:
             batch = shares[-1].batch
-        output = self._pass(batch, agree(PassSize.of(batch), self._ranks))
+        output = self._pass(batch, agree(self._size_of(batch), self._ranks))
         for share in reversed(shares):
             hidden = share.restore(output.hidden)
             output = ModelOutput(hidden, hidden if output.features is output.hidden else share.restore(output.features))
@@ -119,6 +124,23 @@ class ModelPath:
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.model.logits(hidden)
+
+    def _size_of(self, batch: Batch) -> PassSize:
+        """A batch that would break a decode graph's bound on its queries counts as prefill."""
+        size = PassSize.of(batch)
+        if self._backend.bounds_queries and not size.prefill:
+            longest = _longest_query(batch)
+            if longest is None or longest > self.plan.decode_width:
+                return evolve(size, prefill=1)
+        return size
+
+    def _query_bound(self, batch: Batch, shape: Shape, captured: bool) -> int | None:
+        """`Sequences.max_query_len`. In a graph it must hold for every batch that the graph will replay."""
+        if not self._backend.bounds_queries:
+            return None
+        if not captured:
+            return _longest_query(batch)
+        return None if shape.mixed else min(self.plan.decode_width, shape.tokens)
 
     def _pass(self, batch: Batch, size: PassSize) -> ModelOutput:
         shape, counts, tokens = self.plan.choose(size.shape), self.counts, batch.num_tokens
@@ -151,7 +173,8 @@ class ModelPath:
         return output
 
     def _inputs(self, batch: Batch, shape: Shape, longest: int, captured: bool, capacity: int = 0) -> ModelInputs:
-        gathered = GatheredInputs(self._state, batch, shape, longest, self.model.max_len)
+        bound = self._query_bound(batch, shape, captured)
+        gathered = GatheredInputs(self._state, batch, shape, longest, self.model.max_len, bound)
         tables, build = self._state.tables, self._hooks.build_metadata
         sequences = {
             group: gathered.sequences(tables[group], access, capacity) for group, access in self._accesses.items()

@@ -43,6 +43,8 @@ class GraphPlan:
     """The shape of each graph, smallest first."""
     min_tokens: int = 1
     """The fewest tokens that the model accepts. A smaller pass is padded, even if it runs eagerly."""
+    decode_width: int = 1
+    """The longest query that the decode graphs were planned for: a token and its drafts."""
 
     @cached_property
     def _by_preference(self) -> list[Shape]:
@@ -71,6 +73,7 @@ class GraphPlan:
         """
         if mode == "none":
             return cls(mode=mode, min_tokens=min_tokens)
+        widths = list(widths)
         requests_for: dict[int, int] = {}
         for width in widths:
             for size in _capped(sizes, max_requests):
@@ -80,7 +83,7 @@ class GraphPlan:
         if mode != "full_decode_only":
             mixed = {max(tokens, min_tokens) for tokens in _capped(token_sizes, max_tokens)}
             shapes += [Shape(tokens, min(tokens, max_requests), True) for tokens in mixed]
-        return cls(mode=mode, shapes=tuple(sorted(shapes)), min_tokens=min_tokens)
+        return cls(mode=mode, shapes=tuple(sorted(shapes)), min_tokens=min_tokens, decode_width=max(widths, default=1))
 
     def is_piecewise(self, shape: Shape) -> bool:
         """Whether attention stays outside the graph of this shape."""

@@ -15,6 +15,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from runner_backends.cuda import CudaBackend
+from runner_core.sampling.warm_up import run_every_operation
 from runner_strategies import Lengths, Rotary, Scoring, Sequences
 
 # Tokens, requests and the longest context. Each size is 1, a multiple of 16, and neither. The first is a padding pass.
@@ -71,6 +72,9 @@ class MetaBackend(CudaBackend):
     def _find_device(self):
         return torch.device("meta")
 
+    def upload(self, array):
+        return torch.from_numpy(array).to(self.device)
+
 
 def tensor(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype, device="meta")
@@ -114,11 +118,17 @@ def expanded(backend, tokens, requests, longest):
     backend.attention(tensor(tokens, 128, 192), keys, values, Scoring(scale=0.1, causal=requests == 1))
 
 
+def sampler(backend, tokens, requests, longest):
+    """Every other vocabulary has rows that are not aligned."""
+    run_every_operation(backend, 151_936 + longest % 2)
+
+
 LAYERS = {
     "gqa": gqa,
     "mla": latent,
     "sparse": partial(latent, heads=128, sparse=True),
     "expanded": expanded,
+    "sampler": sampler,
     "mla_shard": partial(latent, heads=128, shard=True),
     "heads_of_64": partial(gqa, heads=14, kv_heads=2, size=64, block=64, dtype=torch.float16),
     "heads_of_96": partial(gqa, heads=32, kv_heads=32, size=96),

@@ -36,7 +36,7 @@ LEAST_SHARED_MEMORY = 99 * 1024  # of any GPU since Ampere
 
 
 def test_operations_at_real_sizes(monkeypatch):
-    monkeypatch.setattr(CudaBackend, "dtypes", (torch.float16,))
+    monkeypatch.setattr(type(CUDA), "dtypes", (torch.float16,))
     assert list(operations.wrong_operations(CUDA, REFERENCE)) == []
 
 
@@ -92,7 +92,10 @@ def test_offsets_beyond_int32(dimension):
 
 @pytest.mark.parametrize(
     "layers",
-    [("gqa", "mla", "sparse", "expanded"), slow(("mla_shard", "heads_of_64", "heads_of_96", "heads_of_256"))],
+    [
+        ("gqa", "mla", "sparse", "expanded", "sampler"),
+        slow(("mla_shard", "heads_of_64", "heads_of_96", "heads_of_256")),
+    ],
     ids=["common", "others"],
 )
 def test_the_code_for_sm_90_is_efficient_and_all_compiled_in_a_layers_first_step(layers, tmp_path):
@@ -101,7 +104,8 @@ def test_the_code_for_sm_90_is_efficient_and_all_compiled_in_a_layers_first_step
     assert result.returncode == 0, result.stderr[-3000:]
     for layer, compiled in zip(layers, map(json.loads, result.stdout.splitlines()), strict=True):
         assert compiled["later"] == [], layer
-        assert 1 <= [kernel["name"] for kernel in compiled["first"]].count("attend") <= 2, layer
+        names = [kernel["name"] for kernel in compiled["first"]]
+        assert 1 <= names.count("truncate" if layer == "sampler" else "attend") <= 2, layer
         for kernel in compiled["first"]:
             assert kernel["spilled"] == 0, (layer, kernel)
             assert kernel["shared"] <= LEAST_SHARED_MEMORY, (layer, kernel)

@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import os
 import sys
+import traceback
 from pathlib import Path
 
 os.environ.update(
@@ -27,7 +28,10 @@ from cuda_dry_run.reports import REPORTS  # noqa: E402
 def report(name):
     ranks.install()
     tensors.install()
-    return REPORTS[name]()
+    try:
+        return REPORTS[name]()
+    except Exception:  # which may hold something that cannot be pickled
+        raise RuntimeError(traceback.format_exc()) from None
 
 
 file, *names = sys.argv[1:]

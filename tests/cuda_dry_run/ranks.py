@@ -36,6 +36,7 @@ def install():
     start, new_group = dist.init_process_group, dist.new_group
     dist.init_process_group = lambda world_size, rank, **_: start("fake", None, None, world_size, rank, FakeStore())
     dist.new_group = lambda ranks, **_: new_group(ranks, backend="fake")
+    dist.broadcast_object_list = lambda objects, **_: objects.__setitem__(slice(None), [[]] * len(objects))
     pynccl.PyNcclCommunicator = _nccl
     shm_broadcast.MessageQueue.create_from_process_group = lambda *_, **__: None
     custom_all_reduce.get_symmetric_memory_topology = lambda _: custom_all_reduce.SymmetricMemoryTopology.INTRA_NODE

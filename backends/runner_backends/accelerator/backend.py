@@ -17,21 +17,34 @@ def _is_unquantized(weight: AnyWeight) -> bool:
 
 
 def _multiply(out: Tensor, x: Tensor, matrix: Tensor, bias: Tensor | None) -> None:
-    if out.dtype == x.dtype and bias is None:
+    if matrix.dtype == out.dtype:  # a float32 router keeps its precision
+        x = x.to(out.dtype)
+    if out.dtype == x.dtype:
         torch.mm(x, matrix.to(x.dtype).T, out=out)
     else:
-        product = F.linear(x, matrix.to(x.dtype))
-        out.copy_(product if bias is None else product + bias)
+        out.copy_(F.linear(x, matrix.to(x.dtype)))
+    if bias is not None:
+        out.add_(bias)
+
+
+def _is_quantized(weight: AnyWeight) -> bool:
+    return isinstance(weight, Weight) and not _is_unquantized(weight)
+
+
+def _restore_and_multiply(out: Tensor, x: Tensor, weight: Weight, bias: Tensor | None) -> None:
+    rounded = x if weight.input_quantization is None else weight.input_quantization.rounded(x).to(x.dtype)
+    _multiply(out, rounded, weight.dequantized().to(x.dtype), bias)
 
 
 def _multiply_per_head(out: Tensor, x: Tensor, matrices: Tensor) -> None:
-    out.copy_(torch.bmm(x.transpose(0, 1), matrices.to(x.dtype).mT).transpose(0, 1))
+    torch.bmm(x.transpose(0, 1), matrices.to(x.dtype).mT, out=out.transpose(0, 1))
 
 
 class AcceleratorBackend(Backend):
     """A base for a device that runs ahead of the host. A subclass sets `device` and `runtime`, and adds `graph_pool`.
 
-    Products with unquantised weights go to the device's BLAS library, in the model's type.
+    Products go to the device's BLAS library, in the model's type. If a subclass has no kernel for a quantised weight,
+    the weight is restored for each product.
     """
 
     runtime: Any
@@ -70,6 +83,16 @@ class AcceleratorBackend(Backend):
     ) -> Tensor:
         out = self.empty(*x.shape[:-1], weight.outputs, dtype=dtype or x.dtype)
         self.launch(_multiply, out.view(-1, weight.outputs), x.reshape(-1, x.shape[-1]), weight.values[0], bias)
+        return out
+
+    @kernel(Backend.linear, when=_is_quantized)
+    def _restored_linear(
+        self, x: Tensor, weight: Weight, bias: Tensor | None = None, dtype: torch.dtype | None = None
+    ) -> Tensor:
+        """The portable default, but in the model's type: a float32 product would leave the matrix units idle."""
+        self.portable_operations.add(Backend.linear)
+        out = self.empty(*x.shape[:-1], weight.outputs, dtype=dtype or x.dtype)
+        self.launch(_restore_and_multiply, out.view(-1, weight.outputs), x.reshape(-1, x.shape[-1]), weight, bias)
         return out
 
     @kernel(Backend.linear_per_head, when=_is_unquantized)

@@ -1,13 +1,14 @@
 """The cuda backend: its runtime, and the operations that have Triton kernels. `vllm_adapter` adds vLLM's kernels."""
 
+import subprocess
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
+import triton
 from torch import Tensor
-from triton import knobs
 
 from runner_backends import AcceleratorGraph, AcceleratorGraphPool, HostBackend
 from runner_backends.cuda import launches
@@ -20,6 +21,14 @@ def _weak(tensor: Tensor) -> Tensor:
     owner = tensor.untyped_storage()
     storage = torch._C._construct_storage_from_data_pointer(owner.data_ptr(), tensor.device, owner.nbytes())
     return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def _driver_version() -> str:
+    try:
+        query = "nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"
+        return subprocess.check_output(query, text=True, timeout=30).partition("\n")[0]
+    except (OSError, subprocess.SubprocessError):
+        return "unknown"
 
 
 def _is_standard(cache: KVCache) -> bool:
@@ -36,7 +45,7 @@ class CudaBackend(CudaSampling):
     default_graph_mode = "full_and_piecewise"
 
     def __new__(cls, options: Any) -> "CudaBackend":
-        return super().__new__(Interpreted if knobs.runtime.interpret else cls)
+        return super().__new__(Interpreted if triton.knobs.runtime.interpret else cls)
 
     def __init__(self, options: Any) -> None:
         super().__init__(options)
@@ -55,6 +64,18 @@ class CudaBackend(CudaSampling):
             square = torch.ones(16, 16, device=self.device)
             torch.mm(square, square)
         return stream
+
+    def versions(self) -> dict[str, str]:
+        """The GPU, its driver, CUDA, NCCL and Triton."""
+        gpu = torch.cuda.get_device_properties(self.device)
+        model = f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.total_memory >> 20} MiB"
+        return {
+            "device": f"{torch.cuda.device_count()} x {model}",
+            "driver": _driver_version(),
+            "CUDA": str(torch.version.cuda),
+            "NCCL": ".".join(map(str, torch.cuda.nccl.version())),
+            "triton": triton.__version__,
+        }
 
     def graph_pool(self) -> GraphPool:
         """A pool of CUDA graphs."""
@@ -119,10 +140,15 @@ class Interpreted(HostBackend, CudaBackend):
     """With TRITON_INTERPRET=1 the same kernels run on the host, slowly, and in the host's graphs."""
 
     vllm_adapter = None  # vLLM's kernels need a GPU
+    dtypes: ClassVar[tuple[torch.dtype, ...]] = (torch.float32, torch.float16)  # NumPy has no bfloat16
     reads_on_host = False  # so the portable defaults are those that a GPU runs
 
     def _find_device(self) -> torch.device:
         return torch.device("cpu")
+
+    def versions(self) -> dict[str, str]:
+        """There is no GPU."""
+        return {"device": "none: Triton's interpreter", "triton": triton.__version__}
 
     def launch(self, function: Callable[..., object], *arguments: Any) -> None:
         """Each launch is a callback node, in which the interpreter may read tensors."""

@@ -48,7 +48,9 @@ class BackendRotary(nn.Module):
         self.head_size = head_size
 
     def forward(self, positions: Tensor, query: Tensor, key: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
-        for x in (query, key):
-            if x is not None:
-                self.backend.rotate(x.view(positions.shape[0], -1, self.head_size), positions, self.rotary)
+        by_head = positions.shape[0], -1, self.head_size
+        if key is None:
+            self.backend.rotate(query.view(by_head), positions, self.rotary)
+        else:
+            self.backend.rotate_pair(query.view(by_head), key.view(by_head), positions, self.rotary)
         return query, key

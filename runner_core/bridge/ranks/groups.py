@@ -65,10 +65,10 @@ def join_groups(config: VllmConfig, rank: int, local_rank: int, address: str) ->
         )
 
     def ours(group: groups.GroupCoordinator) -> Group:
-        if group.torch_distributed_backend == "fake":
-            _leave_gloo(group)
-        if group.world_size == 1:  # A handle would keep the group's threads alive after the engine has ended.
-            return Group()
+        if group.world_size == 1:
+            if group.torch_distributed_backend == "fake":
+                _leave_gloo(group)
+            return Group()  # A handle would keep the group's threads alive after the engine has ended.
         group.use_custom_op_call = False  # The operator exists for torch.compile.
         # On CUDA, vLLM's own communicator chooses among NCCL and its faster all-reduces.
         communicator = group.device_communicator if current_platform.is_cuda() else None

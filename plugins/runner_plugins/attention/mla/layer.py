@@ -83,7 +83,7 @@ class MLALayer(CacheLayer):
         if absorbed := part.requests[0].tokens.start:
             query = expansion.absorb_query(self.backend, queries[:absorbed])
             self._attend_absorbed(query, part.absorbed, None, out[:absorbed])
-        out[part.requests[-1].tokens.stop :] = 0  # padding
+        out[part.requests[-1].tokens.stop :].zero_()  # padding
         unmasked = evolve(self._scoring, causal=False)
         for request in part.requests:
             query = queries[request.tokens]

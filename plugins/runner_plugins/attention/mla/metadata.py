@@ -54,11 +54,14 @@ def prefill_part(batch: Batch, sequences: Sequences, first: int, workspace: int)
         return None
     cached = batch.positions_bound
     # Past its prompt, a request may have had drafts rejected. Only the device knows its exact position then.
-    if (cached + batch.query_lens > batch.prefill_lens)[first:].any():
+    if not batch.exact and (cached + batch.query_lens > batch.prefill_lens)[first:].any():
         cached = batch.anchors.cpu().numpy()[batch.rows] + batch.offsets
     starts = starts_of(batch.query_lens).tolist()
     requests = []
     for index, start in enumerate(cached[first:].tolist(), first):
         tokens, new = slice(starts[index], starts[index + 1]), (start, start + int(batch.query_lens[index]))
         requests.append(PrefillRequest(tokens, sequences.block_table[index], new, context_chunks(start, workspace)))
-    return PrefillPart(sequences.first(first, starts[first]), tuple(requests))
+    absorbed = sequences.first(first, starts[first])
+    if absorbed.max_query_len is not None:  # the expanded queries had set the bound
+        absorbed.query_starts.longest_run = int(batch.query_lens[:first].max(initial=1))
+    return PrefillPart(absorbed, tuple(requests))

@@ -61,10 +61,10 @@ def prepare_weights(site: LatentSite, backend: Backend, prepare: Prepare, *, fus
     )
     prolog = LatentProlog(
         down=site.down,
-        query_norm=site.query_norm,
+        query_norm=site.query_norm and site.query_norm.prepared_for(site.dtype),
         query_up=site.query_up,
         absorb=absorb,
-        latent_norm=site.latent_norm,
+        latent_norm=site.latent_norm.prepared_for(site.dtype),
         rotary=site.rotary,
         heads=sizes.heads,
     )

@@ -30,8 +30,7 @@ class Indexer(CacheLayer):
         key, gains = backend.linear(hidden, self._key_and_gains).tensor_split([self._size], dim=1)
         key = backend.normalize(key, self._key_norm)[:, None]
         query = backend.linear(query_source, self._query).unflatten(1, (-1, self._size))
-        backend.rotate(key, positions, self._rotary)
-        backend.rotate(query, positions, self._rotary)
+        backend.rotate_pair(query, key, positions, self._rotary)
         self.access.writer.write_kv(self._cache, key, None, sequences.slots)
         self.access.reader.select_tokens(query, gains, self._cache, sequences, out)
 

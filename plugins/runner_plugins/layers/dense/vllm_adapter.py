@@ -4,8 +4,10 @@ from functools import partial
 from typing import Any
 
 import torch
+from attrs import evolve
 from torch import Tensor, nn
 from vllm.model_executor.layers.activation import GELU, GeluAndMul, GELUTanh, NewGELU, SiluAndMul
+from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.vocab_parallel_embedding import (
@@ -98,7 +100,9 @@ def convert_layer(plugin: Plugin, layer: Any, loader: Loader, **_: Any) -> nn.Mo
     if isinstance(layer, LinearBase | VocabParallelEmbedding) or type(layer) is nn.Linear:
         return _with_weight(plugin, layer, loader)
     if loader.is_norm(layer):
-        return BackendNorm(plugin.backend, loader.norm(layer))
+        # vLLM's own RMS norm overwrites its operands on a GPU, so its models do not read them again.
+        norm = evolve(loader.norm(layer), in_place=type(layer) is RMSNorm)
+        return BackendNorm(plugin.backend, norm.prepared_for(plugin.engine.model.dtype))
     if loader.is_rotary(layer):
         return BackendRotary(plugin.backend, loader.rotary(layer), layer.head_size)
     if type(layer) in ACTIVATIONS:

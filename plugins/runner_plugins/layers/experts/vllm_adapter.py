@@ -1,8 +1,10 @@
 """vLLM's mixture-of-experts layer, on the backend."""
 
+from functools import partial
 from typing import Any
 
 import torch
+from attrs import evolve
 from torch import Tensor, nn
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
@@ -58,8 +60,9 @@ class BackendExperts(nn.Module):
         self.backend = plugin.backend
         self.shared = layer.shared_experts and loader.convert(layer.shared_experts._layer)
         self.gate = _gate(layer, plugin, loader)
-        self.gate_up = loader.prepare(loader.take_weight(routed, "w13_weight"))
-        self.down = loader.prepare(loader.take_weight(routed, "w2_weight"))
+        mark = partial(evolve, all_experts=routed.expert_map is None)
+        self.gate_up = loader.prepare(loader.take_weight(routed, "w13_weight").derive(mark))
+        self.down = loader.prepare(loader.take_weight(routed, "w2_weight").derive(mark))
         # In float16, DeepSeek's layers divide their hidden states by the experts' scale to avoid overflow.
         guarded = layer.routed_scale_mode.name == "OUTPUT_FP16_GUARD" and routed.params_dtype == torch.float16
         self.output_scale = 1 / layer.routed_scaling_factor if guarded else 1.0

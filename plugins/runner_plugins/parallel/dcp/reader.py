@@ -1,5 +1,6 @@
 """Attention and token selection over a KV cache that is sharded across ranks."""
 
+from collections.abc import Callable
 from functools import reduce
 
 import torch
@@ -10,6 +11,11 @@ from torch.nn.functional import pad
 from runner_graph import all_gather, all_to_all
 from runner_plugins.parallel.dcp.shard import Shard, best_of
 from runner_strategies import Backend, CacheReader, Group, KVCache, Lengths, Partial, Scoring, Sequences
+
+
+def _in_int32(function: Callable[[Tensor], Tensor], values: Tensor) -> Tensor:
+    """Some devices divide int64 slowly."""
+    return function(values.int()).to(values.dtype)
 
 
 @frozen(eq=False)
@@ -31,11 +37,12 @@ class ShardedReader:
         if self.token_group.size > 1:
             sequences, positions = self._pooled(sequences, len(positions)), self._gather_tokens(positions)
         count_local, lengths = self.shard.num_local_before, sequences.kv_lens
+        known = None if lengths.known is None else count_local(lengths.known)
         return evolve(
             sequences,
-            kv_lens=Lengths(count_local(lengths.device), None if lengths.known is None else count_local(lengths.known)),
-            slots=self.shard.to_local(sequences.slots),
-            visible=Lengths(count_local(positions + 1)),
+            kv_lens=Lengths(_in_int32(count_local, lengths.device), known),
+            slots=_in_int32(self.shard.to_local, sequences.slots),
+            visible=Lengths(_in_int32(count_local, positions + 1)),
         )
 
     def _gather_tokens(self, x: Tensor) -> Tensor:

@@ -1,0 +1,96 @@
+"""Our worker on vLLM's real CUDA platform, at the widths of real models. No result here comes from a GPU."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+
+from support.marks import slow
+from support.processes import run
+
+pytestmark = pytest.mark.xdist_group("cuda_dry_run")
+IN_MAKE_TEST = "qwen3", "deepseek_v3", "planted", "cached_gain"
+DEPLOYMENTS = ["qwen3", "deepseek_v3", slow("deepseek_v32"), slow("qwen3_eager"), slow("deepseek_v3_eager")]
+FLASH_ATTENTION = "_vllm_fa3_C.fwd"
+FP8_EXPERTS = "deep_gemm.fp8_fp4_gemm_nt", "_moe_C.grouped_topk", "triton.fused_moe_kernel"
+PLANTED = {
+    "host read": ["item", "int", "if", "tolist", "cpu", "nonzero", "mask", "bincount", "synchronize"],
+    "blocking copy": ["scalar", "list", "pageable", "constant"],
+    "late compile": ["compile"],
+    "error": ["schema", "host operand"],
+}
+
+
+@pytest.fixture(scope="module")
+def report(tmp_path_factory):
+    """Reports are made together where they can be, because importing vLLM takes as long as making one."""
+    made, file = {}, tmp_path_factory.mktemp("dry_run") / "reports.json"
+
+    def report(name):
+        if name not in made:
+            names = IN_MAKE_TEST if name in IN_MAKE_TEST else [name]
+            result = run(sys.executable, "-m", "cuda_dry_run", file, *names, PYTHONPATH=str(Path(__file__).parents[1]))
+            assert result.returncode == 0, result.stderr[-6000:]
+            made.update(json.loads(file.read_text()))
+        return made[name]
+
+    return report
+
+
+def kernels(step):
+    return set(step["launches"]) | set(step["replayed"])
+
+
+@pytest.mark.parametrize("name", DEPLOYMENTS)
+def test_no_step_waits_for_the_device_or_compiles(name, report):
+    assert report(name)["faults"] == []
+    assert report(name)["stats"]["steps"] > 50
+
+
+@pytest.mark.parametrize("name", DEPLOYMENTS)
+def test_the_samplers_launches_do_not_grow_with_the_batch(name, report):
+    steps = report(name)["steps"]
+    for sampling, most in {"greedy": 15, "sampled": 15, "truncated": 15, "penalties and logprobs": 40}.items():
+        one, many = (steps[f"{requests} {sampling}"]["sampler"] for requests in (1, 64))
+        assert 0 < sum(one.values()) <= most, one
+        assert 0 < sum(many.values()) <= most, many
+        assert not any("sort" in kernel for kernel in many)
+
+
+@pytest.mark.parametrize(
+    ("name", "step", "expected"),
+    [
+        ("qwen3", "64 sampled", {FLASH_ATTENTION, "_C.fused_add_rms_norm", "_C.rotary_embedding"}),
+        ("qwen3", "long prefill", {FLASH_ATTENTION}),
+        ("deepseek_v3", "64 sampled", {FLASH_ATTENTION, "_C_custom_ar.all_reduce", *FP8_EXPERTS}),
+        ("deepseek_v3", "long prefill", {FLASH_ATTENTION, "nccl.all_reduce", *FP8_EXPERTS}),
+        slow("deepseek_v32", "64 sampled", {"_flashmla_C.sparse_prefill_fwd", *FP8_EXPERTS}),
+        slow("deepseek_v3_eager", "64 sampled", {FLASH_ATTENTION, "_flashmla_C.dense_decode_fwd"}),
+    ],
+)
+def test_vllms_kernels_do_the_work(name, step, expected, report):
+    ran = kernels(report(name)["steps"][step])
+    assert expected <= ran
+    assert "triton.attend" not in ran
+
+
+@pytest.mark.parametrize("name", ["qwen3", "deepseek_v3"])
+def test_decode_replays_whole_graphs_and_prefill_replays_pieces(name, report):
+    decode, prefill = (report(name)["steps"][step] for step in ("64 sampled", "prefill"))
+    assert FLASH_ATTENTION in decode["replayed"]
+    assert FLASH_ATTENTION not in decode["launches"]
+    assert FLASH_ATTENTION in prefill["launches"]
+    assert "_C.silu_and_mul" in prefill["replayed"]
+    assert "_C.silu_and_mul" not in prefill["launches"]
+
+
+def test_each_planted_fault_is_caught(report):
+    found = dict(report("planted"))
+    assert found.pop("nothing") == []
+    kinds = {name: {fault.partition(":")[0] for fault in faults} for name, faults in found.items()}
+    assert kinds == {name: {kind} for kind, names in PLANTED.items() for name in names}
+
+
+def test_a_gain_that_is_first_converted_inside_a_capture_is_caught(report):
+    assert "first made inside a graph's capture" in report("cached_gain")

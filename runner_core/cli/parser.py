@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CHECK_STAGES = "operations", "graphs", "collectives", "model", "speeds"
 PASSED_ON = "Any other flag goes to vLLM, and comes after the arguments above."
 
 
@@ -68,6 +69,13 @@ def make_parser() -> ArgumentParser:
     check = command("check", "Test plugins or a backend against the reference. Needs no vLLM or model.", epilog=None)
     check.add_argument("plugins", nargs="*", metavar="PLUGIN", help="(default: the backend, and those in the profile)")
     check.add_argument("--backend", help="to run on (default: the profile's)")
+    check.add_argument(
+        "--report",
+        nargs="*",
+        choices=CHECK_STAGES,
+        metavar="STAGE",
+        help=f"check the hardware and print a report; the default on an accelerator. Stages: {', '.join(CHECK_STAGES)}",
+    )
 
     bench = command("bench", "Measure decode and prefill speed through vllm.LLM.")
     model_argument(bench)

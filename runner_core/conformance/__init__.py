@@ -56,7 +56,7 @@ def _families(subject: Subject) -> Sequence[Family]:
     return served
 
 
-def _cases(subject: Subject) -> list[Case]:
+def cases_for(subject: Subject) -> list[Case]:
     role = subject.kind.role
     updates = [subject.name] if role == "graph_update" else [None, "host_params"]
     drafting = "ngram" if subject.sizes.lead else SCRIPTED  # which would ask the oracle too often for long texts
@@ -71,7 +71,7 @@ def _search(subject: Subject, run: Callable[[Case], str | None]) -> Report:
         backend = subject.kind(registry.options_for(subject.name, subject.profile, subject.kind))
         if wrong := list(wrong_operations(backend, registry.load("reference")(None))):
             return Report(subject.name, failure="\n  ".join(["these operations differ from the reference:", *wrong]))
-    for case in _cases(subject):
+    for case in cases_for(subject):
         if failure := run(case):
             return _shrunk(Report(subject.name, case, failure), subject, run)
     return Report(subject.name)

@@ -11,7 +11,7 @@ from runner_strategies import GraphMode
 Family = Literal["gqa", "mla", "sfa"]
 MAX_LEN, LONG_PROMPT = 40, 30
 MAX_REQUESTS = 4
-MODES: tuple[GraphMode, ...] = "full_decode_only", "full", "full_decode_only", "piecewise", "none"
+MODES: tuple[GraphMode, ...] = "full_decode_only", "full", "full_and_piecewise", "piecewise", "none"
 
 
 def _short_repr(record: Any) -> str:

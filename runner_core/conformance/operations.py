@@ -8,109 +8,23 @@ import torch
 from attrs import evolve
 from torch import Tensor
 
-from runner_core.packing import Packer
-from runner_graph.buffers import map_tensors
+from runner_core.conformance.bench import CONTEXT, PADDING, REQUESTS, TOKENS, Bench
 from runner_strategies import (
     Activation,
     Backend,
     Choice,
     InputQuantization,
-    KVCache,
     LatentProlog,
     Lengths,
-    Norm,
-    Rotary,
     Routing,
     Scoring,
-    Sequences,
-    Weight,
 )
 
-BLOCK, PADDING = 128, 2
-REQUESTS = (1, 300), (0, 0), (3, 127), (5, 0)  # new tokens, and tokens before them; one request is padding
-TOKENS = sum(new for new, _ in REQUESTS)
 TOLERANCES = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}  # of the largest value
 EIGHT_BIT_TOLERANCE = 6e-2  # a backend may quantise activations too
+FP8_TOLERANCE = 0.15  # in which they keep only four bits
 
-
-class Bench:
-    """Makes seeded operands on one backend, in `dtype`.
-
-    Values are first rounded to the type `rounding`, so that the backend and the reference get equal numbers.
-    """
-
-    def __init__(self, backend: Backend, dtype: torch.dtype, rounding: torch.dtype) -> None:
-        self.backend, self.dtype, self._rounding = backend, dtype, rounding
-        self.prepare = Packer(backend, "always").prepare
-        self._random = torch.Generator().manual_seed(0)
-
-    def on_device(self, tree: Any) -> Any:
-        """A tensor, or a record of tensors, moved to the backend's device."""
-        return map_tensors(tree, lambda tensor: tensor.to(self.backend.device))
-
-    def noise(self, *shape: int, scale: float = 1.0) -> Tensor:
-        """Normally distributed values."""
-        values = (torch.randn(shape, generator=self._random) * scale).to(self._rounding)
-        return values.to(self.backend.device, self.dtype)
-
-    def weight(self, outputs: int, inputs: int, matrices: int = 1, eight_bit: bool = False) -> Weight:
-        """A weight whose products are near 1 in size. With `eight_bit`, it is int8 with a scale for each output."""
-        if not eight_bit:
-            return Weight(self.noise(matrices, outputs, inputs, scale=inputs**-0.5))
-        values = self.noise(matrices, outputs, inputs, scale=40).clamp(-127, 127).to(torch.int8)
-        return Weight(values, self.noise(matrices, outputs, 1).float().abs() / 40 / inputs**0.5, (1, inputs))
-
-    def four_bit_weight(self, outputs: int, inputs: int, matrices: int = 1) -> Weight:
-        """Two values in each byte, with a scale and a zero point for each group of 32 inputs."""
-        values = torch.randint(256, (matrices, outputs, inputs // 2), generator=self._random, dtype=torch.uint8)
-        scales = self.noise(matrices, outputs, inputs // 32).float().abs() / 5 / inputs**0.5
-        zero_points = (8 + self.noise(*scales.shape).float()).round()
-        return Weight(self.on_device(values), scales, (1, 32), bits=4, zero_points=zero_points)
-
-    def norm(self, size: int) -> Norm:
-        """An RMS norm."""
-        return Norm(self.noise(size).float(), 1e-6)
-
-    def rotary(self, size: int, interleaved: bool) -> Rotary:
-        """A rope table that covers every position of `REQUESTS`."""
-        angles = torch.arange(3 * BLOCK)[:, None] * 1000 ** -torch.linspace(0, 1, size // 2)
-        table = torch.cat([angles.cos(), angles.sin()], dim=1).to(self._rounding)
-        return Rotary(table.to(self.backend.device, self.dtype), interleaved)
-
-    def cache(self, heads: int, key_size: int, value_size: int, latent: bool) -> KVCache:
-        """An empty cache in the backend's layout, with three blocks for each request."""
-
-        def pages(size: int) -> Tensor:
-            return torch.zeros(3 * len(REQUESTS) + 1, heads, BLOCK, size, dtype=self.dtype, device=self.backend.device)
-
-        if latent and self.backend.rope_apart and key_size > value_size:
-            return self.backend.kv_cache(pages(value_size), key_size, value_size, pages(key_size - value_size))
-        return self.backend.kv_cache(pages(key_size if latent else key_size + value_size), key_size, value_size)
-
-    def sequences(self) -> tuple[Sequences, Tensor]:
-        """`REQUESTS`, and their positions. Slots and positions cover every cached token, and then some padding.
-
-        The cache's last block is in use, so a negative slot that wraps around to it spoils the result.
-        """
-        table = torch.arange(3 * len(REQUESTS), 0, -1, dtype=torch.int32).view(-1, 3)
-        lengths = torch.tensor([sum(request) for request in REQUESTS])
-        rows, positions = (
-            torch.arange(len(lengths)).repeat_interleave(lengths),
-            torch.cat(list(map(torch.arange, lengths))),
-        )
-        slots = torch.cat([table[rows, positions // BLOCK] * BLOCK + positions % BLOCK, torch.full((PADDING,), -1)])
-        starts = torch.tensor([0, *(new for new, _ in REQUESTS)]).cumsum(0)
-        sequences = Sequences(Lengths(starts), Lengths(lengths), table, slots)
-        return self.on_device(sequences), self.on_device(
-            torch.cat([positions, torch.zeros(PADDING, dtype=torch.int64)])
-        )
-
-    def filled(self, heads: int, key_size: int, value_size: int, latent: bool) -> tuple[KVCache, Sequences]:
-        """A cache to which the backend has written every token of `REQUESTS`."""
-        cache, (sequences, _) = self.cache(heads, key_size, value_size, latent), self.sequences()
-        keys, values = (self.noise(len(sequences.slots), heads, size) for size in (key_size, value_size))
-        self.backend.write_kv(cache, keys, None if latent else values, sequences.slots)
-        return cache, sequences
+Check = Callable[[Bench], list[Tensor]]
 
 
 def _written_keys(bench: Bench, latent: bool) -> list[Tensor]:
@@ -138,17 +52,17 @@ def _expanded(bench: Bench) -> list[Tensor]:
     return [merged.out, merged.lse]
 
 
-def _indexer(bench: Bench, with_scores: bool) -> list[Tensor]:
+def indexer(bench: Bench, with_scores: bool, heads: int = 16, count: int = 32) -> list[Tensor]:
     """Backends may break near ties differently, so this compares the scores of what they select."""
-    backend, count = bench.backend, 32
+    backend = bench.backend
     cache, sequences = bench.filled(1, 128, 128, True)
-    query, gains = bench.noise(TOKENS + PADDING, 16, 128), bench.noise(TOKENS + PADDING, 16)
+    query, gains = bench.noise(TOKENS + PADDING, heads, 128), bench.noise(TOKENS + PADDING, heads)
     selected = torch.empty(len(query), count, dtype=torch.int32, device=backend.device)
     scores = torch.empty_like(selected, dtype=torch.float32) if with_scores else None
     backend.select_tokens(query, gains, cache, sequences, selected, scores)
     rows, found = [row for row, (new, _) in enumerate(REQUESTS) for _ in range(new)], []
     for token, row in enumerate(rows):
-        keys = backend.read_keys(cache, sequences.block_table[row], 0, 3 * BLOCK)[selected[token].long(), 0]
+        keys = backend.read_keys(cache, sequences.block_table[row], 0, CONTEXT)[selected[token].long(), 0]
         own = gains[token].float() @ (query[token].float() @ keys.float().T).relu()
         found.append(own.masked_fill(selected[token] < 0, -200))
     results = [torch.stack(found), *([] if scores is None else [scores[:TOKENS].clamp(min=-200)])]
@@ -164,17 +78,17 @@ def _sparse(bench: Bench) -> list[Tensor]:
     return [result.out[:TOKENS]]
 
 
-def _prolog(bench: Bench) -> list[Tensor]:
+def latent_prolog(bench: Bench, heads: int = 2, query_rank: int = 1536, eight_bit: bool = False) -> list[Tensor]:
     """A backend may reorder the rope lanes, so this compares attention over what the prolog wrote."""
     backend, cache, (sequences, positions) = bench.backend, bench.cache(1, 576, 512, True), bench.sequences()
     unpacked = LatentProlog(
-        down=bench.weight(1536 + 576, 1024),
-        query_norm=bench.norm(1536),
-        query_up=bench.weight(2 * 192, 1536),
-        absorb=evolve(bench.weight(512, 128, 2), use="per_head"),
+        down=bench.weight(query_rank + 576, 1024, eight_bit=eight_bit),
+        query_norm=bench.norm(query_rank) if query_rank else None,
+        query_up=bench.weight(heads * 192, query_rank or 1024, eight_bit=eight_bit),
+        absorb=evolve(bench.weight(512, 128, heads), use="per_head"),
         latent_norm=bench.norm(512),
         rotary=bench.rotary(64, True),
-        heads=2,
+        heads=heads,
     )
     prolog, hidden = backend.prepare_prolog(unpacked, bench.prepare), bench.noise(len(positions), 1024)
     query, source = backend.latent_prolog(hidden, positions, prolog, cache, sequences.slots)
@@ -239,7 +153,7 @@ def _peaks(bench: Bench) -> list[Tensor]:
 
 GQA, LATENT = (2, 128, 128), (1, 576, 512)
 # Ascend's documentation forbids what the checks that name an option or a slot do, though it works in practice.
-CHECKS: dict[str, Callable[[Bench], list[Tensor]]] = {
+CHECKS: dict[str, Check] = {
     "a cache write with negative slots": partial(_written_keys, latent=False),
     "a latent cache write with negative slots": partial(_written_keys, latent=True),
     "paged attention over packed queries (see the option paged_attention)": partial(_paged, sizes=GQA),
@@ -248,10 +162,10 @@ CHECKS: dict[str, Callable[[Bench], list[Tensor]]] = {
     "latent attention": partial(_paged, sizes=LATENT),
     "latent attention with log-sum-exp (see the option latent_lse)": partial(_paged, sizes=LATENT, shard=True),
     "expanded attention, merged": _expanded,
-    "the indexer": partial(_indexer, with_scores=False),
-    "the indexer with scores": partial(_indexer, with_scores=True),
+    "the indexer": partial(indexer, with_scores=False),
+    "the indexer with scores": partial(indexer, with_scores=True),
     "sparse attention": _sparse,
-    "the latent prolog": _prolog,
+    "the latent prolog": latent_prolog,
     "norms, activations and rope": _rows,
     "linear layers and experts": partial(_products, eight_bit=False),
     "8-bit linear layers and experts": partial(_products, eight_bit=True),
@@ -261,26 +175,31 @@ CHECKS: dict[str, Callable[[Bench], list[Tensor]]] = {
 }
 
 
+def checks_for(backend: Backend) -> dict[str, Check]:
+    """`CHECKS`, without those that this backend is never asked to do."""
+    # A backend that overrides these methods predates such weights, and cannot decline them. It is never given one.
+    products: list[Callable[..., Any]] = [Backend.linear, Backend.experts, Backend.embed]
+    overrides_products = any(map(backend.overrides, products))
+    return {name: check for name, check in CHECKS.items() if not (check is _other_formats and overrides_products)}
+
+
 @torch.inference_mode()
+def difference(name: str, check: Check, backend: Backend, reference: Backend, dtype: torch.dtype) -> str | None:
+    """How far the backend is from the reference, or None if it is close enough. A name starts with its format."""
+    tolerance = {"8-bit": EIGHT_BIT_TOLERANCE, "FP8": FP8_TOLERANCE}.get(name.split()[0], TOLERANCES[dtype])
+    results = zip(check(Bench(backend, dtype, dtype)), check(Bench(reference, torch.float32, dtype)), strict=True)
+    errors = [(ours.cpu() - theirs).abs().max() / theirs.abs().max().clamp(min=1) for ours, theirs in results]
+    worst = float(torch.stack(errors).max())
+    return None if worst <= tolerance else f"off by {worst:.2g} of the largest value"
+
+
 def wrong_operations(backend: Backend, reference: Backend) -> Iterator[str]:
     """Describes each check that the backend fails, in its first type and in float16."""
-    # A backend that overrides these methods predates such weights, and cannot decline them. It is never given one.
-    overrides_products = (
-        backend.overrides(Backend.linear) or backend.overrides(Backend.experts) or backend.overrides(Backend.embed)
-    )
-    checks = {name: check for name, check in CHECKS.items() if not (check is _other_formats and overrides_products)}
     for dtype in dict.fromkeys([backend.dtypes[0], torch.float16]):
-        for name, check in checks.items():
-            tolerance = EIGHT_BIT_TOLERANCE if name.startswith("8-bit") else TOLERANCES[dtype]
+        for name, check in checks_for(backend).items():
             try:
-                results = zip(
-                    check(Bench(backend, dtype, dtype)), check(Bench(reference, torch.float32, dtype)), strict=True
-                )
-                errors = [
-                    (ours.cpu() - theirs).abs().max() / theirs.abs().max().clamp(min=1) for ours, theirs in results
-                ]
+                failure = difference(name, check, backend, reference, dtype)
             except Exception as error:
-                yield f"{name}, in {dtype}: {type(error).__name__}: {error}"
-                continue
-            if not (worst := torch.stack(errors).max()) <= tolerance:
-                yield f"{name}, in {dtype}: off by {float(worst):.2g} of the largest value"
+                failure = f"{type(error).__name__}: {error}"
+            if failure:
+                yield f"{name}, in {dtype}: {failure}"

@@ -13,6 +13,7 @@ from torch import Tensor
 from runner_core import registry
 from runner_core.blame import blamed
 from runner_core.conformance import oracle
+from runner_core.conformance.bench import USUAL_BLOCK_SIZE
 from runner_core.conformance.cases import MAX_LEN, MAX_REQUESTS, Case
 from runner_core.conformance.toy import ToyModel
 from runner_core.conformance.weights import LARGE, SMALL, Sizes, checkpoint
@@ -22,7 +23,9 @@ from runner_core.profile.reading import load_profile
 from runner_core.profile.schema import GraphOptions, Profile, Strategies
 from runner_core.runner import Runner
 from runner_core.selection import Selection, choose_backend
+from runner_core.versions import import_bridge
 from runner_strategies import (
+    Backend,
     Drafts,
     EngineTraits,
     Group,
@@ -37,6 +40,8 @@ from runner_strategies import (
 
 DRAFTER_FALLS_SHORT = 16  # tokens by which the drafter's context is shorter than the target's
 SCRIPTED = "scripted_drafts"
+# A vendor's kernel may read a whole block, and give its unused slots no weight. A served cache holds no NaN there.
+FINITE_POISON = 1000.0
 
 
 class Scripted(Proposer):
@@ -55,6 +60,17 @@ class Scripted(Proposer):
         return Drafts(self.backend.upload(drafts))
 
 
+def served_type(backend: Backend | type[Backend]) -> torch.dtype:
+    """The type in which a real model would run."""
+    return next((dtype for dtype in (torch.bfloat16, torch.float16) if dtype in backend.dtypes), backend.dtypes[0])
+
+
+def add_adapter_kernels(name: str, backend: Backend) -> None:
+    """Gives the backend what its `vllm_adapter` adds when a model loads. That imports vLLM."""
+    if register := import_bridge("adapters").adapter_function(name, backend, "register"):
+        register(config=None, backend=backend)
+
+
 @frozen
 class Subject:
     """The plugin or backend that is being checked."""
@@ -62,10 +78,15 @@ class Subject:
     name: str
     kind: Any  # its class
     profile: Profile  # the user's, for the backend and each plugin's options
+    as_served: bool = False  # whether to use 16 bits and real widths, without which vendors' kernels decline
+    with_adapter: bool = False  # whether the backend gets the kernels of its vllm_adapter
 
     @property
     def sizes(self) -> Sizes:
         backend = self.kind if self.kind.role == "backend" else registry.load(choose_backend(self.profile)[0])
+        if self.as_served:
+            dtype = served_type(backend)
+            return evolve(LARGE, dtype=dtype, block_size=backend.block_size or USUAL_BLOCK_SIZE)
         sizes = SMALL if SMALL.dtype in backend.dtypes and (backend.block_size or 0) < MAX_LEN else LARGE
         return evolve(sizes, block_size=backend.block_size or sizes.block_size)
 
@@ -125,6 +146,8 @@ class Rig:
             layout=Layout(**dict.fromkeys(subject.axes(case), group.size)),
         )
         self.selection = selection = Selection(profile, engine, classes=classes)
+        if subject.with_adapter:
+            add_adapter_kernels(selection.backend_name, selection.backend)
         selection.join(Ranks(**dict.fromkeys(subject.axes(case), group)))
         if isinstance(selection.proposer, Scripted):
             selection.proposer.logprobs = self.logprobs
@@ -140,8 +163,9 @@ class Rig:
         shares = engine.layout.decode_context
         self.block_size = sizes.block_size * shares
         self.blocks = 1 + 2 * len(case.requests) * -(-max_len // self.block_size)
+        self._unused = FINITE_POISON if subject.as_served else torch.nan
         self.pages = {
-            name: self._nans(self.blocks, heads, sizes.block_size, size)
+            name: self._full(self._unused, self.blocks, heads, sizes.block_size, size)
             for model in filter(None, [self.target, draft])
             for name, (heads, size) in model.entries.items()
         }
@@ -154,21 +178,19 @@ class Rig:
         self._poison_graphs = []
         for pool in (path.pool for path in self.runner.paths if path.pool and path.pool.size):
             with pool.record() as graph:  # graphs have given their memory back, so this takes all of it
-                self._nans(pool.size // sizes.dtype.itemsize)
+                self._full(torch.nan, pool.size // sizes.dtype.itemsize)
             self._poison_graphs.append(graph)
 
     def logprobs(self, tokens: Sequence[int]) -> Tensor:
         """The oracle's, for the token after each of these."""
         return oracle.logprobs(self.checkpoint, tuple(tokens), self.target.references)
 
-    def _nans(self, *shape: int) -> Tensor:
-        return torch.empty(shape, dtype=self.checkpoint.sizes.dtype, device=self.selection.backend.device).fill_(
-            torch.nan
-        )
+    def _full(self, value: float, *shape: int) -> Tensor:
+        return torch.empty(shape, dtype=self.checkpoint.sizes.dtype, device=self.selection.backend.device).fill_(value)
 
     def poison(self, blocks: list[int]) -> None:
-        """Fills these blocks and the graphs' memory with NaN, which spreads if anything reads it."""
+        """Fills these blocks and the graphs' memory with values that spoil the result if anything uses them."""
         for pages in self.pages.values():
-            pages[blocks] = torch.nan
+            pages[blocks] = self._unused
         for graph in self._poison_graphs:
             graph.replay()

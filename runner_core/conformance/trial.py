@@ -1,12 +1,12 @@
 """Running one case, and judging every step of it."""
 
-import traceback
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from runner_core.conformance.cases import Case, Request
+from runner_core.conformance.faults import Fault, describe
 from runner_core.conformance.rig import Rig, Subject
 from runner_core.conformance.scheduler import SAMPLING, Job, Scheduler
 from runner_core.conformance.weights import VOCABULARY
@@ -16,10 +16,6 @@ from runner_strategies import Batch, Drafts, Group, Verified
 MOST_STEPS = 400
 DRAFTS_REPEATED = 12
 BYTES_PER_CACHED_TOKEN = 128  # that a pass may take without declaring them
-
-
-class Fault(Exception):
-    """A wrong result that the runner did not notice itself."""
 
 
 class Trial:
@@ -142,15 +138,16 @@ def _rounded(values: Tensor) -> list[float]:
 
 
 @torch.inference_mode()
+def run_case(subject: Subject, case: Case, group: Group) -> None:
+    if case.context:
+        _judge_scratch(subject, case, group)
+    else:
+        Trial(subject, case, group).run()
+
+
 def failure_of(subject: Subject, case: Case, group: Group) -> str | None:
     try:
-        if case.context:
-            _judge_scratch(subject, case, group)
-        else:
-            Trial(subject, case, group).run()
-    except Fault as fault:
-        return str(fault)
+        run_case(subject, case, group)
     except Exception as error:
-        place = traceback.extract_tb((error.__cause__ or error).__traceback__)[-1]
-        return f"{type(error).__name__}: {error} ({place.filename}:{place.lineno})"
+        return describe(error)
     return None

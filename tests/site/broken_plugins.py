@@ -1,15 +1,19 @@
 """One plugin for each kind of fault that other runners shipped and that a plugin can cause here."""
 
+import os
+import signal
+
 import numpy as np
 import torch
 from attrs import evolve
 
+from runner_backends import HostBackend
 from runner_plugins.attention.gqa import GQA, GQALayer
 from runner_plugins.attention.mla import MLA
 from runner_plugins.attention.sfa import SFA
 from runner_plugins.parallel.dcp import DCP
 from runner_plugins.proposers import MTP
-from runner_strategies import Drafts, Lengths, Partial, Phase, Plugin, Proposer, hookimpl
+from runner_strategies import Backend, Drafts, Lengths, Partial, Phase, Plugin, Proposer, hookimpl, kernel
 
 
 class PrefillTakenForDecode(Plugin):
@@ -272,3 +276,20 @@ class BatchAsShare(Plugin):
     @hookimpl
     def split(self, batch):
         return batch
+
+
+class FaultyDevice(HostBackend):
+    """One of its kernels ends the process, and another gives wrong results."""
+
+    dtypes = (torch.float32,)
+
+    @kernel(Backend.merge)
+    def crashing_merge(self, first, second):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    @kernel(Backend.peaks)
+    def wrong_peaks(self, logits, out):
+        out.zero_()
+
+    def versions(self):
+        return {"device": "a faulty one"}

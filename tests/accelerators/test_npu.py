@@ -1,5 +1,6 @@
 """The npu backend's own code on an emulated device. No result here comes from Ascend hardware."""
 
+import functools
 import os
 from unittest import mock
 
@@ -19,7 +20,8 @@ from runner_core.bridge.config import limits
 from runner_core.bridge.platforms import activation
 from runner_core.bridge.step import cache
 from runner_core.conformance.operations import TOKENS, Bench
-from runner_strategies import Backend, PackedWeight, Scoring
+from runner_graph import Graph
+from runner_strategies import Backend, ModelInputs, ModelOutput, PackedWeight, Refusal, Scoring
 from support.checkpoints import tiny
 from support.drafters import mtp
 from support.engines import engine, greedy, refused
@@ -219,6 +221,19 @@ def test_the_stand_in_notices_a_measuring_cache_of_one_block():
     cache._fewest_blocks = lambda *_: 1
     with pytest.raises(AssertionError, match="too few blocks"), engine(tiny("qwen3", head_dim=128), NPU, **FLAGS):
         pass
+
+
+@emulated
+def test_a_tensor_first_made_in_a_capture_serves_only_that_graph():
+    backend, gain = NpuBackend(NpuOptions()), torch.ones(8, dtype=torch.float16)
+    lazily = functools.cache(gain.float)
+
+    def forward(step):
+        return ModelOutput(result := step.hidden * lazily(), result)
+
+    Graph(forward, ModelInputs(torch.arange(4), torch.arange(4), torch.ones(4, 8), ()), backend.graph_pool())
+    with pytest.raises(Refusal, match="first made inside a graph's capture"):
+        torch.ones(8) * lazily()
 
 
 @emulated

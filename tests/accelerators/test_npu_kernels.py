@@ -163,7 +163,7 @@ def test_a_layer_norm_with_a_bias():
 
 @emulated
 def test_the_portable_defaults_read_a_cache_in_nz_without_the_ai_cpu():
-    DeviceRules.is_strict, results = True, []
+    results = []
     for backend in (NpuBackend(NpuOptions(kv_nz=True, paged_attention=False)), ReferenceBackend(None)):
         bench = Bench(backend, torch.bfloat16, torch.bfloat16)
         (cache, sequences), query = bench.filled(1, 576, 512, True), bench.noise(TOKENS, 2, 576)

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ascend import attention, formats, products
+from ascend import attention, formats, products, sampling
 from ascend.attention import HALVES, dense
 from ascend.runtime import Device
 from ascend.wheel import KEPT
@@ -176,6 +176,7 @@ OUR_SHAPE_RULES = {  # the wheel has none for these, but for the first, where it
     "npu_fused_infer_attention_score.out": _recorded_attention,
     "_npu_fused_infer_attention_score_get_max_workspace": _workspace,
     "npu_gather_pa_kv_cache": lambda *_, **__: None,
+    "npu_top_k_top_p": lambda logits, p=None, k=None: torch.empty_like(logits),  # the wheel's lacks the defaults
     "npu_format_cast": lambda input, *_: input.clone(),
 }
 
@@ -184,7 +185,7 @@ def implement(device):
     KEPT.append(library := torch.library.Library("npu", "IMPL"))
     NpuBackend.device_type = "cpu"
     NpuBackend.pack, torch.mm = formats.noting_allocations(NpuBackend.pack), formats.checking_nz(torch.mm)
-    members = vars(attention) | vars(formats) | vars(products) | globals()
+    members = vars(attention) | vars(formats) | vars(products) | vars(sampling) | globals()
     kernels = {name: kernel for name, kernel in members.items() if name.startswith("npu_")}
     kernels["npu_fused_infer_attention_score"] = attention.fused_infer_attention
     for name, kernel in kernels.items():

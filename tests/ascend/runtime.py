@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from runner_backends.host.memory import host_memory
 from runner_graph import HostGraphPool
@@ -88,7 +89,8 @@ class Task:
         self.stream, self.call = stream, call
 
     def run(self):
-        self.call()
+        with _disable_current_modes():  # the stand-in's own arithmetic is not the device's
+            self.call()
 
 
 class NPUGraph:
@@ -130,6 +132,9 @@ class Device:
 
     def device_count(self):
         return 1
+
+    def get_device_name(self):
+        return "emulated Ascend"
 
     def current_device(self):
         return 0

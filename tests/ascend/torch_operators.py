@@ -5,7 +5,6 @@ processor is that of CANN's `op_api` sources. An operator that the wheel does no
 """
 
 import functools
-import os
 import re
 import traceback
 import zipfile
@@ -123,15 +122,9 @@ def _name(func):
 class DeviceRules(TorchDispatchMode):
     """Holds every torch operator inside the block to the device's rules."""
 
-    is_strict = "ASCEND_STRICT" in os.environ
-
     @classmethod
     def _should_skip_dynamo(cls):
         return False  # nothing is compiled here, and the wrapper is slow
-
-    def _fail(self, error):
-        if self.is_strict:
-            raise error
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
@@ -142,8 +135,8 @@ class DeviceRules(TorchDispatchMode):
             return func(*args, **kwargs)
         taken = TAKES.get(name) or TAKES.get(func.__name__)
         if taken and isinstance(args[0], torch.Tensor) and args[0].dtype not in taken:
-            self._fail(Rejected(f"{name} does not take {args[0].dtype}, at {_caller()}"))
+            raise Rejected(f"{name} does not take {args[0].dtype}, at {_caller()}")
         result = func(*args, **kwargs)
         if why := _why_slow(func, name, args, kwargs, result):
-            self._fail(OffTheAiCore(f"{why}, at {_caller()}"))
+            raise OffTheAiCore(f"{why}, at {_caller()}")
         return result

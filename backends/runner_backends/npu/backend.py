@@ -105,9 +105,9 @@ class NpuBackend(NpuSampling):
         if not self.runtime.is_available():
             raise Refusal("the npu backend needs an Ascend device that torch_npu can use")
         # Nothing here opens the device, as a server's parent process makes a backend too, and may fork afterwards.
-        self.device = torch.device(
-            self.device_type, self.runtime.current_device() if self.runtime.is_initialized() else None
-        )
+        self.device = torch.device(self.device_type)
+        if self.runtime.is_initialized():
+            self.device = torch.device(self.device_type, self.runtime.current_device())
         self.default_packing = weights.packing_from_environment()
         self._weak = torch_npu._C._weak_ref_tensor
         self._memo = PassMemo()
@@ -129,6 +129,11 @@ class NpuBackend(NpuSampling):
     def check_graphs(self) -> None:
         """Refuses a task queue that torch_npu cannot capture."""
         refuse_task_queue()
+
+    def versions(self) -> dict[str, str]:
+        """The device and CANN."""
+        device = f"{self.runtime.device_count()} x {self.runtime.get_device_name()}"
+        return {"device": device, "CANN": self.runtime.utils.get_cann_version("CANN") or "unknown"}
 
     def graph_pool(self) -> GraphPool:
         """A pool of ACL graphs."""
@@ -179,7 +184,7 @@ class NpuBackend(NpuSampling):
 
     @kernel(Backend.add_normalize, when=rows.is_rms)
     def _add_normalize(self, x: Tensor, residual: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
-        out, _, summed = torch.ops.npu.npu_add_rms_norm(x, residual, rows.gain(norm, x.dtype), norm.eps)
+        out, _, summed = torch.ops.npu.npu_add_rms_norm(x, residual, norm.gain_in(x.dtype), norm.eps)
         return out, summed
 
     @kernel(Backend.activate, when=lambda gated: gated)
@@ -189,6 +194,10 @@ class NpuBackend(NpuSampling):
     @kernel(Backend.rotate, when=rows.takes_rotary)
     def _rotate(self, x: Tensor, positions: Tensor, rotary: Rotary) -> None:
         rows.rotate((x,), positions, rotary)
+
+    @kernel(Backend.rotate_pair, when=rows.takes_rotary)
+    def _rotate_pair(self, query: Tensor, key: Tensor, positions: Tensor, rotary: Rotary) -> None:
+        rows.rotate((query, key), positions, rotary)
 
     @kernel(Backend.write_kv, when=lambda cache: type(cache) is NpuCache)
     def _write_kv(self, cache: NpuCache, keys: Tensor, values: Tensor | None, slots: Tensor) -> None:

@@ -20,7 +20,7 @@ class PassMemo:
 
     def clear(self) -> None:
         """Forgets all values."""
-        self._by_source = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._by_source = WeakIdKeyDictionary()
 
     def get(self, layer: object, source: object, key: Hashable, make: Callable[[], Value]) -> Value:
         """`make()`, which must depend only on `source` and `key`, and must not hold `source`.

@@ -152,7 +152,7 @@ def run_steps(
     cos, sin = (angles[:, None, None] for angles in _angles(memo, prolog, cache, positions, slots))
     latents, ropes = _pages(cache)
     torch.ops.npu.npu_kv_rmsnorm_rope_cache(
-        *(latent.contiguous()[:, None, None], rows.gain(prolog.latent_norm, hidden.dtype), cos, sin),
+        *(latent.contiguous()[:, None, None], prolog.latent_norm.gain_in(hidden.dtype), cos, sin),
         *(cache.slots(memo, slots), ropes, latents),
         epsilon=prolog.latent_norm.eps,
         cache_mode="PA_NZ" if cache.is_nz else "PA",

@@ -14,11 +14,6 @@ def is_rms(norm: Norm) -> bool:
     return not norm.centred and norm.bias is None
 
 
-def gain(norm: Norm, dtype: torch.dtype) -> Tensor:
-    """The gain for an operator that needs it in the model's type."""
-    return norm.gain.to(dtype)
-
-
 def layer_norm(x: Tensor, norm: Norm) -> Tensor:
     """A centred norm, in float32."""
     return F.layer_norm(x.float(), norm.gain.shape, norm.gain, norm.bias, norm.eps).to(x.dtype)

@@ -25,8 +25,9 @@ TOLERANCE, FP8_TOLERANCE = 0.15, 0.6
 PROMPTS, CHUNK = (3, 20, 300), 256
 GRAPHS = {"sizes": [1, 4], "token_sizes": [64]}
 
-COMMON = {"vocab_size": VOCABULARY, "hidden_size": 1024, "intermediate_size": 512, "num_hidden_layers": 2}
-COMMON |= {"num_attention_heads": 4, "max_position_embeddings": 512, "bos_token_id": 1, "eos_token_id": 2}
+COMMON: dict[str, Any] = {"vocab_size": VOCABULARY, "hidden_size": 1024, "intermediate_size": 512}
+COMMON |= {"num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 512}
+COMMON |= {"bos_token_id": 1, "eos_token_id": 2}
 QWEN3 = {"model_type": "qwen3", "num_key_value_heads": 2, "head_dim": 128}
 DEEPSEEK = {
     "model_type": "deepseek_v3",

@@ -58,9 +58,9 @@ def run(name):
 @pytest.mark.parametrize(("name", "kernels"), MODELS)
 @apart
 def test_the_tiny_models_match_transformers(name, kernels):
-    """The longest prompt expands its latents, whose norm first runs inside a capture."""
+    """The longest prompt expands its latents, which first happens in the capture that measures memory."""
     with emulated_gpu() as calls:
-        print(run(name))
+        run(name)  # it raises if they differ
     assert kernels <= set(calls)
 
 

@@ -8,7 +8,8 @@ import triton
 
 from cuda_dry_run.ledger import LEDGER
 from cuda_dry_run.serving import start
-from runner_strategies import Norm, Refusal
+from runner_backends.cuda import CudaBackend
+from runner_strategies import Refusal
 
 
 def serve(deployment, **flags):
@@ -71,8 +72,13 @@ def plant_faults():
 
 
 def cache_a_gain():
-    """The error if a norm's gain is converted on first use, which for one of DeepSeek's is inside a capture."""
-    with mock.patch.object(Norm, "gain_in", functools.cache(lambda norm, dtype: norm.gain.to(dtype, copy=True))):
+    """The error if expanded attention converts a gain on first use. That is in the capture that measures memory."""
+    gain = functools.cache(lambda dtype, device: torch.ones(1, device=device).to(dtype))
+
+    def attention(backend, query, *operands, attend=CudaBackend.attention):
+        return attend(backend, query * gain(query.dtype, query.device), *operands)
+
+    with mock.patch.object(CudaBackend, "attention", attention):
         try:
             start("deepseek_v3").steps_of(1, 1500)
         except Refusal as refusal:

@@ -92,7 +92,7 @@ OF_REFUSED_SPECULATION = _names("""
 # Methods whose default in vLLM's WorkerBase is right for us.
 INHERITED = _names("""
     set_mamba_block_size set_kv_cache_layout extensible_kv_cache_unsupported_reason disable_extensible_kv_cache
-    extend_kv_cache check_health next_kv_transfer_poll_time poll_kv_transfers notify_kv_cache_ready synchronize_device
+    extend_kv_cache check_health notify_kv_cache_ready synchronize_device
     reset_mm_cache flush_aux_output release_late_interaction_query_cache supports_draft_weight_updates
     has_incomplete_weight_update apply_model get_model_inspection vocab_size
 """)

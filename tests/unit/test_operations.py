@@ -145,10 +145,11 @@ def test_mistakes_in_declaring_a_kernel_are_named():
         type("Hiding", (HostBackend,), {"pick": kernel(Backend.pick)(lambda self, logits: None)})
 
 
-def test_the_reference_has_no_kernel_and_the_cpu_one_for_all_but_read_keys():
+def test_the_reference_has_no_kernel_and_the_cpu_one_for_all_but_read_keys_and_the_samplers_steps():
     cpu = new_cpu()
     assert not any(HOST.has_kernel(getattr(Backend, name)) for name in OPERATIONS)
-    assert [name for name in OPERATIONS if not cpu.has_kernel(getattr(Backend, name))] == ["read_keys"]
+    portable = {name for name in OPERATIONS if not cpu.has_kernel(getattr(Backend, name))}
+    assert portable == {"read_keys", "mask_logits", "penalize_logits", "sample_logits", "verify_drafts", "score_logits"}
 
 
 def test_a_backend_with_only_a_runtime_passes_the_kit(monkeypatch):

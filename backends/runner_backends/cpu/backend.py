@@ -150,6 +150,11 @@ class CpuBackend(HostBackend):
     def _rotate(self, x: Tensor, positions: Tensor, rotary: Rotary) -> None:
         self.library.launch("rotate", x, positions, rotary.table, rotary.interleaved)
 
+    @kernel(Backend.rotate_pair)
+    def _rotate_pair(self, query: Tensor, key: Tensor, positions: Tensor, rotary: Rotary) -> None:
+        for x in (query, key):
+            self.rotate(x, positions, rotary)
+
     @kernel(Backend.write_kv, when=_is_standard)
     def _write_kv(self, cache: KVCache, keys: Tensor, values: Tensor | None, slots: Tensor) -> None:
         self.library.launch("write_cache", cache.keys, keys, slots)

@@ -12,7 +12,14 @@ from torch import Tensor
 from runner_strategies import Ints
 
 Numbers = TypeVar("Numbers", Tensor, Ints)
-SORTS_LAST = 2**31 - 1
+
+
+def _rising_order(positions: Tensor) -> Tensor:
+    """The indices that sort each row of [T, k] positions, with negative ones last.
+
+    Some devices sort integers slowly, so it compares them in float32. That is exact up to 16 million.
+    """
+    return positions.float().masked_fill(positions < 0, torch.inf).argsort(dim=1)
 
 
 @frozen
@@ -48,14 +55,14 @@ class Shard:
     def local_selection(self, selected: Tensor) -> Tensor:
         """Maps [T, k] selected positions to the local ones that this rank stores, sorted and padded with -1."""
         local = self.to_local(selected)
-        local = local.masked_fill(local < 0, SORTS_LAST).sort(dim=1).values
-        return local.masked_fill(local == SORTS_LAST, -1)
+        return local.gather(1, _rising_order(local))
 
 
 def best_of(positions: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
     """Merges each rank's top k, [ranks, T, k], into the overall top k, [T, k]. The earlier position wins a tie."""
     count = positions.shape[2]
-    positions, by_position = positions.transpose(0, 1).flatten(1).sort(dim=1)
-    scores = scores.transpose(0, 1).flatten(1).gather(1, by_position)
+    positions, scores = (each.transpose(0, 1).flatten(1) for each in (positions, scores))
+    by_position = _rising_order(positions)
+    positions, scores = positions.gather(1, by_position), scores.gather(1, by_position)
     scores, by_score = scores.sort(dim=1, descending=True, stable=True)
     return positions.gather(1, by_score[:, :count]), scores[:, :count]

@@ -23,7 +23,7 @@ from runner_core.conformance.operations import TOKENS, Bench
 from runner_graph import Graph
 from runner_strategies import Backend, ModelInputs, ModelOutput, PackedWeight, Refusal, Scoring
 from support.checkpoints import tiny
-from support.drafters import mtp
+from support.drafters import mtp, served
 from support.engines import engine, greedy, refused
 from support.marks import few_schedules_then_all, slow
 from support.oracle import assert_as_close_as_transformers, errors_against_float32, prompts
@@ -87,6 +87,30 @@ def test_context_parallelism_over_gloo(family, sizes, layout):
         assert_as_close_as_transformers(tiny(family, **sizes), e.generate(INPUTS[:2], greedy(5)), torch.bfloat16)
         assert ("latent, TND, lse" in calls(e)) == (family == "deepseek_v3")
         assert "npu_attention_update" in calls(e)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [
+        ("eagle", {}),
+        ("eagle3", {"tp": 2}),
+        ("draft_model", {}),
+        ("mtp-mla", {"pp": 2}),
+        ("mtp-mla", {"dp": 2, "ep": True}),
+        ("mtp-sfa", {"tp": 2, "dcp": 2}),
+        ("llama", {"pcp": 2}),
+    ],
+    ids=str,
+)
+@emulated
+def test_proposers_and_layouts_keep_to_the_devices_rules(name, layout):
+    """The emulation fails a step that uses the AI CPU. These models are too narrow for most fused operators."""
+    pair, profile = served(name)
+    profile = {**profile, **NPU, "strategies": {**profile.get("strategies", {}), "graph_update": "host_params"}}
+    with spread(pair.target, profile, layout, async_scheduling="pp" not in layout, **FLAGS) as e:
+        outputs = e.generate(prompts(3, 130), [greedy(6, prompt_logprobs=1), greedy(6, temperature=0.7, seed=0)])
+    assert_as_close_as_transformers(pair.oracle, outputs, torch.bfloat16)
 
 
 @pytest.mark.parametrize(

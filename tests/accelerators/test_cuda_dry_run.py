@@ -49,12 +49,18 @@ def test_no_step_waits_for_the_device_or_compiles(name, report):
 
 
 @pytest.mark.parametrize("name", DEPLOYMENTS)
+def test_deepseek_runs_with_mtp(name, report):
+    assert (report(name)["stats"]["drafted"] > 0) == name.startswith("deepseek")
+
+
+@pytest.mark.parametrize("name", DEPLOYMENTS)
 def test_the_samplers_launches_do_not_grow_with_the_batch(name, report):
     steps = report(name)["steps"]
     for sampling, most in {"greedy": 15, "sampled": 15, "truncated": 15, "penalties and logprobs": 40}.items():
         one, many = (steps[f"{requests} {sampling}"]["sampler"] for requests in (1, 64))
         assert 0 < sum(one.values()) <= most, one
         assert 0 < sum(many.values()) <= most, many
+        assert sum(many.values()) == sum(one.values()), (one, many)
         assert not any("sort" in kernel for kernel in many)
 
 

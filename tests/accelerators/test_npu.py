@@ -110,7 +110,11 @@ def test_proposers_and_layouts_keep_to_the_devices_rules(name, layout):
     profile = {**profile, **NPU, "strategies": {**profile.get("strategies", {}), "graph_update": "host_params"}}
     with spread(pair.target, profile, layout, async_scheduling="pp" not in layout, **FLAGS) as e:
         outputs = e.generate(prompts(3, 130), [greedy(6, prompt_logprobs=1), greedy(6, temperature=0.7, seed=0)])
+        stats = e.on_ranks("runner_stats")
     assert_as_close_as_transformers(pair.oracle, outputs, torch.bfloat16)
+    assert all(own["graph_replays"] for own in stats)
+    assert any(own["drafted"] for own in stats) == bool(pair.proposer)
+    assert any(own["draft_graph_replays"] for own in stats) == bool(pair.proposer)
 
 
 @pytest.mark.parametrize(

@@ -25,8 +25,7 @@ class Packer:
 
     @property
     def prepared_bytes(self) -> int:
-        tensors = (getattr(w, name, None) for w in self.origins for name in ("values", "scales", "zero_points"))
-        return distinct_bytes(tensor for tensor in tensors if tensor is not None)
+        return distinct_bytes(tensor for weight in self.origins for tensor in weight.tensors)
 
     def prepare(self, weight: Weight, *, always_pack: bool = False) -> AnyWeight:
         if not weight.is_simple and (self.backend.overrides(Backend.linear) or self.backend.overrides(Backend.experts)):

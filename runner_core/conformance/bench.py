@@ -8,7 +8,7 @@ from torch import Tensor
 
 from runner_core.packing import Packer
 from runner_graph.buffers import map_tensors
-from runner_strategies import Backend, KVCache, Lengths, Norm, Rotary, Sequences, Weight
+from runner_strategies import Backend, CacheFormat, KVCache, Lengths, Norm, Rotary, Sequences, Weight
 
 Requests = Sequence[tuple[int, int]]  # each one's new tokens, and the tokens before them
 
@@ -87,6 +87,18 @@ class Bench:
         if latent and self.backend.rope_apart and key_size > value_size:
             return self.backend.kv_cache(pages(value_size), key_size, value_size, pages(key_size - value_size))
         return self.backend.kv_cache(pages(key_size if latent else key_size + value_size), key_size, value_size)
+
+    def quantized_cache(self, format: CacheFormat, requests: Requests = REQUESTS) -> KVCache:
+        """The same in an 8-bit format."""
+        format, site = self.on_device(format), format.site
+
+        def pages(size: int) -> Tensor:
+            shape = self._columns(requests) * len(requests) + 1, len(site.heads), self.block_size, size
+            return torch.zeros(shape, dtype=torch.uint8, device=self.backend.device)
+
+        if site.is_latent and self.backend.rope_apart and site.key_size:
+            return self.backend.quantized_cache(pages(format.value_bytes), format, pages(format.key_bytes))
+        return self.backend.quantized_cache(pages(format.value_bytes + format.key_bytes), format)
 
     def sequences(self, requests: Requests = REQUESTS) -> tuple[Sequences, Tensor]:
         """The requests, and their positions. Slots and positions cover every cached token, and then some padding.

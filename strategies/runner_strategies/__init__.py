@@ -3,6 +3,7 @@
 from runner_strategies.attention import CacheAccess, CacheLayer, CacheReader, CacheWriter, MetadataSlot
 from runner_strategies.backend import Backend, Packing
 from runner_strategies.batch import Batch, Ints, Lengths, ModelInputs, ModelOutput, Phase, Sequences, Share, starts_of
+from runner_strategies.cache_formats import CacheEncoding, CacheFormat, CachePart, CacheSite, QuantizedCache
 from runner_strategies.dispatch import kernel, operation
 from runner_strategies.engine import EngineTraits, GraphMode, ModelTraits, Speculation
 from runner_strategies.errors import Refusal
@@ -14,6 +15,7 @@ from runner_strategies.model_proposer import ModelProposer, ModelProposerOptions
 from runner_strategies.operands import (
     Activation,
     Choice,
+    ExpertMLP,
     KVCache,
     LatentProlog,
     Norm,
@@ -25,11 +27,12 @@ from runner_strategies.operands import (
 from runner_strategies.platform import DevicePlatform
 from runner_strategies.plugin import Plugin
 from runner_strategies.ranks import Communicator, Group, Layout, Ranks
+from runner_strategies.rounding import InputQuantization, InputTransform
 from runner_strategies.runtime import DeviceGraph, DeviceMemory, GraphPool
 from runner_strategies.sampling import HostChoice, TokenPenalties
 from runner_strategies.sites import Attention, HeadSite, IndexerSite, LatentSite, LatentSizes
 from runner_strategies.speculation import Drafter, Drafts, Proposer, ProposerOptions, Verified
-from runner_strategies.weights import AnyWeight, InputQuantization, Origin, PackedWeight, Prepare, Weight
+from runner_strategies.weights import AnyWeight, Origin, PackedWeight, Prepare, Weight
 
 __all__ = [
     "AUXILIARY",
@@ -39,8 +42,12 @@ __all__ = [
     "Backend",
     "Batch",
     "CacheAccess",
+    "CacheEncoding",
+    "CacheFormat",
     "CacheLayer",
+    "CachePart",
     "CacheReader",
+    "CacheSite",
     "CacheWriter",
     "CapturedGraph",
     "Choice",
@@ -52,6 +59,7 @@ __all__ = [
     "Drafter",
     "Drafts",
     "EngineTraits",
+    "ExpertMLP",
     "GraphMode",
     "GraphPool",
     "Group",
@@ -59,6 +67,7 @@ __all__ = [
     "HostChoice",
     "IndexerSite",
     "InputQuantization",
+    "InputTransform",
     "Ints",
     "KVCache",
     "LatentProlog",
@@ -83,6 +92,7 @@ __all__ = [
     "Prepare",
     "Proposer",
     "ProposerOptions",
+    "QuantizedCache",
     "Ranks",
     "Refusal",
     "Rotary",

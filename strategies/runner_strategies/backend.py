@@ -6,12 +6,14 @@ import torch
 from attrs import evolve
 from torch import Tensor
 
+from runner_strategies.cache_formats import CacheFormat, QuantizedCache
 from runner_strategies.component import Component
 from runner_strategies.engine import EngineTraits, GraphMode
 from runner_strategies.errors import Refusal
 from runner_strategies.operands import KVCache, LatentProlog
 from runner_strategies.operations import Operations
 from runner_strategies.platform import DevicePlatform
+from runner_strategies.rounding import InputQuantization
 from runner_strategies.weights import AnyWeight, Prepare, Weight
 
 Packing = Literal["never", "quantized", "always"]
@@ -59,6 +61,13 @@ class Backend(Component, Operations):
     def check_graphs(self) -> None:
         """Raises `Refusal` if graphs cannot be captured here. It is called only if the engine will use them."""
 
+    def input_rounding(self, weight: Weight) -> InputQuantization | None:
+        """How it prefers to round the input of a weight whose checkpoint has an `input_quantization`, or None not to.
+
+        It is asked unless the profile sets `activations` under `[weights]`. The weight may be on the meta device.
+        """
+        return None
+
     def pack(self, weight: Weight) -> AnyWeight:
         """The weight in the layout of this backend's kernels, or unchanged if they do not take it.
 
@@ -79,6 +88,17 @@ class Backend(Component, Operations):
         """
         values = pages[..., :value_size] if pages.shape[-1] == key_size else pages[..., key_size:]
         return KVCache(pages[..., :key_size], values)
+
+    def quantized_cache(self, pages: Tensor, format: CacheFormat, rope_pages: Tensor | None = None) -> KVCache:
+        """Lays a cache of this format out in `pages`, which is uint8 [blocks, heads, block size, bytes].
+
+        An entry has room for both parts, unless `rope_pages` is given for the keys' part. A block's data must stay
+        within that block's bytes, as blocks are copied and sent whole.
+        """
+        return QuantizedCache.within(format, pages, rope_pages)
+
+    def check_cache_format(self, format: CacheFormat) -> None:
+        """Raises `Refusal` for a format that the device cannot hold or convert."""
 
     def scratch_cache(self, like: KVCache, tokens: int) -> KVCache:
         """A temporary latent cache with the sizes of `like`, whose slots from 0 hold this many tokens."""

@@ -153,7 +153,7 @@ class Partial:
 class PrologOperations(Protocol):
     """The operations of a `Backend` that the prolog's steps call."""
 
-    def linear(self, x: Tensor, weight: AnyWeight) -> Tensor:
+    def linear(self, x: Tensor, weight: AnyWeight, bias: Tensor | None = None) -> Tensor:
         """See `Backend.linear`."""
 
     def linear_per_head(self, x: Tensor, weight: AnyWeight, out: Tensor) -> None:
@@ -190,6 +190,10 @@ class LatentProlog:
     """The rope of the query's and the key's rope parts."""
     heads: int
     """The number of query heads on this rank."""
+    down_bias: Tensor | None = None
+    """The float32 bias of `down`. A kernel that does not call `project` must check this."""
+    query_up_bias: Tensor | None = None
+    """The same for `query_up`."""
 
     @property
     def latent_rank(self) -> int:
@@ -203,14 +207,15 @@ class LatentProlog:
 
     def project_down(self, backend: PrologOperations, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """The low-rank query, and the latent with its rope key. Neither is normalised or rotated yet."""
-        both, entry_size = backend.linear(hidden, self.down), self.latent_rank + self.rope_size
+        both, entry_size = backend.linear(hidden, self.down, self.down_bias), self.latent_rank + self.rope_size
         return both[:, :-entry_size], both[:, -entry_size:]
 
     def project(self, backend: PrologOperations, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The unrotated query as [T, heads, nope + rope], `project_down`'s latent, and the query source."""
         low_rank_query, latent = self.project_down(backend, hidden)
         source = hidden if self.query_norm is None else backend.normalize(low_rank_query, self.query_norm)
-        return backend.linear(source, self.query_up).unflatten(1, (self.heads, -1)), latent, source
+        query = backend.linear(source, self.query_up, self.query_up_bias)
+        return query.unflatten(1, (self.heads, -1)), latent, source
 
     def project_and_rotate(
         self, backend: PrologOperations, hidden: Tensor, positions: Tensor
@@ -255,6 +260,24 @@ class Routing:
     """What the weights are multiplied by at the end."""
     local_ids: Tensor | None = None
     """[experts]: each expert's index on this rank, or -1 if another rank holds it."""
+
+
+@frozen(eq=False, kw_only=True)
+class ExpertMLP:
+    """How experts differ from plain SwiGLU. Between their two products is `activation(gate) * (up + up_offset)`."""
+
+    activation: Activation = Activation.SILU
+    """The gate's activation."""
+    alpha: float = 1.0
+    """For SiLU: it becomes `gate * sigmoid(alpha * gate)`."""
+    limit: float = 0.0
+    """If not 0, the gate is first clamped to at most this, and `up` to this in both directions."""
+    up_offset: float = 0.0
+    """What is added to `up`."""
+    gate_up_bias: Tensor | None = None
+    """[experts, outputs] in float32: the bias of the first product, whose first half is the gate."""
+    down_bias: Tensor | None = None
+    """[experts, outputs] in float32: the bias of the second product."""
 
 
 @frozen(eq=False)

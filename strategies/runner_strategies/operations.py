@@ -16,6 +16,7 @@ from runner_strategies.errors import Refusal
 from runner_strategies.operands import (
     Activation,
     Choice,
+    ExpertMLP,
     KVCache,
     LatentProlog,
     Norm,
@@ -232,6 +233,24 @@ class Operations(Runtime, KernelTable):
         out = self.empty(*x.shape, dtype=x.dtype)
         mix = experts.experts_on_host if self.reads_on_host else experts.experts_static
         self.launch(mix, out, x, weights, ids, _unpacked(gate_up, "experts"), _unpacked(down, "experts"), shared)
+        return out
+
+    @operation
+    def custom_experts(
+        self,
+        x: Tensor,
+        weights: Tensor,
+        ids: Tensor,
+        gate_up: AnyWeight,
+        down: AnyWeight,
+        shared: Tensor | None,
+        mlp: ExpertMLP,
+    ) -> Tensor:
+        """`experts` for those that have biases or another activation."""
+        out = self.empty(*x.shape, dtype=x.dtype)
+        mix = experts.experts_on_host if self.reads_on_host else experts.experts_static
+        matrices = _unpacked(gate_up, "custom_experts"), _unpacked(down, "custom_experts")
+        self.launch(mix, out, x, weights, ids, *matrices, shared, mlp)
         return out
 
     @operation

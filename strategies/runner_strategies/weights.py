@@ -4,51 +4,48 @@ from collections.abc import Callable, Mapping
 from typing import Literal, Protocol
 
 import torch
-from attrs import evolve, field, frozen
+from attrs import astuple, evolve, field, frozen
 from torch import Tensor
 
+from runner_strategies.rounding import InputQuantization, InputTransform
 
-@frozen(eq=False)
-class InputQuantization:
-    """Symmetric 8-bit rounding that a format applies to a layer's input before the product."""
 
-    dtype: torch.dtype
-    """`torch.int8` or `torch.float8_e4m3fn`."""
-    scale: Tensor | None = None
-    """One float32 number for all tokens. Without it, each token is scaled by its own largest value."""
-
-    def rounded(self, x: Tensor) -> Tensor:
-        """`x` in float32, after it has been quantised and restored."""
-        x, is_float = x.float(), self.dtype.is_floating_point
-        largest = torch.finfo(self.dtype).max if is_float else torch.iinfo(self.dtype).max
-        scale = x.abs().amax(-1, keepdim=True).clamp(min=1e-30) / largest if self.scale is None else self.scale
-        scaled = (x / scale).clamp(-largest, largest)
-        return (scaled.to(self.dtype).float() if is_float else scaled.round()) * scale
+def _from_e2m1(codes: Tensor) -> Tensor:
+    """The magnitudes are 0, 0.5, 1, 1.5, 2, 3, 4 and 6. The highest of the four bits is the sign."""
+    steps = (codes & 7).float()
+    magnitudes = (steps + (steps - 4).clamp(min=0) + 2 * (steps - 6).clamp(min=0)) / 2
+    return torch.where(codes < 8, magnitudes, -magnitudes)
 
 
 @frozen(eq=False)
 class Weight:
     """A stack of matrices as a checkpoint has them: one for a linear layer, or one for each head or expert.
 
-    A quantised matrix stands for `(values - zero_points) * scales`.
+    A quantised matrix stands for `(values - zero_points) * scales * output_scales`.
     """
 
     values: Tensor
     """[matrices, outputs, inputs]. With scales, it is int8 or float8_e4m3fn; see `bits` for narrower values."""
     scales: Tensor | None = None
-    """[matrices, output blocks, input blocks], in float32."""
+    """[matrices, output blocks, input blocks], in float32. With `bits`, it may be in any type of float."""
     block: tuple[int, int] = (1, 1)
-    """How many outputs and inputs share a scale. A group of 32 inputs is `(1, 32)`."""
+    """How many outputs and inputs share a scale. A group of 32 inputs is `(1, 32)`. The last block may be smaller."""
     use: Literal["product", "per_head", "lookup"] = "product"
     """What reads it: `linear` or `experts`, `linear_per_head`, or `embed`. Some packed layouts suit only the first."""
     bits: int | None = None
-    """1, 2 or 4 if each byte of `values` holds several unsigned inputs, the first in its lowest bits."""
+    """1, 2 or 4 if each byte of `values` is uint8 and holds several inputs, the first in its lowest bits."""
     zero_points: Tensor | None = None
-    """The stored value that means zero, in the shape of `scales`."""
+    """The value that means zero, in the shape of `scales`. They are whole numbers within the range of the values."""
     input_quantization: InputQuantization | None = None
-    """Rounding of the input that the format requires. Without it, a backend may choose whether to round."""
+    """How the input is rounded before the product. Without it, the input is not rounded."""
     all_experts: bool = False
     """Whether it has a matrix for each of a layer's experts, so that `experts` gets no id of -1."""
+    encoding: Literal["unsigned", "offset", "e2m1"] = field(default="unsigned", kw_only=True)
+    """What a code of `bits` bits means: itself; itself less half the range, as -8 to 7; or the FP4 number."""
+    output_scales: Tensor | None = field(default=None, kw_only=True)
+    """[matrices, outputs] in float32: a second scale, for `scales` whose type has too little range."""
+    input_transform: InputTransform | None = field(default=None, kw_only=True)
+    """What is done to the input before it is rounded. Only a linear layer has one."""
     origin: "Origin | None" = field(default=None, init=False, repr=False)
     """How it was made from a layer's tensors, if the loader read it or it comes from `derive`."""
 
@@ -65,7 +62,15 @@ class Weight:
     @property
     def is_simple(self) -> bool:
         """Whether `values`, `scales` and `block` describe it fully. A kernel that reads only those must check this."""
-        return self.bits is None and self.zero_points is None and self.input_quantization is None
+        extras = self.bits, self.zero_points, self.output_scales, self.input_quantization, self.input_transform
+        return all(extra is None for extra in extras)
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """The tensors that take its memory."""
+        transform = () if self.input_transform is None else (self.input_transform.left, self.input_transform.right)
+        tensors = self.values, self.scales, self.zero_points, self.output_scales, *transform
+        return [tensor for tensor in tensors if tensor is not None]
 
     def dequantized(self, matrix: int = 0) -> Tensor:
         """One matrix, as [outputs, inputs] in float32."""
@@ -73,10 +78,19 @@ class Weight:
         if self.bits:
             shifts = torch.arange(0, 8, self.bits, dtype=torch.uint8, device=values.device)
             values = (values.view(torch.uint8)[..., None] >> shifts & (1 << self.bits) - 1).flatten(1)
-        values = values.float()
+        values = _from_e2m1(values) if self.encoding == "e2m1" else values.float()
+        if self.bits and self.encoding == "offset":
+            values = values - (1 << self.bits - 1)
         if self.zero_points is not None:
-            values = values - self._for_each_value(self.zero_points[matrix])
-        return values if self.scales is None else values * self._for_each_value(self.scales[matrix])
+            values = values - self._for_each_value(self.zero_points[matrix].float())
+        if self.scales is not None:
+            values = values * self._for_each_value(self.scales[matrix].float())
+        return values if self.output_scales is None else values * self.output_scales[matrix, :, None]
+
+    def prepared_input(self, x: Tensor, matrix: int = 0) -> Tensor:
+        """`x` as one matrix multiplies it: transformed and rounded, in float32, if the weight asks for either."""
+        x = x if self.input_transform is None else self.input_transform.applied(x)
+        return x if self.input_quantization is None else self.input_quantization.rounded(x, matrix)
 
     def _for_each_value(self, by_block: Tensor) -> Tensor:
         by_row = by_block.repeat_interleave(self.block[0], 0)[: self.outputs]
@@ -116,7 +130,7 @@ class Origin:
 
 @frozen(eq=False)
 class PackedWeight:
-    """A `Weight` in a layout that only the backend which made it understands."""
+    """A `Weight` in a layout that only the backend which made it understands. A backend may subclass it."""
 
     values: Tensor
     """The matrices, rearranged."""
@@ -128,6 +142,11 @@ class PackedWeight:
     """The columns of each matrix."""
     span: int
     """How many inputs share a scale."""
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """The tensors that take its memory, with those in a subclass's fields."""
+        return [value for value in astuple(self, recurse=False) if isinstance(value, Tensor)]
 
 
 AnyWeight = Weight | PackedWeight

@@ -32,8 +32,7 @@ def _is_quantized(weight: AnyWeight) -> bool:
 
 
 def _restore_and_multiply(out: Tensor, x: Tensor, weight: Weight, bias: Tensor | None) -> None:
-    rounded = x if weight.input_quantization is None else weight.input_quantization.rounded(x).to(x.dtype)
-    _multiply(out, rounded, weight.dequantized().to(x.dtype), bias)
+    _multiply(out, weight.prepared_input(x).to(x.dtype), weight.dequantized().to(x.dtype), bias)
 
 
 def _multiply_per_head(out: Tensor, x: Tensor, matrices: Tensor) -> None:

@@ -4,9 +4,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from runner_strategies.operands import Routing
+from runner_strategies.operands import Activation, ExpertMLP, Routing
 from runner_strategies.portable.layers import product
 from runner_strategies.weights import Weight
+
+SWIGLU = ExpertMLP()
 
 
 def route(weights: Tensor, ids: Tensor, logits: Tensor, routing: Routing) -> None:
@@ -26,28 +28,54 @@ def route(weights: Tensor, ids: Tensor, logits: Tensor, routing: Routing) -> Non
         ids.copy_(routing.local_ids[ids])
 
 
-def _swiglu(x: Tensor, gate_up: Weight, down: Weight, expert: int, dtype: torch.dtype) -> Tensor:
-    gate, up = product(x, gate_up, expert, dtype).chunk(2, dim=-1)
-    return product(F.silu(gate) * up, down, expert, dtype)
+def gate_of(both: Tensor, mlp: ExpertMLP) -> Tensor:
+    """What lies between an expert's products: [..., 2 * width] -> [..., width]."""
+    gate, up = both.chunk(2, dim=-1)
+    if mlp.limit:
+        gate, up = gate.clamp(max=mlp.limit), up.clamp(-mlp.limit, mlp.limit)
+    if mlp.activation != Activation.SILU:
+        gate = F.gelu(gate, approximate="tanh" if mlp.activation == Activation.GELU_TANH else "none")
+    else:
+        gate = F.silu(gate) if mlp.alpha == 1 else gate * torch.sigmoid(mlp.alpha * gate)
+    return gate * (up + mlp.up_offset if mlp.up_offset else up)
+
+
+def _expert(x: Tensor, gate_up: Weight, down: Weight, mlp: ExpertMLP, expert: int, dtype: torch.dtype) -> Tensor:
+    first, second = (None if bias is None else bias[expert] for bias in (mlp.gate_up_bias, mlp.down_bias))
+    return product(gate_of(product(x, gate_up, expert, dtype, first), mlp), down, expert, dtype, second)
 
 
 def experts_on_host(
-    out: Tensor, x: Tensor, weights: Tensor, ids: Tensor, gate_up: Weight, down: Weight, shared: Tensor | None
+    out: Tensor,
+    x: Tensor,
+    weights: Tensor,
+    ids: Tensor,
+    gate_up: Weight,
+    down: Weight,
+    shared: Tensor | None,
+    mlp: ExpertMLP = SWIGLU,
 ) -> None:
     """Runs each expert on the tokens that chose it, in float32."""
     total = torch.zeros_like(x, dtype=torch.float32) if shared is None else shared.float().clone()
     for expert in ids[ids >= 0].unique().tolist():
         tokens, choices = torch.where(ids == expert)
-        total[tokens] += _swiglu(x[tokens], gate_up, down, expert, torch.float32) * weights[tokens, choices, None]
+        total[tokens] += _expert(x[tokens], gate_up, down, mlp, expert, torch.float32) * weights[tokens, choices, None]
     out.copy_(total)
 
 
 def experts_static(
-    out: Tensor, x: Tensor, weights: Tensor, ids: Tensor, gate_up: Weight, down: Weight, shared: Tensor | None
+    out: Tensor,
+    x: Tensor,
+    weights: Tensor,
+    ids: Tensor,
+    gate_up: Weight,
+    down: Weight,
+    shared: Tensor | None,
+    mlp: ExpertMLP = SWIGLU,
 ) -> None:
     """Runs every expert on every token, in the type of `x`. An expert that was not chosen has a weight of 0."""
     total = torch.zeros_like(x, dtype=torch.float32) if shared is None else shared.float().clone()
     for expert in range(len(gate_up.values)):
         weight = torch.where(ids == expert, weights, 0).sum(1, keepdim=True)
-        total += _swiglu(x, gate_up, down, expert, x.dtype) * weight
+        total += _expert(x, gate_up, down, mlp, expert, x.dtype) * weight
     out.copy_(total)

@@ -11,10 +11,9 @@ from runner_strategies.weights import Weight
 
 
 def product(x: Tensor, weight: Weight, matrix: int, dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:
-    """`x` times one of the weight's matrices, in `dtype`. It first rounds `x` if the weight's format requires that."""
-    if weight.input_quantization is not None:
-        x = weight.input_quantization.rounded(x)
-    return F.linear(x.to(dtype), weight.dequantized(matrix).to(dtype), bias)
+    """`x` times one of the weight's matrices, in `dtype`. It first transforms and rounds `x`, as the weight says."""
+    x = weight.prepared_input(x, matrix)
+    return F.linear(x.to(dtype), weight.dequantized(matrix).to(dtype), None if bias is None else bias.to(dtype))
 
 
 def linear(out: Tensor, x: Tensor, weight: Weight, bias: Tensor | None) -> None:
@@ -30,6 +29,8 @@ def embed(out: Tensor, ids: Tensor, table: Weight) -> None:
         for by_block in (table.scales, table.zero_points)
     )
     rows = evolve(table, values=table.values[:, ids], scales=scales, zero_points=zero_points, block=(1, table.block[1]))
+    if table.output_scales is not None:
+        rows = evolve(rows, output_scales=table.output_scales[:, ids])
     out.copy_(rows.dequantized())
 
 

@@ -37,7 +37,7 @@ class Prepared:
             return 0
         weights = self.expansion.down, self.expansion.query_up, self.expansion.latent_up
         own = [weight for weight in weights if weight not in (self.prolog.down, self.prolog.query_up)]
-        return sum(tensor.nbytes for weight in own for tensor in (weight.values, weight.scales) if tensor is not None)
+        return sum(tensor.nbytes for weight in own for tensor in weight.tensors)
 
 
 def _by_head(latent_up: Weight, sizes: LatentSizes, dtype: torch.dtype) -> Tensor:

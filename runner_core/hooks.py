@@ -12,6 +12,8 @@ from runner_core.blame import PluginError, timed_hook
 from runner_strategies import (
     Batch,
     CacheAccess,
+    CacheFormat,
+    CacheSite,
     CapturedGraph,
     Drafts,
     ModelInputs,
@@ -23,6 +25,7 @@ from runner_strategies import (
     Sequences,
     Share,
     Verified,
+    Weight,
 )
 from runner_strategies import hooks as specs
 
@@ -101,6 +104,14 @@ class Hooks:
                 raise PluginError(name, "claim_layers", f"it must return layer indices below {layers}, not {answer!r}")
             claimed.update(answer)
         return claimed
+
+    def cache_format(self, site: CacheSite) -> CacheFormat | None:
+        found: CacheFormat | None = self._hook.cache_format(site=site)
+        return found
+
+    def convert_table(self, weight: Weight) -> Weight | None:
+        converted: Weight | None = self._hook.convert_table(weight=weight)
+        return converted
 
     def load_weights(self, prepare: Prepare) -> None:
         self._hook.load_weights(prepare=prepare)

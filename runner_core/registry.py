@@ -15,6 +15,7 @@ from runner_strategies.component import CONTRACT, Component
 
 GROUP = "runner_core.plugins"
 FORMAT_GROUP = "runner_core.formats"  # apart, so that vLLM can learn their names before any is imported
+FILE_GROUP = "runner_core.format_files"
 
 
 def installed() -> dict[str, list[EntryPoint]]:
@@ -34,6 +35,12 @@ def _installed_on(path: tuple[str, ...]) -> dict[str, list[EntryPoint]]:
 def format_names() -> list[str]:
     """Each installed format's `quant_method`, spelt as in a checkpoint."""
     return [entry.name for entries in installed().values() for entry in entries if entry.group == FORMAT_GROUP]
+
+
+def format_files() -> dict[str, str]:
+    """The settings files by which formats are found, each with the format's `quant_method`."""
+    names = {entry.value: entry.name for entries in installed().values() for entry in entries}
+    return {entry.name: names[entry.value] for entry in entry_points(group=FILE_GROUP) if entry.value in names}
 
 
 def load(name: str, role: str | None = None) -> Any:
@@ -89,5 +96,7 @@ def check_plugins(profile: Profile) -> None:
     """Every name in a profile must be an installed plugin in its own role, with valid options."""
     for name, role in names_in(profile):
         load(name, role)
+    if profile.weights.quantize:
+        load(profile.weights.quantize, "format")
     for name in profile.plugins:
         options_for(name, profile)

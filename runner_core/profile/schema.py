@@ -46,6 +46,8 @@ class GraphOptions:
 @frozen
 class WeightOptions:
     packing: Packing | None = None
+    quantize: Name | None = None
+    activations: Literal["auto", "checkpoint", "none"] | None = None
 
 
 @frozen

@@ -7,7 +7,7 @@ from runner_strategies.cache_formats import CacheEncoding, CacheFormat, CachePar
 from runner_strategies.dispatch import kernel, operation
 from runner_strategies.engine import EngineTraits, GraphMode, ModelTraits, Speculation
 from runner_strategies.errors import Refusal
-from runner_strategies.formats import StoredTensor, WeightFormat, WeightScheme
+from runner_strategies.formats import StoredTensor, WeightFormat, WeightScheme, common_scheme, stored_names
 from runner_strategies.graphs import CapturedGraph
 from runner_strategies.hooks import hookimpl
 from runner_strategies.loading import AUXILIARY, DraftModule, Loader, VllmAdapter
@@ -108,8 +108,10 @@ __all__ = [
     "Weight",
     "WeightFormat",
     "WeightScheme",
+    "common_scheme",
     "hookimpl",
     "kernel",
     "operation",
     "starts_of",
+    "stored_names",
 ]

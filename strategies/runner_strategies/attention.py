@@ -7,7 +7,9 @@ from typing import Any, Protocol
 from attrs import define, frozen
 from torch import Tensor
 
+from runner_strategies.backend import Backend
 from runner_strategies.batch import Sequences
+from runner_strategies.cache_formats import CacheFormat
 from runner_strategies.operands import KVCache, LatentProlog, Partial, Scoring
 
 
@@ -85,9 +87,24 @@ class CacheLayer(ABC):
     """Holds the metadata of the present pass. The runner sets it before `bind`."""
     access: CacheAccess
     """The operations on its cache. The runner sets it before `bind`."""
+    cache_format: CacheFormat | None = None
+    """Its site's `cache_format`, if it honours that. Its pages are then uint8, for `lay_out`."""
+
+    @property
+    def entry_bytes(self) -> int | None:
+        """What one head takes for a token under `cache_format`, or None without one."""
+        return self.cache_format and self.cache_format.key_bytes + self.cache_format.value_bytes
 
     def __init__(self, name: str) -> None:
         self.name = name
+
+    def lay_out(
+        self, backend: Backend, pages: Tensor, key_size: int, value_size: int, rope_pages: Tensor | None = None
+    ) -> KVCache:
+        """For `bind`: `Backend.kv_cache`, or `Backend.quantized_cache` if the layer has a `cache_format`."""
+        if self.cache_format is None:
+            return backend.kv_cache(pages, key_size, value_size, rope_pages)
+        return backend.quantized_cache(pages, self.cache_format, rope_pages)
 
     @abstractmethod
     def bind(self, pages: Tensor) -> None:

@@ -11,10 +11,11 @@ import pluggy
 
 from runner_strategies.attention import CacheAccess
 from runner_strategies.batch import Batch, Ints, ModelInputs, Sequences, Share
+from runner_strategies.cache_formats import CacheFormat, CacheSite
 from runner_strategies.engine import ModelTraits
 from runner_strategies.graphs import CapturedGraph
 from runner_strategies.speculation import Drafts, Verified
-from runner_strategies.weights import Prepare
+from runner_strategies.weights import Prepare, Weight
 
 PROJECT = "runner_core"
 hookimpl = pluggy.HookimplMarker(PROJECT)
@@ -85,6 +86,21 @@ class StartUp:
 
         Fires on each plugin in `strategies.attention`, before `serves_attention`. The first claim on a layer wins.
         The layers that nobody claims go to the first plugin that serves the model.
+        """
+
+    @hookspec(firstresult=True)
+    def cache_format(self, site: CacheSite) -> CacheFormat | None:
+        """How a layer's cache is stored, or None to leave it to the next plugin.
+
+        Fires for each cache of the target and the draft model, once they have loaded. Weight formats are asked before
+        features. If nobody answers, the cache has the model's type. Scales may be on the host.
+        """
+
+    @hookspec(firstresult=True)
+    def convert_table(self, weight: Weight) -> Weight | None:
+        """What to use in place of an unquantised embedding or output layer, or None to leave it.
+
+        Fires once for each such weight, or for two that are tied. It may be on the meta device.
         """
 
     @hookspec

@@ -1,12 +1,13 @@
 """A plugin's `vllm_adapter`, and what the worker offers it while a model loads."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 from attrs import frozen
 from torch import Tensor, nn
 
 from runner_strategies.attention import CacheLayer
+from runner_strategies.cache_formats import CacheFormat
 from runner_strategies.operands import Norm, Rotary
 from runner_strategies.weights import AnyWeight, Weight
 
@@ -31,6 +32,17 @@ class Loader(Protocol):
         """`take_weight` and then `prepare`, done once for all callers and for layers with tied weights.
 
         It is None if a plugin has taken the weight for itself.
+        """
+
+    def needs_all_inputs(self, layer: nn.Module) -> bool:
+        """Whether the weight that was taken from a row-parallel layer transforms the inputs of all ranks together."""
+
+    def cache_format(
+        self, name: str, key_size: int, value_size: int, *, heads: int = 1, is_latent: bool = False
+    ) -> CacheFormat | None:
+        """How the cache of this name is to be stored, or None for the model's type. See `CacheSite` for the sizes.
+
+        `heads` counts the KV heads on this rank. The layer that uses the answer must keep it as its `cache_format`.
         """
 
     def is_norm(self, layer: nn.Module) -> bool:
@@ -76,6 +88,11 @@ class VllmAdapter(Protocol):
 
     def load_draft(self, plugin: Any, target: nn.Module, config: Any, load: Callable[..., nn.Module]) -> DraftModule:
         """For a proposer: loads the draft model on the last stage, with `load(config, model_config, prefix="")`."""
+
+    def adapt_draft(
+        self, plugin: Any, draft: DraftModule, target: nn.Module, tensors: Mapping[str, Tensor], config: Any
+    ) -> DraftModule:
+        """For the target's format: fits a loaded drafter to the target. `tensors` are the target's side tensors."""
 
     def attach(self, plugin: Any, model: nn.Module, loader: Loader, config: Any) -> Sequence[CacheLayer]:
         """For an attention plugin: puts its layers into the model, and returns them.

@@ -100,6 +100,11 @@ class Operations(Runtime, KernelTable):
         return out
 
     @operation
+    def cast(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        """A copy of `x` in another type of float."""
+        return x.to(dtype, copy=True)
+
+    @operation
     def normalize(self, x: Tensor, norm: Norm) -> Tensor:
         """The norm over the last dimension."""
         out = self.empty(*x.shape, dtype=x.dtype)
@@ -190,6 +195,14 @@ class Operations(Runtime, KernelTable):
         result = Partial(*(self.empty(*tensor.shape, dtype=torch.float32) for tensor in (first.out, first.lse)))
         self.launch(attention.merge, result, first, second)
         return result
+
+    @operation
+    def add_sinks(self, attended: Partial, sinks: Tensor, out: Tensor) -> None:
+        """Fills `out` with attention whose softmax has one more score for each head, with a value of zero.
+
+        `sinks` is float32 [heads]. `out` may be `attended.out`.
+        """
+        self.launch(attention.add_sinks, out, attended, sinks)
 
     @operation
     def latent_prolog(

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from runner_strategies.attention import CacheLayer
+from runner_strategies.cache_formats import CacheFormat
 from runner_strategies.operands import Norm, Rotary, Scoring
 from runner_strategies.plugin import Plugin
 from runner_strategies.weights import Prepare, Weight
@@ -30,6 +31,13 @@ class HeadSite:
     """The size of one head's value."""
     scoring: Scoring
     """Its scale, window and soft cap."""
+    cache_format: CacheFormat | None = None
+    """How its cache is to be stored, if not in the model's type. A layer that does not keep this is refused."""
+    sinks: Tensor | None = None
+    """[heads] in float32: a score for each head that joins its softmax, as in gpt-oss.
+
+    A layer that honours them keeps them as its `sinks`. Any other is refused.
+    """
 
 
 @frozen(init=False)
@@ -72,6 +80,12 @@ class IndexerSite:
     """The norm of that key."""
     rotary: Rotary
     """The rope of its queries and keys."""
+    query_bias: Tensor | None = None
+    """The float32 bias of `query`."""
+    key_and_gains_bias: Tensor | None = None
+    """The float32 bias of `key_and_gains`."""
+    cache_format: CacheFormat | None = None
+    """As in `HeadSite`."""
 
 
 @frozen(eq=False, kw_only=True)
@@ -107,6 +121,12 @@ class LatentSite:
     """Set in a sparse model, unless the layer reuses the selection of an earlier one."""
     selection: Tensor | None = None
     """In a sparse model, an int32 buffer of [most tokens, k] for the selected positions. All layers share it."""
+    down_bias: Tensor | None = None
+    """The float32 bias of `down`."""
+    query_up_bias: Tensor | None = None
+    """The float32 bias of `query_up`."""
+    cache_format: CacheFormat | None = None
+    """As in `HeadSite`."""
 
 
 class Attention(Plugin):

@@ -87,6 +87,11 @@ class Weight:
             values = values * self._for_each_value(self.scales[matrix].float())
         return values if self.output_scales is None else values * self.output_scales[matrix, :, None]
 
+    def as_matrix(self) -> Tensor:
+        """A linear layer's effect on an input that is not rounded: `dequantized`, with any transform folded in."""
+        matrix = self.dequantized()
+        return matrix if self.input_transform is None else self.input_transform.folded_into(matrix)
+
     def prepared_input(self, x: Tensor, matrix: int = 0) -> Tensor:
         """`x` as one matrix multiplies it: transformed and rounded, in float32, if the weight asks for either."""
         x = x if self.input_transform is None else self.input_transform.applied(x)

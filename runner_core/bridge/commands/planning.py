@@ -18,6 +18,7 @@ from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.utils.network_utils import get_file_store_init_method
 from vllm.utils.torch_utils import set_default_torch_dtype
 
+from runner_core.bridge.config.formats import settle_formats
 from runner_core.bridge.config.limits import unsupported
 from runner_core.bridge.config.settings import warn_of_settings
 from runner_core.bridge.config.speculation import restore_target_length
@@ -63,7 +64,10 @@ def plan(arguments: dict[str, Any]) -> Plan:
     restore_target_length(config)
     cuda_platform.adopt(config)
     warn_of_settings(config)
-    result = Plan(list(unsupported(config)))
+    result = Plan([])
+    with result.noting_refusal():
+        settle_formats(config)
+    result.refusals += unsupported(config)
     with result.noting_refusal():
         result.selection = choose_plugins(config)
     if result.selection and not result.refusals:

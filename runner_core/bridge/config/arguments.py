@@ -7,6 +7,7 @@ from runner_core.bridge.class_paths import SCHEDULER, WORKER
 from runner_core.bridge.config.connectors import default_connector
 from runner_core.bridge.config.gguf import refuse_gguf
 from runner_core.bridge.config.given_flags import GRAPHS, graph_flags_among
+from runner_core.bridge.config.third_party import register_formats_new_to_vllm
 from runner_core.profile.reading import ProfileSource, load_profile
 from runner_core.profile.schema import Profile
 from runner_strategies import Refusal
@@ -51,6 +52,7 @@ def engine_args(profile: ProfileSource = None, **overrides: Any) -> dict[str, An
     if role := parsed.disaggregation.role:
         overrides.setdefault("scheduler_cls", SCHEDULER)
         overrides["kv_transfer_config"] = overrides.get("kv_transfer_config") or default_connector(role)
-    if _is_cuda():  # Our own platforms note these flags while vLLM builds its configuration.
+    if _is_cuda():  # Our own platforms do these while vLLM builds its configuration.
+        register_formats_new_to_vllm([overrides.get("quantization")])
         extra[GRAPHS] = graph_flags_among(overrides)
     return {**overrides, "worker_cls": WORKER, "additional_config": {**extra, "runner_profile": parsed.as_data()}}

@@ -1,6 +1,5 @@
 """Kinds of model and checkpoint that the core cannot run without a plugin."""
 
-from pathlib import Path
 from typing import Any
 
 from vllm.config import ModelConfig
@@ -36,8 +35,6 @@ def format_features(model: ModelConfig) -> Features:
     yield Feature(f"quantization={method}", f"{method} quantisation", not is_known)
     asks = model.quantization_config and is_known
     yield Feature("online_quantization", "quantising while loading (--quantization-config)", asks)
-    # Such a checkpoint's config.json may name no format, and its int8 weights would be read as they are.
-    yield Feature("modelslim", "ModelSlim checkpoints", any(Path(model.model).glob("quant_model_description*.json")))
 
 
 def _attention_features(config: Any, length: int) -> Features:

@@ -1,5 +1,6 @@
 """Makes other distributions' proposers and formats known to vLLM, in every process and without importing them."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from importlib.metadata import entry_points
 
@@ -10,7 +11,7 @@ def register_plugins() -> None:
     if names := [entry.name for entry in installed.select(group="runner_core.plugins") if not _is_ours(entry.module)]:
         _register_proposers(names)
     if names := [entry.name for entry in installed.select(group="runner_core.formats") if not _is_ours(entry.module)]:
-        _register_formats(names)
+        register_formats_new_to_vllm(names)
 
 
 def _is_ours(module: str) -> bool:
@@ -26,9 +27,10 @@ def _register_proposers(names: list[str]) -> None:
             register_speculative_method(name, f"runner_core.bridge.config.speculator_configs.{name}")
 
 
-def _register_formats(names: list[str]) -> None:
+def register_formats_new_to_vllm(names: Sequence[str | None]) -> None:
     from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS
 
+    from runner_core import registry
     from runner_core.bridge.model.formats import register_formats
 
-    register_formats([name for name in names if name not in QUANTIZATION_METHODS])
+    register_formats(name for name in registry.format_names() if name in names and name not in QUANTIZATION_METHODS)

@@ -8,6 +8,7 @@ from vllm.platforms import current_platform
 from runner_core import registry
 from runner_core.bridge.class_paths import SCHEDULER
 from runner_core.bridge.config.connectors import KV_ROLES
+from runner_core.bridge.config.formats import settle_formats
 from runner_core.bridge.config.given_flags import GRAPHS, noted
 from runner_core.bridge.config.graph_flags import with_graph_flags
 from runner_core.bridge.config.layout import layout_of
@@ -52,6 +53,7 @@ def _transfer_role(config: VllmConfig) -> str | None:
 
 def select(config: VllmConfig) -> Selection:
     """Chooses the plugins, or refuses, from the configuration alone."""
+    settle_formats(config)
     refuse_unsupported(config)
     return choose_plugins(config)
 

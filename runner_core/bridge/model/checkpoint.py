@@ -8,18 +8,24 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from torch import Tensor, nn
 from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.linear import ReplicatedLinear
 from vllm.model_executor.model_loader import get_model_loader
 
+from runner_core.bridge.model.format_tensors import config_of, holding_side_tensors, restoring_plain_layers
+from runner_core.bridge.model.stored_shapes import check_unquantized
+from runner_core.bridge.model.stored_weights import StoredLinear, StoredMethod
+from runner_core.bridge.model.truncation import damage_in
 from runner_core.bridge.model.unused_tensors import NamedTensors, TensorUse, listed, report_unused
 from runner_strategies import Refusal
 
 MARKED_COLUMNS = 16
 # In every 16- and 32-bit float type, these bytes form a signalling NaN. No real weight is one.
 MARK = (0xA5, 0x7F)
+BIASES = "bias", "w13_bias", "w2_bias", "e_score_correction_bias"
 
 
 def _required(model: nn.Module) -> Iterator[tuple[nn.Module, str, Tensor]]:
@@ -27,7 +33,10 @@ def _required(model: nn.Module) -> Iterator[tuple[nn.Module, str, Tensor]]:
     for layer in model.modules():
         if isinstance(layer, Attention):  # its parameters are optional scales
             continue
+        is_stored = isinstance(getattr(layer, "quant_method", None), StoredMethod)  # it counts its tensors itself
         for name, parameter in layer.named_parameters(recurse=False):
+            if is_stored and name not in BIASES:
+                continue
             if not parameter.is_meta and (parameter.is_floating_point() or parameter.dim() > 1):
                 yield layer, name, parameter
         bias = layer._buffers.get("e_score_correction_bias")  # transformers' routers keep it as a buffer
@@ -53,6 +62,23 @@ def _note_missing(model: nn.Module) -> None:
         if rows.any():
             note = name if rows.all() else f"{name} (from index {rows.nonzero()[0].tolist()})"
             vars(layer).setdefault("missing_tensors", []).append(note)
+    for layer in model.modules():
+        if isinstance(method := getattr(layer, "quant_method", None), StoredMethod):
+            if missing := list(method.missing(layer)):
+                vars(layer).setdefault("missing_tensors", []).extend(missing)
+            elif isinstance(method, StoredLinear):
+                method.add_bias(layer)
+
+
+def _prepare(model: nn.Module) -> None:
+    """Readies a model that has just been built for its checkpoint."""
+    if format := config_of(model):
+        format.before_loading(model)
+    for layer in model.modules():
+        if not isinstance(getattr(layer, "quant_method", None), StoredMethod):
+            check_unquantized(layer)
+    for _, _, tensor in _required(model):
+        Tensor.copy_(*_marked_bytes(tensor))
 
 
 def _taking_head_bias(model: Any, tensors: NamedTensors) -> NamedTensors:
@@ -73,16 +99,20 @@ def load_marked(config: VllmConfig, model_config: ModelConfig, prefix: str = "")
 
     class Marking(type(loader)):  # type: ignore[misc]
         def get_all_weights(self, model_config: ModelConfig, model: nn.Module) -> NamedTensors:
-            return _taking_head_bias(model, use.watch(super().get_all_weights(model_config, model)))
+            tensors = use.watch(super().get_all_weights(model_config, model))
+            if format := config_of(model):
+                tensors = restoring_plain_layers(model, format, holding_side_tensors(model, format, tensors))
+            return _taking_head_bias(model, tensors)
 
         def load_weights(self, model: nn.Module, model_config: ModelConfig) -> None:
-            for _, _, tensor in _required(model):
-                Tensor.copy_(*_marked_bytes(tensor))
+            _prepare(model)
             self.enable_weights_track = False  # vLLM's own check, which also fails on a parameter with two names
             try:
                 with use:
                     super().load_weights(model, model_config)
-            except (AssertionError, AttributeError, KeyError, RuntimeError, ValueError) as error:
+            except SafetensorError as error:
+                raise Refusal(damage_in(model_config) or f"{model_config.model} cannot be read: {error}") from error
+            except (AssertionError, AttributeError, IndexError, KeyError, RuntimeError, ValueError) as error:
                 if use.current is None:  # otherwise the tensor that was being loaded has a wrong shape or name
                     raise
                 cause = str(error).partition(". The available parameters")[0] or "it has another shape"

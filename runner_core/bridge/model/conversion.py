@@ -10,10 +10,11 @@ from vllm.config import VllmConfig
 
 from runner_core.blame import PluginError
 from runner_core.bridge.adapters import adapter_function
+from runner_core.bridge.model.cache_formats import CacheFormats
 from runner_core.bridge.model.operands import VllmLoader
 from runner_core.layer_owners import LayerOwners
 from runner_core.selection import Selection
-from runner_strategies import CacheLayer, Refusal
+from runner_strategies import CacheFormat, CacheLayer, Refusal
 
 
 def _decoder_layers(module: nn.Module) -> Iterator[tuple[int, nn.Module]]:
@@ -29,12 +30,17 @@ class LayerConverter(VllmLoader):
     """All of `runner_strategies.Loader`."""
 
     def __init__(self, selection: Selection, config: VllmConfig) -> None:
-        super().__init__(selection.backend, selection.packing)
+        super().__init__(selection)
+        self._formats = CacheFormats(selection, config)
         self._plugins = selection.plugins
         self._config = config
         found = {name: adapter_function(name, plugin, "convert_layer") for name, plugin in self._plugins.items()}
         self._converters = {name: function for name, function in found.items() if function}
         self._converted: dict[nn.Module, nn.Module] = {}  # a drafter may share layers with its target
+
+    def start_model(self, model: nn.Module, max_len: int) -> None:
+        super().start_model(model, max_len)
+        self._formats.start_model(model)
 
     def attach_attention(self, model: nn.Module, owners: LayerOwners) -> dict[str, Sequence[CacheLayer]]:
         """Lets each attention plugin take its layers, and returns those by plugin."""
@@ -46,7 +52,13 @@ class LayerConverter(VllmLoader):
             if owners.claims:
                 part = nn.ModuleList(layer for index, layer in _decoder_layers(model) if owners.of(index) == name)
             layers[name] = attach(plugin=self._plugins[name], model=part, loader=self, config=self._config)
+            self._formats.refuse_unused(name, layers[name])
         return layers
+
+    def cache_format(
+        self, name: str, key_size: int, value_size: int, *, heads: int = 1, is_latent: bool = False
+    ) -> CacheFormat | None:
+        return self._formats.choose(name, key_size, value_size, heads, is_latent)
 
     def convert(self, layer: nn.Module) -> nn.Module:
         if layer not in self._converted:

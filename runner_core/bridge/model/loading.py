@@ -18,10 +18,12 @@ from runner_core.bridge.config.layout import config_for_layers
 from runner_core.bridge.model.checkpoint import load_marked, refuse_missing
 from runner_core.bridge.model.classes import Load, load_with_right_class, temporary_registrations
 from runner_core.bridge.model.conversion import LayerConverter
+from runner_core.bridge.model.format_tensors import side_tensors_of
 from runner_core.bridge.model.formats import register_formats
 from runner_core.bridge.model.stages import Stage
 from runner_core.layer_owners import LayerOwners
 from runner_core.packing import distinct_bytes
+from runner_core.profile.structure import canonical
 from runner_core.selection import Selection
 from runner_strategies import AnyWeight, CacheLayer, DraftModule, ModelInputs, ModelOutput, Origin
 
@@ -134,6 +136,11 @@ def _load_draft(config: VllmConfig, selection: Selection, target: VllmModel, loa
     with single_pp_stage():
         loaded: DraftModule = load(plugin=proposer, target=target.module, config=config, load=load_model)
     refuse_missing(loaded.module, draft_config.model)
+    if method := selection.engine.model.quant_method:
+        format = selection.plugins[canonical(method)]
+        if adapt := adapter_function(canonical(method), format, "adapt_draft"):
+            tensors = side_tensors_of(target.module)
+            loaded = adapt(plugin=format, draft=loaded, target=target.module, tensors=tensors, config=config)
     # A limit may be None: vLLM gives a head none once it has extended its rope table to the target's length.
     max_len = min(
         limit for limit in (spec.max_model_len, spec.speculator_config.max_model_len, target.max_len) if limit

@@ -12,7 +12,8 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, 
 
 from runner_core.bridge.model.stored_weights import StoredMethod
 from runner_core.packing import Packer
-from runner_strategies import AnyWeight, Backend, Norm, Origin, Packing, Refusal, Rotary, Weight
+from runner_core.selection import Selection
+from runner_strategies import AnyWeight, Norm, Origin, Refusal, Rotary, Weight
 
 # Scaled variants of rope share these, and differ only in their table.
 STANDARD_ROTATIONS = (RotaryEmbedding.forward_native, DeepseekScalingRotaryEmbedding.forward_native)
@@ -26,11 +27,14 @@ def _read_unquantized(parameters: Mapping[str, Tensor]) -> Weight:
 class VllmLoader(Packer):
     """The part of `runner_strategies.Loader` that reads operands. One serves the target and its drafter."""
 
-    def __init__(self, backend: Backend, packing: Packing) -> None:
-        super().__init__(backend, packing)
+    def __init__(self, selection: Selection) -> None:
+        super().__init__(selection.backend, selection.packing)
+        self._hooks = selection.hooks
+        self._activations = selection.profile.weights.activations or "auto"
         self.names: dict[nn.Module, str] = {}
         self._max_len = 0
         self._taken: set[nn.Parameter] = set()
+        self._gathering: set[nn.Module] = set()
         self._shared: dict[nn.Parameter, AnyWeight] = {}
 
     def start_model(self, model: nn.Module, max_len: int) -> None:
@@ -41,7 +45,7 @@ class VllmLoader(Packer):
         where = self.names.get(layer, type(layer).__name__)
         if isinstance(method := getattr(layer, "quant_method", None), StoredMethod):
             matrix = method.matrices[name]
-            return Origin(layer=where, parameters=tuple(matrix.parameters), read=matrix.read)
+            return Origin(layer=where, parameters=matrix.parameters, read=matrix.read)
         return Origin(layer=where, parameters=(name,), read=_read_unquantized)
 
     def take_weight(self, layer: nn.Module, name: str = "weight") -> Weight:
@@ -51,7 +55,21 @@ class VllmLoader(Packer):
                 raise Refusal(f"two plugins want {origin.layer}.{key}, and the first has taken it")
             self._taken.add(parameter)
             tensors[key], parameter.data = parameter.data, parameter.new_empty(0)
-        return origin.rebuild(tensors)
+        weight = origin.rebuild(tensors)
+        if weight.input_transform and weight.input_transform.inputs > weight.inputs:
+            self._gathering.add(layer)
+        if weight.input_quantization is not None and self._activations != "checkpoint":
+            return weight.derive(self._with_chosen_rounding)
+        if isinstance(layer, VocabParallelEmbedding) and weight.scales is None:
+            return weight.derive(self._converted_table)
+        return weight
+
+    def _with_chosen_rounding(self, weight: Weight) -> Weight:
+        rounding = None if self._activations == "none" else self.backend.input_rounding(weight)
+        return evolve(weight, input_quantization=rounding)
+
+    def _converted_table(self, weight: Weight) -> Weight:
+        return self._hooks.convert_table(weight) or weight
 
     def shared_weight(self, layer: nn.Module) -> AnyWeight | None:
         parameter = getattr(layer, self._origin(layer, "weight").parameters[0])
@@ -62,6 +80,9 @@ class VllmLoader(Packer):
             self._shared[parameter] = self.prepare(weight)
         return self._shared.get(parameter)
 
+    def needs_all_inputs(self, layer: nn.Module) -> bool:
+        return layer in self._gathering
+
     def is_norm(self, layer: nn.Module) -> bool:
         if type(layer) is RMSNorm:
             return layer.variance_size_override is None
@@ -71,8 +92,9 @@ class VllmLoader(Packer):
 
     def norm(self, layer: nn.Module) -> Norm:
         if isinstance(layer, RMSNorm | GemmaRMSNorm):
-            gain = layer.weight.data.float()
-            return Norm(gain + 1 if isinstance(layer, GemmaRMSNorm) else gain, layer.variance_epsilon)
+            gain, bias = layer.weight.data.float(), getattr(layer, "bias", None)  # a format may add a bias
+            gain = gain + 1 if isinstance(layer, GemmaRMSNorm) else gain
+            return Norm(gain, layer.variance_epsilon, None if bias is None else bias.data.float())
         if isinstance(layer, LayerNorm | nn.LayerNorm) and layer.weight is not None:
             bias = None if layer.bias is None else layer.bias.data.float()
             return Norm(layer.weight.data.float(), layer.eps, bias, centred=True)

@@ -6,8 +6,6 @@ from vllm.platforms import current_platform
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
 from runner_core.bridge.config.model_defaults import undo_kernel_choices
-from runner_core.bridge.model.classes import temporary_registrations
-from runner_core.bridge.model.formats import register_formats
 from runner_core.bridge.platforms.pending_attention import PendingAttentionBackend
 from runner_core.bridge.scheduler.choice import settle_scheduler_from_worker
 
@@ -35,6 +33,3 @@ def adopt(config: VllmConfig) -> None:
     if config.attention_config.backend in (None, AttentionBackendEnum.CUSTOM):  # another is refused
         register_backend(AttentionBackendEnum.CUSTOM)(PendingAttentionBackend)
         config.attention_config.backend = AttentionBackendEnum.CUSTOM
-    with temporary_registrations():
-        register_formats()
-        config.quant_config = VllmConfig.get_quantization_config(config.model_config, config.load_config)

@@ -96,6 +96,7 @@ class HostPlatform(Platform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        from runner_core.bridge.config.formats import settle_formats
         from runner_core.bridge.config.given_flags import note
         from runner_core.bridge.config.layout import LOCAL_REPLICAS
         from runner_core.bridge.config.limits import refuse_unsupported
@@ -104,6 +105,7 @@ class HostPlatform(Platform):
         if vllm_config.parallel_config.worker_cls == "auto":
             vllm_config.parallel_config.worker_cls = WORKER
         if vllm_config.parallel_config.worker_cls == WORKER and vllm_config.model_config is not None:
+            settle_formats(vllm_config)
             refuse_unsupported(vllm_config)
             if (replicas := vllm_config.parallel_config.data_parallel_size_local) > 1:
                 note(vllm_config, LOCAL_REPLICAS, replicas)

@@ -4,18 +4,19 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
 
+import torch
 from torch import Tensor
 from vllm.config import VllmConfig, get_layers_from_vllm_config
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.mamba.abstract import MambaBase
-from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheLayerConfig
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheLayerConfig, KVCacheSpec
 from vllm.v1.kv_cache_layout import KVCacheLayout
 from vllm.v1.worker.utils import allocate_kv_cache
 
 from runner_core.bridge.model.loading import Models
 from runner_core.memory import Needs, kv_bytes
 from runner_core.model_path import CacheGroup
-from runner_strategies import Backend, DeviceMemory, Refusal
+from runner_strategies import Backend, CacheLayer, DeviceMemory, Refusal
 
 # In both, a layer's pages are [blocks, heads, block size, entry]. vLLM uses the second if DCP skips a layer.
 LAYOUTS = KVCacheLayout.LBHNC, KVCacheLayout.BLHNC
@@ -23,20 +24,33 @@ LAYOUTS = KVCacheLayout.LBHNC, KVCacheLayout.BLHNC
 
 def layer_configs(config: VllmConfig, models: Models) -> dict[str, KVCacheLayerConfig]:
     drafts = {layer.name for layer in models.draft.layers} if models.draft else set()
-    owned = drafts | {layer.name for layer in models.target.layers}
+    owned = {layer.name: layer for model in (models.target, models.draft) if model for layer in model.layers}
     layers = get_layers_from_vllm_config(config, AttentionLayerBase)  # type: ignore[type-abstract]
-    if orphans := sorted(set(layers) - owned):
+    if orphans := sorted(layers.keys() - owned.keys()):
         raise Refusal(f"no attention plugin takes {orphans[0]}, which is a {type(layers[orphans[0]]).__name__}")
     found = {name: layer.get_kv_cache_config(config) for name, layer in layers.items()}
     return {
         name: replace(
             layer,
             is_draft=name in drafts,
-            spec=replace(layer.spec, dcp_sharded=_can_shard(layers[name], config, name in drafts)),
+            spec=replace(
+                _in_format(layer.spec, owned[name]), dcp_sharded=_can_shard(layers[name], config, name in drafts)
+            ),
         )
         for name, layer in found.items()
         if layer is not None
     }
+
+
+def _in_format(spec: KVCacheSpec, layer: CacheLayer) -> KVCacheSpec:
+    """The spec of pages as the layer stores them, which is not how vLLM's kernels would."""
+    if not isinstance(spec, AttentionSpec):
+        return spec
+    if layer.entry_bytes is not None:
+        return replace(spec, dtype=torch.uint8, state_content_bytes=layer.entry_bytes, page_size_padded=None)
+    if spec.dtype.itemsize == 1:
+        raise Refusal(f"the plugin that takes {layer.name} cannot store its cache in 8 bits")
+    return spec
 
 
 def _can_shard(layer: AttentionLayerBase, config: VllmConfig, is_draft: bool) -> bool:

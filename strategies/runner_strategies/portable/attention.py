@@ -92,3 +92,8 @@ def merge(result: Partial, first: Partial, second: Partial) -> None:
     torch.logaddexp(first.lse, second.lse, out=result.lse)
     first_share, second_share = ((part.lse - result.lse).exp().nan_to_num(0.0)[..., None] for part in (first, second))
     result.out.copy_(first.out * first_share + second.out * second_share)
+
+
+def add_sinks(out: Tensor, attended: Partial, sinks: Tensor) -> None:
+    """The keys keep their share of the softmax's sum."""
+    out.copy_(attended.out * torch.sigmoid(attended.lse - sinks)[..., None])

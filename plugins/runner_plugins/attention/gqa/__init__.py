@@ -1,10 +1,14 @@
+import torch
+from attrs import evolve
 from torch import Tensor
+from torch.nn.functional import pad
 
 from runner_strategies import (
     Attention,
     Backend,
     CacheLayer,
     HeadSite,
+    Lengths,
     ModelTraits,
     Prepare,
     Sequences,
@@ -12,11 +16,21 @@ from runner_strategies import (
 )
 
 
+def _causal_lengths(sequences: Sequences, tokens: int) -> Tensor:
+    """[T]: how many keys each token sees. Padding sees none."""
+    ends = sequences.query_starts.device[1:]
+    index = torch.arange(tokens, device=ends.device, dtype=ends.dtype)
+    request = (index[:, None] >= ends).sum(1)
+    cached_before = pad(sequences.kv_lens.device - ends, (0, 1), value=-tokens)
+    return (cached_before[request] + index + 1).clamp(min=0)
+
+
 class GQA(Attention):
-    """Multi-head, grouped-query and multi-query attention, with sliding window and soft cap."""
+    """Multi-head, grouped-query and multi-query attention, with sliding window, soft cap and sinks."""
 
     vllm_adapter = "runner_plugins.attention.gqa.vllm_adapter"
     prefills_alike_in_graphs = True
+    _has_sinks = False
 
     @hookimpl
     def serves_attention(self, model: ModelTraits) -> str | None:
@@ -24,9 +38,14 @@ class GQA(Attention):
 
     @hookimpl
     def build_metadata(self, sequences: Sequences) -> Sequences:
-        return sequences
+        if not self._has_sinks or sequences.visible is not None:
+            return sequences
+        # Sinks need the log-sum-exp, which a backend promises only with `visible`.
+        tokens = len(sequences.slots) // self.engine.layout.prefill_context
+        return evolve(sequences, visible=Lengths(_causal_lengths(sequences, tokens)))
 
     def make_layers(self, site: HeadSite, prepare: Prepare) -> list[CacheLayer]:
+        self._has_sinks |= site.sinks is not None
         return [GQALayer(site, self.backend)]
 
 
@@ -35,12 +54,15 @@ class GQALayer(CacheLayer):
         super().__init__(site.name)
         self._backend = backend
         self._site = site
+        self.cache_format, self.sinks = site.cache_format, site.sinks
 
     def bind(self, pages: Tensor) -> None:
-        self._cache = self._backend.kv_cache(pages, self._site.key_size, self._site.value_size)
+        self._cache = self.lay_out(self._backend, pages, self._site.key_size, self._site.value_size)
 
     def attend(self, query: Tensor, keys: Tensor, values: Tensor, out: Tensor) -> None:
         """All four are [T, heads, size]."""
         sequences: Sequences = self.slot.value
         self.access.writer.write_kv(self._cache, keys, values, sequences.slots)
-        self.access.reader.paged_attention(query, self._cache, sequences, self._site.scoring, out=out)
+        attended = self.access.reader.paged_attention(query, self._cache, sequences, self._site.scoring, out=out)
+        if self.sinks is not None:
+            self._backend.add_sinks(attended, self.sinks, out)

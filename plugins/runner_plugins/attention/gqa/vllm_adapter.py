@@ -30,14 +30,17 @@ def attach(plugin: AttentionPlugin, model: nn.Module, loader: Loader, **_: Any) 
             continue
         asked = dict(module.impl.asked)  # type: ignore[attr-defined]
         soft_cap = asked.pop("logits_soft_cap", 0.0)
+        sinks = asked.pop("sinks").data.float() if "sinks" in asked else None
         if type(module) is not Attention or module.attn_type != "decoder":
             asked[type(module).__name__] = module.attn_type
         if asked:
             raise Refusal(f"{module.layer_name} uses {', '.join(asked)}, which the gqa plugin does not support")
         scoring = Scoring(scale=module.impl.scale, window=module.sliding_window or 0, soft_cap=soft_cap)
-        made = plugin.make_layers(
-            HeadSite(module.layer_name, module.head_size, module.head_size_v, scoring), loader.prepare
-        )
+        name, sizes = module.layer_name, (module.head_size, module.head_size_v)
+        cache_format = loader.cache_format(name, *sizes, heads=module.num_kv_heads)
+        made = plugin.make_layers(HeadSite(name, *sizes, scoring, cache_format, sinks), loader.prepare)
+        if sinks is not None and getattr(made[0], "sinks", None) is None:
+            raise Refusal(f"{name} uses sinks, which {type(plugin).__name__} does not support")
         module.impl = _Impl(made[0], module.impl)  # type: ignore[assignment]
         module.use_direct_call = True  # on CUDA, vLLM would otherwise call it through a custom operator
         layers += made

@@ -12,6 +12,11 @@ from runner_strategies import AnyWeight, Backend, CacheLayer, LatentProlog, Late
 class RopePages(CacheLayer):
     """The rope keys' own pages, for a backend that keeps them apart from the latents."""
 
+    @property
+    def entry_bytes(self) -> int | None:
+        """The keys' part of an entry."""
+        return self.cache_format and self.cache_format.key_bytes
+
     def bind(self, pages: Tensor) -> None:
         """Keeps the pages for the layer that attends, which is bound later."""
         self.pages = pages
@@ -28,16 +33,23 @@ class MLALayer(CacheLayer):
         super().__init__(site.name)
         self._rope = None if site.rope_name is None else RopePages(site.rope_name)
         self.caches: list[CacheLayer] = [self] if self._rope is None else [self, self._rope]
+        for cache in self.caches:
+            cache.cache_format = site.cache_format
         self.backend = backend
         self.weights = weights
         self.sizes = weights.sizes
         self._scoring = Scoring(scale=site.scale)
         self._fused = fused
 
+    @property
+    def entry_bytes(self) -> int | None:
+        """Without the keys' part, if that has pages of its own."""
+        return self.cache_format.value_bytes if self.cache_format and self._rope else super().entry_bytes
+
     def bind(self, pages: Tensor) -> None:
         """Takes its cache, whose entry is the latent and then the rope key."""
         rope_pages = None if self._rope is None else self._rope.pages
-        self._cache = self.backend.kv_cache(pages, self.sizes.rank + self.sizes.rope, self.sizes.rank, rope_pages)
+        self._cache = self.lay_out(self.backend, pages, self.sizes.rank + self.sizes.rope, self.sizes.rank, rope_pages)
 
     def receive(self, blocks: Tensor) -> None:
         """Lets the backend convert blocks that a prefill node has sent."""

@@ -21,6 +21,11 @@ from runner_strategies import Attention, CacheLayer, LatentSite, LatentSizes, Lo
 logger = init_logger("vllm.runner_plugins.attention.mla")
 
 
+def bias_of(layer: Any) -> Tensor | None:
+    """The models have none here, but a quantiser's smoothing may add one."""
+    return None if layer.bias is None else cast(Tensor, layer.bias.data.float())
+
+
 class LatentCache(AttentionLayerBase):
     """Asks vLLM's planner for one entry of `size` for each token."""
 
@@ -78,18 +83,24 @@ class LatentAttention(MultiHeadLatentAttentionWrapper):
         if plugin.backend.rope_apart:
             LatentCache(self.cache_name, self.sizes.rank, config)
             LatentCache(rope_name := f"{self.cache_name}.rope", self.sizes.rope, config)
+        if parts.kv_b_proj.bias is not None:
+            raise Refusal(f"the kv_b_proj of {self.cache_name} has a bias, which absorbed attention cannot add")
+        down, query_up = parts.fused_qkv_a_proj or parts.kv_a_proj_with_mqa, parts.q_b_proj or parts.q_proj
         return LatentSite(
             name=self.cache_name,
             rope_name=rope_name,
             sizes=self.sizes,
             dtype=plugin.engine.model.dtype,
             scale=self.scale,
-            down=loader.take_weight(parts.fused_qkv_a_proj or parts.kv_a_proj_with_mqa),
+            down=loader.take_weight(down),
+            down_bias=bias_of(down),
             query_norm=parts.q_a_layernorm and loader.norm(parts.q_a_layernorm),
-            query_up=loader.take_weight(parts.q_b_proj or parts.q_proj),
+            query_up=loader.take_weight(query_up),
+            query_up_bias=bias_of(query_up),
             latent_norm=loader.norm(parts.kv_a_layernorm),
             latent_up=loader.take_weight(parts.kv_b_proj),
             rotary=loader.rotary(parts.rotary_emb),
+            cache_format=loader.cache_format(self.cache_name, self.sizes.rope, self.sizes.rank, is_latent=True),
         )
 
     def forward(

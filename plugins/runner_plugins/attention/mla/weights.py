@@ -42,7 +42,7 @@ class Prepared:
 
 def _by_head(latent_up: Weight, sizes: LatentSizes, dtype: torch.dtype) -> Tensor:
     """[heads, nope + value, rank]. It is dequantised, because absorbing sums over outputs whose scales differ."""
-    return latent_up.dequantized().to(dtype).view(sizes.heads, -1, sizes.rank)
+    return latent_up.as_matrix().to(dtype).view(sizes.heads, -1, sizes.rank)
 
 
 def _absorb(latent_up: Weight, sizes: LatentSizes, dtype: torch.dtype) -> Weight:
@@ -67,6 +67,8 @@ def prepare_weights(site: LatentSite, backend: Backend, prepare: Prepare, *, fus
         latent_norm=site.latent_norm.prepared_for(site.dtype),
         rotary=site.rotary,
         heads=sizes.heads,
+        down_bias=site.down_bias,
+        query_up_bias=site.query_up_bias,
     )
     if fused:
         prolog = backend.prepare_prolog(prolog, prepare)
@@ -82,6 +84,9 @@ def prepare_weights(site: LatentSite, backend: Backend, prepare: Prepare, *, fus
             latent_norm=prolog.latent_norm,
             rotary=prolog.rotary,
             heads=sizes.heads,
-            latent_up=prepare(site.latent_up),
+            down_bias=site.down_bias,
+            query_up_bias=site.query_up_bias,
+            # Absorbed attention cannot round the latents for this product, and both ways must give one result.
+            latent_up=prepare(site.latent_up.derive(partial(evolve, input_quantization=None))),
         )
     return Prepared(sizes, prolog, prepare(value_up), expansion)

@@ -14,11 +14,13 @@ class Indexer(CacheLayer):
         self._backend = backend
         self._query, self._key_and_gains = prepare(site.query), prepare(site.key_and_gains)
         self._key_norm, self._rotary = site.key_norm, site.rotary
+        self._query_bias, self._key_and_gains_bias = site.query_bias, site.key_and_gains_bias
+        self.cache_format = site.cache_format
         self._size = len(site.key_norm.gain)
 
     def bind(self, pages: Tensor) -> None:
         """Takes its cache, whose entry is one key."""
-        self._cache = self._backend.kv_cache(pages, self._size, self._size)
+        self._cache = self.lay_out(self._backend, pages, self._size, self._size)
 
     def select(self, hidden: Tensor, query_source: Tensor, positions: Tensor, out: Tensor) -> None:
         """Caches the tokens' index keys, and fills `out` with the positions that each token attends to.
@@ -27,9 +29,10 @@ class Indexer(CacheLayer):
         """
         backend = self._backend
         sequences: Sequences = self.slot.value.sequences
-        key, gains = backend.linear(hidden, self._key_and_gains).tensor_split([self._size], dim=1)
+        both = backend.linear(hidden, self._key_and_gains, self._key_and_gains_bias)
+        key, gains = both.tensor_split([self._size], dim=1)
         key = backend.normalize(key, self._key_norm)[:, None]
-        query = backend.linear(query_source, self._query).unflatten(1, (-1, self._size))
+        query = backend.linear(query_source, self._query, self._query_bias).unflatten(1, (-1, self._size))
         backend.rotate_pair(query, key, positions, self._rotary)
         self.access.writer.write_kv(self._cache, key, None, sequences.slots)
         self.access.reader.select_tokens(query, gains, self._cache, sequences, out)

@@ -1,7 +1,8 @@
-"""Adds vLLM's indexer weights to the mla plugin's adapter. The index keys are cached in the model's type."""
+"""Adds vLLM's indexer weights to the mla plugin's adapter."""
 
 from typing import Any
 
+import torch
 from attrs import evolve
 from torch import nn
 from vllm.config import VllmConfig
@@ -21,6 +22,11 @@ def register(config: VllmConfig, **_: Any) -> None:
 def _take_indexer(parts: Any, loader: Loader, config: VllmConfig) -> IndexerSite:
     indexer, name = parts.indexer, parts.indexer.k_cache.prefix
     mla.LatentCache(name, indexer.head_dim, config)
+    bias, parts_of_fused = None, (indexer.wk, indexer.weights_proj)
+    if any(part.bias is not None for part in parts_of_fused):
+        bias = torch.cat(
+            [part.weight.new_zeros(part.output_size) if part.bias is None else part.bias for part in parts_of_fused]
+        )
     del indexer.wk, indexer.weights_proj, indexer.indexer_op  # views of the fused weight, and the CUDA operation
     return IndexerSite(
         name=name,
@@ -28,6 +34,9 @@ def _take_indexer(parts: Any, loader: Loader, config: VllmConfig) -> IndexerSite
         key_and_gains=loader.take_weight(indexer.wk_weights_proj),
         key_norm=loader.norm(indexer.k_norm),
         rotary=loader.rotary(parts.indexer_rotary_emb),
+        query_bias=mla.bias_of(indexer.wq_b),
+        key_and_gains_bias=None if bias is None else bias.data.float(),
+        cache_format=loader.cache_format(name, 0, indexer.head_dim, is_latent=True),
     )
 
 

@@ -2,51 +2,58 @@
 
 from typing import Any
 
-import torch
 from torch import nn
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
+from vllm.transformers_utils.config import get_safetensors_params_metadata
 
-from runner_plugins.formats.eight_bit import BY_CHANNEL, BY_TENSOR, eight_bit_scheme
+from runner_plugins.formats.compressed_tensors.schemes import scheme_for
 from runner_strategies import Refusal, WeightScheme
 
-UNPACKED_LAYOUTS = ("int-quantized", "float-quantized", "naive-quantized")
-
-
-def _refusal(what: str) -> Refusal:
-    supported = "the compressed_tensors plugin reads symmetric 8-bit weights"
-    return Refusal(f"this compressed-tensors checkpoint {what}; {supported}")
+TABLES = "lm_head", "embed_tokens"
 
 
 def _scheme(group: dict[str, Any], default_layout: str) -> WeightScheme:
-    """For one of the checkpoint's `config_groups`."""
-    weights, inputs, layout = group["weights"], group.get("input_activations"), group.get("format") or default_layout
-    if weights is None:
-        raise _refusal("quantises no weights")
-    strategy = str(getattr(weights.strategy, "value", weights.strategy))
-    blocks: dict[str, Any] = {"block": weights.block_structure, "channel": BY_CHANNEL, "tensor": BY_TENSOR}
-    if not (weights.num_bits == 8 and weights.symmetric and layout in UNPACKED_LAYOUTS and strategy in blocks):
-        symmetry = "symmetric" if weights.symmetric else "asymmetric"
-        raise _refusal(f"has {symmetry} {weights.num_bits}-bit weights, scaled per {strategy} and stored as {layout}")
-    dtype = torch.int8 if weights.type == "int" else torch.float8_e4m3fn
-    has_input_scales = inputs is not None and not inputs.dynamic
-    ignored = ("input_scale", "input_zero_point") if has_input_scales else ()
-    return eight_bit_scheme(dtype, blocks[strategy], "weight_scale", ignored)
+    if group.get("output_activations"):
+        raise Refusal("this compressed-tensors checkpoint rounds its layers' outputs, which the plugin cannot do")
+    return scheme_for(group["weights"], group.get("input_activations"), group.get("format") or default_layout)
+
+
+def _check_cache(scheme: dict[str, Any]) -> None:
+    is_fp8 = (scheme.get("type"), scheme.get("num_bits")) == ("float", 8) and scheme.get("symmetric", True)
+    if not is_fp8 or scheme.get("dynamic") or scheme.get("strategy") not in ("tensor", "attn_head"):
+        raise Refusal(f"kv_cache_scheme must be symmetric FP8 with fixed scales by tensor or head, not {scheme}")
 
 
 class FormatConfig(CompressedTensorsConfig):
+    quantized_tables: tuple[str, ...] = ()
+
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> CompressedTensorsConfig:
+        # With this key, vLLM's attention layers would prepare for its own FP8 kernels.
+        if cache := config.pop("kv_cache_scheme", None):
+            _check_cache(cache)
         parsed = super().from_config(config)
-        if parsed.kv_cache_scheme or parsed.transform_config:
-            raise _refusal("has an 8-bit KV cache or transforms")
+        if parsed.transform_config:
+            raise Refusal("this compressed-tensors checkpoint has a transform_config, which the plugin cannot apply")
         for group in parsed.target_scheme_map.values():
             _scheme(group, parsed.quant_format)  # to refuse before any worker starts
         return parsed
 
+    def maybe_update_config(self, model_name: str, hf_config: Any = None, revision: str | None = None) -> None:
+        """Settings often leave a 16-bit output layer out of `ignore`, so its tensors decide."""
+        stored = get_safetensors_params_metadata(model_name, revision=revision)
+        scaled = [name.removesuffix(".weight_scale") for name in stored if name.endswith(".weight_scale")]
+        self.quantized_tables = tuple(name for name in scaled if name.endswith(TABLES))
+
     def scheme_of(self, layer: nn.Module, prefix: str) -> WeightScheme | None:
-        if isinstance(layer, RoutedExperts):  # a checkpoint's targets name the experts' linear layers
-            self._add_fused_moe_to_target_scheme_map()  # type: ignore[no-untyped-call]
-            prefix += ".0.gate_proj"
+        if isinstance(layer, VocabParallelEmbedding):
+            if prefix not in self.quantized_tables:
+                return None
+            # Targets name the classes that transformers has for these.
+            layer = object.__new__(nn.Linear if isinstance(layer, ParallelLMHead) else nn.Embedding)
+        elif isinstance(layer, RoutedExperts):
+            layer, prefix = object.__new__(nn.Linear), f"{prefix}.0.gate_proj"
         group = self.get_scheme_dict(layer, prefix)
         return _scheme(group, self.quant_format) if group else None

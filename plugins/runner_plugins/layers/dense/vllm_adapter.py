@@ -1,7 +1,7 @@
 """Converts vLLM's common layers. Its linear layers stay in charge of sharding, and only get a new `quant_method`."""
 
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from attrs import evolve
@@ -16,7 +16,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     VocabParallelEmbedding,
 )
 
-from runner_graph import all_reduce
+from runner_graph import all_gather, all_reduce
 from runner_plugins.layers.modules import BackendActivation, BackendLinear, BackendNorm, BackendRotary
 from runner_strategies import Activation, Group, Loader, Plugin
 
@@ -52,6 +52,17 @@ class GatedMethod(LinearMethod):
         return linear.backend.gated_linear(x, linear.operand, linear.float_bias, self.activation)
 
 
+class GatheringMethod(LinearMethod):
+    """For a row-parallel layer whose input transform mixes the inputs of all ranks."""
+
+    def __init__(self, linear: BackendLinear, group: Group) -> None:
+        super().__init__(linear)
+        self.group = group
+
+    def apply(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        return super().apply(layer, all_gather(x, self.group).movedim(0, -2).flatten(-2), bias)
+
+
 class VocabularyMethod(UnquantizedEmbeddingMethod):
     def __init__(self, linear: BackendLinear) -> None:
         self.linear = linear
@@ -62,7 +73,9 @@ class VocabularyMethod(UnquantizedEmbeddingMethod):
         return logits if bias is None else logits.add_(bias)
 
     def embedding(self, layer: nn.Module, input_: Tensor) -> Tensor:
-        return self.linear.backend.embed(input_, self.linear.operand)
+        rows = self.linear.backend.embed(input_, self.linear.operand)
+        dtype = cast(torch.dtype, layer.params_dtype)
+        return rows if rows.dtype == dtype else self.linear.backend.cast(rows, dtype)
 
 
 def _embed_shard(layer: Any, group: Group, ids: Tensor) -> Tensor:
@@ -81,7 +94,12 @@ def _with_weight(plugin: Plugin, layer: Any, loader: Loader) -> nn.Module | None
     linear = BackendLinear(plugin.backend, weight, bias)
     if type(layer) is nn.Linear:
         return linear
-    layer.quant_method = LinearMethod(linear) if isinstance(layer, LinearBase) else VocabularyMethod(linear)
+    if not isinstance(layer, LinearBase):
+        layer.quant_method = VocabularyMethod(linear)
+    elif loader.needs_all_inputs(layer):
+        layer.quant_method = GatheringMethod(linear, plugin.ranks.tensor)
+    else:
+        layer.quant_method = LinearMethod(linear)
     if isinstance(layer, VocabParallelEmbedding) and layer.tp_size > 1:
         layer.forward = partial(_embed_shard, layer, plugin.ranks.tensor)  # type: ignore[method-assign]
     converted: nn.Module = layer

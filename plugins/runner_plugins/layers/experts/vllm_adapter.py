@@ -10,10 +10,12 @@ from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
 from runner_graph import all_gather, all_reduce, reduce_scatter
 from runner_plugins.layers.modules import BackendLinear
-from runner_strategies import Group, Loader, Plugin, Refusal, Routing
+from runner_strategies import ExpertMLP, Group, Loader, Plugin, Refusal, Routing, Weight
 
 RUNNERS = ("MoERunner", "TransformersMoERunner")
 TOP_K_ROUTERS = ("FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter")
+INTERLEAVED = "swigluoai"  # gpt-oss's, whose gate and up projections take turns in the outputs
+ACTIVATIONS = {"silu": ExpertMLP(), INTERLEAVED: ExpertMLP(alpha=1.702, limit=7.0, up_offset=1.0)}
 
 
 def _refuse_unsupported(layer: MoERunner) -> None:
@@ -22,8 +24,8 @@ def _refuse_unsupported(layer: MoERunner) -> None:
         type(layer).__name__: type(layer).__name__ not in RUNNERS,
         router: router not in (*TOP_K_ROUTERS, "CustomRoutingRouter"),
         f"{routed.scoring_func} scoring": routed.scoring_func not in ("softmax", "sigmoid"),
-        f"the activation {routed.activation.value}": routed.activation.value != "silu" or routed.swiglu_limit,
-        "biases": layer.moe_config.has_bias,
+        f"the activation {routed.activation.value}": routed.activation.value not in ACTIVATIONS,
+        "a limit on SwiGLU": routed.activation.value == "silu" and routed.swiglu_limit,
         "router weights on the input": routed.apply_router_weight_on_input,
         "a gate on the shared experts": layer.shared_expert_gate,
         "a transform around the experts": layer.routed_input_transform or layer.routed_output_transform,
@@ -51,6 +53,30 @@ def _gate(layer: MoERunner, plugin: Plugin, loader: Loader) -> BackendLinear | N
     return BackendLinear(plugin.backend, weight, getattr(layer.gate, "bias", None))
 
 
+def _gates_first(by_output: Tensor) -> Tensor:
+    """[experts, outputs, ...], from interleaved to all gates and then all up projections."""
+    return by_output.unflatten(1, (-1, 2)).transpose(1, 2).flatten(1, 2)
+
+
+def _deinterleaved(weight: Weight) -> Weight:
+    if weight.block[0] != 1:
+        raise Refusal("experts with interleaved gates cannot share a scale between outputs")
+    names = "values", "scales", "zero_points", "output_scales"
+    return evolve(
+        weight, **{name: _gates_first(found) for name in names if (found := getattr(weight, name)) is not None}
+    )
+
+
+def _mlp(routed: Any) -> ExpertMLP | None:
+    """None for plain SwiGLU."""
+    activation, has_bias = routed.activation.value, routed.moe_config.has_bias
+    if not has_bias:
+        return None if activation == "silu" else ACTIVATIONS[activation]
+    gate_up, down = routed.w13_bias.data.float(), routed.w2_bias.data.float()
+    gate_up = _gates_first(gate_up) if activation == INTERLEAVED else gate_up
+    return evolve(ACTIVATIONS[activation], gate_up_bias=gate_up, down_bias=down)
+
+
 class BackendExperts(nn.Module):
     """A rank holds some of the experts, or a slice of each. It applies them to the tokens of all ranks."""
 
@@ -61,7 +87,11 @@ class BackendExperts(nn.Module):
         self.shared = layer.shared_experts and loader.convert(layer.shared_experts._layer)
         self.gate = _gate(layer, plugin, loader)
         mark = partial(evolve, all_experts=routed.expert_map is None)
-        self.gate_up = loader.prepare(loader.take_weight(routed, "w13_weight").derive(mark))
+        gate_up = loader.take_weight(routed, "w13_weight").derive(mark)
+        if routed.activation.value == INTERLEAVED:
+            gate_up = gate_up.derive(_deinterleaved)
+        self.gate_up, self.mlp = loader.prepare(gate_up), _mlp(routed)
+        del gate_up  # so that only one weight is held twice
         self.down = loader.prepare(loader.take_weight(routed, "w2_weight").derive(mark))
         # In float16, DeepSeek's layers divide their hidden states by the experts' scale to avoid overflow.
         guarded = layer.routed_scale_mode.name == "OUTPUT_FP16_GUARD" and routed.params_dtype == torch.float16
@@ -99,7 +129,8 @@ class BackendExperts(nn.Module):
         if shared is not None and self.output_scale != 1:
             shared *= self.output_scale
         fused = None if self.token_groups else shared
-        out = self.backend.experts(all_tokens, weights, ids, self.gate_up, self.down, fused)
+        operands = all_tokens, weights, ids, self.gate_up, self.down, fused
+        out = self.backend.experts(*operands) if self.mlp is None else self.backend.custom_experts(*operands, self.mlp)
         for group in reversed(self.token_groups):
             out = reduce_scatter(out.unflatten(0, (group.size, -1)), group)
         return all_reduce(out.add_(shared) if shared is not None and fused is None else out, self.sum_group)

@@ -12,7 +12,8 @@ from runner_strategies import DraftModule
 def load_draft(target: Any, config: VllmConfig, load: Load, **_: Any) -> DraftModule:
     head = load_head(target, config, load)
     own, targets = head.model.embed_tokens, target.model.embed_tokens
-    if own.weight.is_meta or is_missing(own) or torch.equal(own.weight, targets.weight):
+    table = getattr(targets, "weight", None)  # a packed one has another name
+    if own.weight.is_meta or is_missing(own) or (table is not None and torch.equal(own.weight, table)):
         head.model.embed_tokens = targets
     for layer in head.model.layers.values():
         layer.shared_head.head = target.lm_head

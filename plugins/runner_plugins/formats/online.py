@@ -1,0 +1,109 @@
+"""Quantising a 16-bit checkpoint while it loads. Each matrix is rounded whole, so all rank layouts get the same."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from attrs import asdict, evolve, field, frozen, validators
+from torch import Tensor
+
+from runner_plugins.formats.eight_bit import BY_CHANNEL, Tensors, eight_bit_scheme
+from runner_plugins.formats.four_bit import OFFSET, TWO_IN_A_BYTE, expect_type, join_codes
+from runner_strategies import Backend, InputQuantization, StoredTensor, Weight, WeightFormat, WeightScheme, hookimpl
+
+# Routers and the indexer choose by small differences. `kv_b_proj` is absorbed into weights of the model's type.
+KEPT = ".gate", ".router", "_expert_gate", ".kv_b_proj", ".wk", ".weights_proj", "eh_proj"
+WIDE_FLOATS = torch.bfloat16, torch.float16, torch.float32
+SMALLEST_SCALE = 1e-20
+ROUNDED_AT_ONCE = 1 << 18  # weights; their float32 copies stay in the processor's cache
+INT4_STEPS = 7.0, 7.5, 8.0, 8.5, 9.0  # into how many steps a group's largest weight may be divided
+
+
+def _in_slabs(round_rows: Any, weight: Tensor, _: tuple[int, int]) -> Tensors:
+    """A converter that rounds some rows at a time, and so needs little memory."""
+    if expect_type(weight, *WIDE_FLOATS).dim() != 2:
+        raise ValueError(f"it has the shape {list(weight.shape)}, and should be a matrix")
+    slabs = weight.split(len(weight) if weight.is_meta else max(ROUNDED_AT_ONCE // weight.shape[1], 1))
+    values, scales = zip(*(round_rows(slab.float()) for slab in slabs), strict=True)
+    return {"weight": torch.cat(values), "weight_scale": torch.cat(scales)}
+
+
+def _to_8_bits(dtype: torch.dtype, rows: Tensor) -> tuple[Tensor, Tensor]:
+    largest = torch.finfo(dtype).max if dtype.is_floating_point else torch.iinfo(dtype).max
+    scales = (rows.abs().amax(1, keepdim=True) / largest).clamp(min=SMALLEST_SCALE)
+    scaled = (rows / scales).clamp(-largest, largest)
+    return (scaled if dtype.is_floating_point else scaled.round()).to(dtype), scales
+
+
+def _to_4_bits(group: int, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """A group's largest weight lands near -8, whatever its sign. Of a few such scales, the one that errs least wins."""
+    groups = F.pad(rows, (0, -rows.shape[1] % group)).unflatten(1, (-1, group))
+    peaks = groups.gather(2, groups.abs().argmax(2, keepdim=True))
+    peaks = peaks.where(peaks.abs() > SMALLEST_SCALE, SMALLEST_SCALE)
+    best, least = peaks, torch.full_like(peaks, torch.inf)
+    for steps in INT4_STEPS:
+        scales = (peaks / -steps).bfloat16().float()
+        errors = (groups / scales).round_().clamp_(-OFFSET, OFFSET - 1).mul_(scales).sub_(groups).square_().sum(2, True)
+        best, least = scales.where(errors < least, best), errors.minimum(least)
+    codes = (groups / best).round_().clamp_(-OFFSET, OFFSET - 1).add_(OFFSET).to(torch.uint8)
+    return join_codes(codes.flatten(1)[:, : rows.shape[1]]), best[..., 0].bfloat16()
+
+
+def online_8_bit_scheme(dtype: torch.dtype) -> WeightScheme:
+    """A scale for each output. Inputs are rounded by token, where the backend or the profile wants that."""
+    scheme = eight_bit_scheme(dtype, BY_CHANNEL, "weight_scale", lambda _: InputQuantization(dtype), {})
+    return evolve(scheme, converters={"weight": partial(_in_slabs, partial(_to_8_bits, dtype))})
+
+
+@frozen
+class Int8Options:
+    # Whether the embedding and the output layer become int8. By default they do if the backend has an embedding kernel.
+    vocabulary: bool | None = None
+
+
+class Int8(WeightFormat):
+    """Quantises a 16-bit checkpoint to int8 while it loads, with a scale for each output."""
+
+    Options: Any = Int8Options
+
+    @classmethod
+    def settings_to_quantize(cls, options: Any) -> Mapping[str, Any]:
+        return asdict(options)
+
+    @classmethod
+    def scheme(cls, settings: Mapping[str, Any], layer: str) -> WeightScheme | None:
+        return None if layer.endswith(KEPT) else online_8_bit_scheme(torch.int8)
+
+    @hookimpl
+    def convert_table(self, weight: Weight) -> Weight | None:
+        """In a small model, a 16-bit output layer would be a large part of what a step reads."""
+        asked = self.options.vocabulary
+        if not (self.backend.has_kernel(Backend.embed) if asked is None else asked):
+            return None
+        rounded = _in_slabs(partial(_to_8_bits, torch.int8), weight.values[0], (weight.outputs, weight.inputs))
+        return Weight(rounded["weight"][None], rounded["weight_scale"][None], (1, weight.inputs))
+
+
+@frozen
+class Int4Options(Int8Options):
+    group_size: int = field(default=32, validator=validators.in_((16, 32, 64, 128, 256)))
+
+
+class Int4(Int8):
+    """Quantises a 16-bit checkpoint to int4 while it loads, with a scale for each group of inputs."""
+
+    Options = Int4Options
+
+    @classmethod
+    def scheme(cls, settings: Mapping[str, Any], layer: str) -> WeightScheme | None:
+        if layer.endswith(KEPT):
+            return None
+        group = settings["group_size"]
+
+        def read(tensors: Tensors) -> Weight:
+            return Weight(tensors["weight"], tensors["weight_scale"], (1, group), bits=4, encoding="offset")
+
+        stored = {"weight": TWO_IN_A_BYTE, "weight_scale": StoredTensor(torch.bfloat16, inputs=group, repeatable=True)}
+        return WeightScheme(stored, read, converters={"weight": partial(_in_slabs, partial(_to_4_bits, group))})

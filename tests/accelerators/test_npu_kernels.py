@@ -16,6 +16,7 @@ from runner_backends.npu import NpuBackend, weights
 from runner_backends.npu.backend import NpuOptions
 from runner_backends.npu.cache import NpuCache
 from runner_backends.npu.requests import Requests
+from runner_backends.npu.schemes import BY_TOKEN
 from runner_backends.reference import ReferenceBackend
 from runner_core.conformance.operations import PADDING, TOKENS, Bench
 from runner_core.packing import Packer
@@ -87,13 +88,18 @@ def test_each_token_keeps_its_blocks_and_keys_when_requests_are_cut(requests, pa
     assert [block for block, _ in found[len(real) :]] == [0] * (tokens - len(real))
 
 
+def maybe_w8a8(bench, outputs, inputs, in_int8):
+    weight = bench.weight(outputs, inputs, eight_bit=in_int8)
+    return evolve(weight, input_quantization=BY_TOKEN) if in_int8 else weight
+
+
 def prolog(bench, down_in_int8, up_in_int8, query_rank=1536, nope=128):
     """A backend may reorder the rope lanes, so this compares attention over what the prolog wrote."""
     backend, cache, (sequences, positions) = bench.backend, bench.cache(1, 576, 512, True), bench.sequences()
     unpacked = LatentProlog(
-        down=bench.weight(query_rank + 576, 1024, eight_bit=down_in_int8),
+        down=maybe_w8a8(bench, query_rank + 576, 1024, down_in_int8),
         query_norm=bench.norm(query_rank) if query_rank else None,
-        query_up=bench.weight(2 * (nope + 64), query_rank or 1024, eight_bit=up_in_int8),
+        query_up=maybe_w8a8(bench, 2 * (nope + 64), query_rank or 1024, up_in_int8),
         absorb=evolve(bench.weight(512, nope, 2), use="per_head"),
         latent_norm=bench.norm(512),
         rotary=bench.rotary(64, True),
@@ -118,7 +124,8 @@ def in_int8(bench, outputs, inputs, matrices, block):
         return bench.weight(outputs, inputs, matrices)
     rows, span = block[0], block[1] or inputs
     scales = bench.noise(matrices, -(-outputs // rows), -(-inputs // span)).float().abs() / 40 / inputs**0.5
-    return Weight(bench.weight(outputs, inputs, matrices, eight_bit=True).values, scales, (rows, span))
+    values = bench.weight(outputs, inputs, matrices, eight_bit=True).values
+    return Weight(values, scales, (rows, span), input_quantization=None if block[1] else BY_TOKEN)
 
 
 def linear(bench, outputs, inputs, block):

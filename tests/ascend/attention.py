@@ -40,7 +40,13 @@ def softmax_attention(query, keys, values, scale, hidden):
     return torch.einsum("ths,shd->thd", scores.softmax(-1).nan_to_num(0), values), scores.logsumexp(-1)
 
 
-def check_lengths(query, key, *, actual_seq_lengths, actual_seq_lengths_kv, block_table=None, query_rope=None, **rest):
+def check_lengths(
+    query, key, *, actual_seq_lengths_kv, actual_seq_lengths=None, block_table=None, query_rope=None, **rest
+):
+    if key.dtype == torch.int8:  # each token is a request
+        assert len(query) == len(block_table) == len(actual_seq_lengths_kv)
+        assert 1 <= min(actual_seq_lengths_kv) <= max(actual_seq_lengths_kv) <= 262144
+        return
     counts = [end - start for start, end in pairwise([0, *actual_seq_lengths])]
     assert min(counts) > 0, "an empty query stops CANN from dividing a long context between its cores"
     assert query_rope is None or max(counts) <= 16, "a latent query has at most 16 tokens"
@@ -56,7 +62,44 @@ def check_lengths(query, key, *, actual_seq_lengths, actual_seq_lengths_kv, bloc
     assert len(key) >= (max if are_pieces else sum)(blocks), "the cache has too few blocks for these requests"
 
 
-def fused_infer_attention(
+def _antiquantized(cache, scale, offset, query, heads):
+    """[slots, heads, size] in the query's type. The offset is added."""
+    assert (cache.dtype, cache.dim(), cache.shape[1]) == (torch.int8, 3, 128)
+    assert cache.numel() < 2**31
+    for factor in (scale, offset):
+        assert factor is None or (factor.dtype, factor.shape) == (query.dtype, (1, heads, 1, query.shape[3]))
+    values = by_slot(cache, heads).float() + (0 if offset is None else offset[:, :, 0])
+    return (values * scale[:, :, 0]).to(query.dtype)
+
+
+def _int8_attention(
+    query, key, value, *, actual_seq_lengths_kv, input_layout, block_table, block_size, key_antiquant_scale,
+    value_antiquant_scale, key_antiquant_offset=None, value_antiquant_offset=None, num_heads=1, num_key_value_heads=0,
+    scale=1.0, softmax_lse_flag=False,
+):  # fmt: skip
+    """With a scale for each channel. Only the decode kernel reads a paged int8 cache, and it has no mask or window."""
+    check_lengths(query, key, actual_seq_lengths_kv=actual_seq_lengths_kv, block_table=block_table)
+    dense(query, key, value, block_table, key_antiquant_scale, value_antiquant_scale)
+    kv_heads = num_key_value_heads or num_heads
+    assert (input_layout, query.shape[1:3], query.shape[3] % 32, block_size) == ("BNSD", (num_heads, 1), 0, 128)
+    assert query.dtype in HALVES
+    assert num_heads // kv_heads <= 64
+    assert (key_antiquant_offset is None) == (value_antiquant_offset is None)
+    key = _antiquantized(key, key_antiquant_scale, key_antiquant_offset, query, kv_heads)
+    value = _antiquantized(value, value_antiquant_scale, value_antiquant_offset, query, kv_heads)
+    parts = []
+    for token, blocks, length in zip(query.transpose(1, 2), block_table, actual_seq_lengths_kv, strict=True):
+        slots, nothing = slots_of(blocks, block_size, torch.arange(length)), torch.zeros(1, length, dtype=torch.bool)
+        parts.append(softmax_attention(token, key[slots], value[slots], scale, nothing))
+    out, lse = map(torch.cat, zip(*parts, strict=True))
+    return out[:, :, None].to(query.dtype), lse[..., None, None] if softmax_lse_flag else torch.zeros(1)
+
+
+def fused_infer_attention(query, key, value, **settings):
+    return (_int8_attention if key.dtype == torch.int8 else _float_attention)(query, key, value, **settings)
+
+
+def _float_attention(
     query, key, value, *, actual_seq_lengths, actual_seq_lengths_kv, input_layout, num_heads=1, num_key_value_heads=0,
     scale=1.0, atten_mask=None, sparse_mode=0, block_table=None, block_size=0, query_rope=None, key_rope=None,
     softmax_lse_flag=False, pre_tokens=2**31 - 1, next_tokens=2**31 - 1,
@@ -131,6 +174,8 @@ def npu_scatter_pa_kv_cache(key, value, key_cache, value_cache, slot_mapping, *,
 
 def npu_scatter_nd_update_(input, indices, updates):
     assert indices.min() >= 0
+    assert input.dtype == updates.dtype
+    assert input.dtype in (*HALVES, torch.float32, torch.bool, torch.int64, torch.int8)
     return input.index_put_(tuple(indices.T), updates)
 
 

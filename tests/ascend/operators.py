@@ -36,6 +36,13 @@ def npu_swiglu(input, dim=-1):
     return (F.silu(gate) * up).to(input.dtype)
 
 
+def npu_clipped_swiglu(x, *, alpha=1.702, limit=7.0, bias=1.0, interleaved=True):
+    dense(x)
+    gate, up = (x[..., ::2], x[..., 1::2]) if interleaved else x.chunk(2, -1)
+    gate, up = gate.float().clamp(max=limit), up.float().clamp(-limit, limit)
+    return (gate * torch.sigmoid(alpha * gate) * (up + bias)).to(x.dtype)
+
+
 def rotate_halves(x, cos, sin):
     first, second = x.float().chunk(2, -1)
     return (x * cos.float() + torch.cat([-second, first], -1) * sin).to(x.dtype)
@@ -131,7 +138,7 @@ def _attention_into(*operands, out, workspace=None, **settings):
         assert _addresses((operands, settings, out, workspace)) <= task.addresses, "an update may bring no new tensor"
         device.workspaces.add(workspace.data_ptr())
         return tuple(out)
-    route = "latent" if "query_rope" in settings else "gqa"
+    route = "latent" if "query_rope" in settings else "int8" if "key_antiquant_scale" in settings else "gqa"
     device.calls[f"{route}, {settings['input_layout']}" + ", lse" * settings.get("softmax_lse_flag", False)] += 1
     device.calls[f"sparse_mode {settings.get('sparse_mode', 0)}"] += 1
     for fixed, fresh in zip(out, attention.fused_infer_attention(*operands, **settings), strict=True):

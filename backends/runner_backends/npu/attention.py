@@ -1,5 +1,6 @@
 """Ascend's fused attention operator, and the shapes that it takes."""
 
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -7,15 +8,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from runner_backends.npu.cache import NpuCache
+from runner_backends.npu.encoded import EncodedCache
 from runner_backends.npu.graphs import AclGraphs
 from runner_backends.npu.memo import PassMemo
 from runner_backends.npu.requests import Requests
-from runner_strategies import Partial, Scoring, Sequences
+from runner_backends.npu.widening import is_capturing
+from runner_strategies import Lengths, Partial, Scoring, Sequences
 
 LATENT, ROPE = 512, 64
 HEAD_SIZES = range(64, 257, 16)
 MOST_REQUESTS, MASK_SIZE = 4096, 2048
 MOST_LATENT_HEADS, MOST_LATENT_TOKENS = 128, 16
+LONGEST_INT8_QUERY, LONGEST_INT8_CONTEXT, MOST_INT8_VALUES = 16, 262144, 2**31 - 1
 
 
 def is_latent(query: Tensor, cache: NpuCache) -> bool:
@@ -36,10 +40,30 @@ def _requests(query: Tensor, cache: NpuCache, sequences: Sequences, scoring: Sco
 
 def takes_paged(query: Tensor, cache: NpuCache, sequences: Sequences, scoring: Scoring) -> bool:
     """Whether `FusedAttention.paged` takes these operands."""
-    is_gqa = cache.stride == 2 and query.shape[2] in HEAD_SIZES and query.shape[1] <= 64 * cache.heads
+    is_gqa = cache.values is not cache.keys and query.shape[2] in HEAD_SIZES and query.shape[1] <= 64 * cache.heads
     if not (is_gqa or is_latent(query, cache)) or not _takes_scoring(scoring) or (scoring.window and sequences.visible):
         return False
     return _requests(query, cache, sequences, scoring).capacity <= MOST_REQUESTS
+
+
+def takes_int8(query: Tensor, cache: EncodedCache, sequences: Sequences, scoring: Scoring) -> bool:
+    """Whether `FusedAttention.paged_int8` takes these operands, and is the better way."""
+    if cache.antiquant is None or scoring.window or scoring.soft_cap:
+        return False
+    heads_fit = query.shape[2] in HEAD_SIZES and query.shape[2] % 32 == 0 and query.shape[1] <= 64 * cache.heads
+    context = sequences.block_table.shape[1] * cache.block_size
+    if not heads_fit or context > LONGEST_INT8_CONTEXT or cache.keys.numel() > MOST_INT8_VALUES:
+        return False
+    if is_capturing() or sequences.visible is not None:
+        return True
+    # Each token reads its whole context, so a long query is better served by a widened copy.
+    return all(end - start <= LONGEST_INT8_QUERY for start, end in pairwise(sequences.query_starts.on_host()))
+
+
+def _without_unseen(out: Tensor, lse: Tensor, visible: Lengths) -> Partial:
+    """The operator needs a key, so the tokens that see none were given one."""
+    sees_nothing = (visible.device == 0)[:, None]
+    return Partial(out.masked_fill(sees_nothing[..., None], 0), lse.masked_fill(sees_nothing, -torch.inf))
 
 
 def takes_unpaged(query: Tensor, values: Tensor, scoring: Scoring) -> bool:
@@ -97,9 +121,32 @@ class FusedAttention:
         self.graphs.attention((query.contiguous(), keys, values), settings, requests.complete, [out, lse])
         if visible is None:
             return Partial(out[:heads].transpose(0, 1) if heads_first else out, lse)
-        sees_nothing = (visible.device == 0)[:, None]  # the operator needs a key, so these tokens were given one
-        out, lse = out[:, :heads], lse[:, :heads, 0]
-        return Partial(out.masked_fill(sees_nothing[..., None], 0), lse.masked_fill(sees_nothing, -torch.inf))
+        return _without_unseen(out[:, :heads], lse[:, :heads, 0], visible)
+
+    def paged_int8(self, query: Tensor, cache: EncodedCache, sequences: Sequences, scoring: Scoring) -> Partial:
+        """Attention over an int8 cache. Only the decode kernel reads one, so each token is a request of its own."""
+        (tokens, heads, size), stored, visible = query.shape, cache.stored, sequences.visible
+        requests, table_key = Requests(sequences, tokens, 1, scoring.causal), ("table", stored.stride, tokens, 1)
+        settings = {
+            **(cache.antiquant or {}),
+            "block_table": self._memo.get(cache, sequences, table_key, lambda: requests.block_table(stored)),
+            "block_size": cache.block_size,
+            "num_heads": heads,
+            "num_key_value_heads": cache.heads,
+            "scale": scoring.scale,
+            "input_layout": "BNSD",
+            "softmax_lse_flag": bool(visible),
+        }
+
+        def complete(settings: dict[str, Any]) -> dict[str, Any]:
+            return requests.complete(settings) | {"actual_seq_lengths": None}  # this layout has no packed queries
+
+        out = query.new_empty(tokens, heads, 1, size)
+        lse = query.new_empty((tokens, heads, 1, 1) if visible else (1,), dtype=torch.float32)
+        operands = query.contiguous().view(out.shape), stored.keys.flatten(2), stored.values.flatten(2)
+        self.graphs.attention(operands, settings, complete, [out, lse])
+        out = out.view(query.shape)
+        return Partial(out, lse) if visible is None else _without_unseen(out, lse.view(tokens, heads), visible)
 
     def unpaged(self, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Partial:
         """Attention of one request, over keys and values that lie in one piece."""

@@ -1,17 +1,19 @@
 """The npu backend: its runtime, its layouts, and which operands each of Ascend's operators takes."""
 
+from collections.abc import Mapping
 from functools import cached_property
 from importlib import import_module
-from typing import ClassVar, cast
+from typing import Any, ClassVar
 
 import torch
 from attrs import frozen
 from torch import Tensor
 
-from runner_backends.npu import attention, experts, products, rows, sparse, weights
+from runner_backends.npu import attention, encoded, experts, products, rows, schemes, sparse, weights, widening
 from runner_backends.npu import cache as caches
 from runner_backends.npu import prolog as prologs
 from runner_backends.npu.cache import NpuCache
+from runner_backends.npu.encoded import EncodedCache
 from runner_backends.npu.graphs import AclGraphs, refuse_task_queue
 from runner_backends.npu.memo import PassMemo
 from runner_backends.npu.sampling import NpuSampling
@@ -19,9 +21,12 @@ from runner_strategies import (
     Activation,
     AnyWeight,
     Backend,
+    CacheFormat,
     DevicePlatform,
     EngineTraits,
+    ExpertMLP,
     GraphPool,
+    InputQuantization,
     KVCache,
     LatentProlog,
     Norm,
@@ -62,6 +67,27 @@ def _takes_paged(
     needs_latent_lse = cache.rope is not None and sequences.visible is not None
     is_allowed = backend.options.latent_lse or not needs_latent_lse
     return is_allowed and attention.takes_paged(query, cache, sequences, scoring)
+
+
+def _takes_int8(
+    backend: "NpuBackend",
+    query: Tensor,
+    cache: KVCache,
+    sequences: Sequences,
+    scoring: Scoring,
+    selected: Tensor | None,
+) -> bool:
+    if type(cache) is not EncodedCache or selected is not None or not backend.options.paged_attention:
+        return False
+    return attention.takes_int8(query, cache, sequences, scoring)
+
+
+def _takes_whole_prolog(backend: "NpuBackend", prolog: LatentProlog, cache: KVCache) -> bool:
+    return not backend._keeps_lanes and prologs.takes_whole(prolog, cache)
+
+
+def _takes_prolog_steps(backend: "NpuBackend", prolog: LatentProlog, cache: KVCache) -> bool:
+    return not backend._keeps_lanes and prologs.takes_steps(prolog, cache)
 
 
 def _placed(result: Partial, query: Tensor, out: Tensor | None) -> Partial:
@@ -112,6 +138,8 @@ class NpuBackend(NpuSampling):
         self._weak = torch_npu._C._weak_ref_tensor
         self._memo = PassMemo()
         self._model_dtype = self.dtypes[0]
+        self._model_config: Mapping[str, Any] = {}
+        self._keeps_lanes = False  # whether rope must leave a key's lanes in the checkpoint's order
 
     @cached_property
     def _fused_attention(self) -> attention.FusedAttention:
@@ -121,7 +149,7 @@ class NpuBackend(NpuSampling):
     def check_engine(self, engine: EngineTraits) -> None:
         """Also refuses `kv_nz` wherever a block could be converted twice."""
         super().check_engine(engine)
-        self._model_dtype = engine.model.dtype
+        self._model_dtype, self._model_config = engine.model.dtype, engine.model.config
         receives_every_block = engine.decode_only and not engine.prefix_caching
         if self.options.kv_nz and not (receives_every_block and engine.model.config.get("kv_lora_rank")):
             raise Refusal("kv_nz is for a decode node with latent attention and without prefix caching")
@@ -139,8 +167,13 @@ class NpuBackend(NpuSampling):
         """A pool of ACL graphs."""
         return self._fused_attention.graphs.pool()
 
+    def input_rounding(self, weight: Weight) -> InputQuantization | None:
+        """What an operator can do. The fused prolog rounds only by token, so its weights give up static rounding."""
+        is_for_prolog = self._model_dtype == torch.bfloat16 and prologs.may_read(weight, self._model_config)
+        return schemes.best_rounding(weight, prefers_by_token=is_for_prolog)
+
     def pack(self, weight: Weight) -> AnyWeight:
-        """The weight in NZ, if its operator reads that."""
+        """The weight in its operator's layout, and in NZ if the operator reads that."""
         self.runtime.config.allow_internal_format = True
         return weights.pack(weight, self._model_dtype)
 
@@ -152,12 +185,23 @@ class NpuBackend(NpuSampling):
         """An `NpuCache` in the pages' memory."""
         return caches.lay_out(pages, key_size, value_size, rope_pages, nz=self.options.kv_nz)
 
+    def check_cache_format(self, format: CacheFormat) -> None:
+        """Refuses FP8, and any 8-bit cache under `kv_nz`."""
+        encoded.check(format, nz=self.options.kv_nz)
+
+    def quantized_cache(self, pages: Tensor, format: CacheFormat, rope_pages: Tensor | None = None) -> KVCache:
+        """An `EncodedCache` in the pages' memory."""
+        self.check_cache_format(format)
+        # The rope operators reorder interleaved lanes, which would then meet other lanes' scales.
+        self._keeps_lanes |= encoded.scales_keys_by_channel(format)
+        return encoded.lay_out(pages, format, rope_pages)
+
     def scratch_cache(self, like: KVCache, tokens: int) -> KVCache:
-        """An `NpuCache` if `like` is one, so that the fused prolog can write to it."""
-        if type(like) is not NpuCache or like.rope is None:
+        """An `NpuCache` if `like` is one of this backend's, so that the fused prolog can write to it."""
+        stored = like.stored if type(like) is EncodedCache else like
+        if type(stored) is not NpuCache or stored.rope is None:
             return super().scratch_cache(like, tokens)
-        latent, rope = (t.new_empty(-(-tokens // like.block_size), *t.shape[1:]) for t in (like.keys, like.rope))
-        return NpuCache(latent, latent, rope)
+        return caches.scratch(like, tokens, nz=stored.is_nz)
 
     def adopt_blocks(self, cache: KVCache, blocks: Tensor) -> None:
         """Converts received blocks to NZ, under `kv_nz`."""
@@ -174,18 +218,18 @@ class NpuBackend(NpuSampling):
     def _linear_per_head(self, x: Tensor, weight: Weight, out: Tensor) -> None:
         out.copy_(products.per_head(x, weight))
 
-    @kernel(Backend.normalize, when=rows.is_rms)
+    @kernel(Backend.normalize, when=lambda norm: not norm.centred)
     def _normalize(self, x: Tensor, norm: Norm) -> Tensor:
-        return cast(Tensor, torch.ops.npu.npu_rms_norm(x, norm.gain, norm.eps)[0])
+        return rows.with_bias(torch.ops.npu.npu_rms_norm(x, norm.gain, norm.eps)[0], norm)
 
     @kernel(Backend.normalize, when=lambda norm: norm.centred)
     def _layer_norm(self, x: Tensor, norm: Norm) -> Tensor:
         return rows.layer_norm(x, norm)
 
-    @kernel(Backend.add_normalize, when=rows.is_rms)
+    @kernel(Backend.add_normalize, when=lambda norm: not norm.centred)
     def _add_normalize(self, x: Tensor, residual: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
         out, _, summed = torch.ops.npu.npu_add_rms_norm(x, residual, norm.gain_in(x.dtype), norm.eps)
-        return out, summed
+        return rows.with_bias(out, norm), summed
 
     @kernel(Backend.activate, when=lambda gated: gated)
     def _activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
@@ -193,15 +237,19 @@ class NpuBackend(NpuSampling):
 
     @kernel(Backend.rotate, when=rows.takes_rotary)
     def _rotate(self, x: Tensor, positions: Tensor, rotary: Rotary) -> None:
-        rows.rotate((x,), positions, rotary)
+        rows.rotate((x,), positions, rotary, keep_lanes=self._keeps_lanes)
 
     @kernel(Backend.rotate_pair, when=rows.takes_rotary)
     def _rotate_pair(self, query: Tensor, key: Tensor, positions: Tensor, rotary: Rotary) -> None:
-        rows.rotate((query, key), positions, rotary)
+        rows.rotate((query, key), positions, rotary, keep_lanes=self._keeps_lanes)
 
     @kernel(Backend.write_kv, when=lambda cache: type(cache) is NpuCache)
     def _write_kv(self, cache: NpuCache, keys: Tensor, values: Tensor | None, slots: Tensor) -> None:
         cache.write(cache.slots(self._memo, slots), keys, values)
+
+    @kernel(Backend.write_kv, when=lambda cache: type(cache) is EncodedCache)
+    def _write_int8(self, cache: EncodedCache, keys: Tensor, values: Tensor | None, slots: Tensor) -> None:
+        cache.write(cache.stored.slots(self._memo, slots), keys, values)
 
     @kernel(
         Backend.read_keys, when=lambda cache: type(cache) is NpuCache and cache.rope is not None and not cache.is_nz
@@ -235,6 +283,32 @@ class NpuBackend(NpuSampling):
     ) -> Partial:
         return _placed(sparse.attend(self._memo, query, cache, sequences, scoring, selected), query, out)
 
+    @kernel(Backend.paged_attention, when=_takes_int8)
+    def _int8_attention(
+        self,
+        query: Tensor,
+        cache: EncodedCache,
+        sequences: Sequences,
+        scoring: Scoring,
+        *,
+        selected: None = None,
+        out: Tensor | None = None,
+    ) -> Partial:
+        return _placed(self._fused_attention.paged_int8(query, cache, sequences, scoring), query, out)
+
+    @kernel(Backend.paged_attention, when=widening.takes)
+    def _widened_attention(
+        self,
+        query: Tensor,
+        cache: EncodedCache,
+        sequences: Sequences,
+        scoring: Scoring,
+        *,
+        selected: Tensor | None = None,
+        out: Tensor | None = None,
+    ) -> Partial:
+        return _placed(widening.attend(self, query, cache, sequences, scoring, selected), query, out)
+
     @kernel(Backend.attention, when=attention.takes_unpaged)
     def _attention(self, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Partial:
         return self._fused_attention.unpaged(query, keys, values, scoring)
@@ -247,17 +321,28 @@ class NpuBackend(NpuSampling):
         out, lse = torch.ops.npu.npu_attention_update(lses, outs, 1)
         return Partial(out.view(shape), lse.masked_fill(lse < -1e29, -torch.inf).view(shape[:2]))
 
-    @kernel(Backend.latent_prolog, when=prologs.takes_whole)
+    @kernel(Backend.latent_prolog, when=_takes_whole_prolog)
     def _latent_prolog(
         self, hidden: Tensor, positions: Tensor, prolog: prologs.FusedProlog, cache: NpuCache, slots: Tensor
     ) -> tuple[Tensor, Tensor]:
         return prologs.run_whole(self._memo, hidden, positions, prolog, cache, slots)
 
-    @kernel(Backend.latent_prolog, when=prologs.takes_steps)
+    @kernel(Backend.latent_prolog, when=_takes_prolog_steps)
     def _latent_prolog_in_steps(
         self, hidden: Tensor, positions: Tensor, prolog: LatentProlog, cache: NpuCache, slots: Tensor
     ) -> tuple[Tensor, Tensor]:
         return prologs.run_steps(self, self._memo, hidden, positions, prolog, cache, slots)
+
+    @kernel(Backend.latent_prolog, when=lambda cache: type(cache) is EncodedCache and cache.stored.rope is not None)
+    def _latent_prolog_into_int8(
+        self, hidden: Tensor, positions: Tensor, prolog: LatentProlog, cache: EncodedCache, slots: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The fused operator could write int8 itself, but it would then quantise the query too."""
+        tokens = len(hidden)
+        staging, in_order = caches.scratch(cache, tokens, nz=False), torch.arange(tokens, device=hidden.device)
+        result = self.latent_prolog(hidden, positions, prolog, staging, in_order)
+        self.write_kv(cache, self.read_keys(staging, in_order, 0, tokens), None, slots)
+        return result
 
     @kernel(Backend.select_tokens, when=sparse.takes_index)
     def _select_tokens(
@@ -265,13 +350,39 @@ class NpuBackend(NpuSampling):
     ) -> None:
         sparse.index(self._memo, query, weights, cache, sequences, out)
 
+    @kernel(Backend.select_tokens, when=widening.takes_index)
+    def _select_widened(
+        self,
+        query: Tensor,
+        weights: Tensor,
+        cache: EncodedCache,
+        sequences: Sequences,
+        out: Tensor,
+        scores: None = None,
+    ) -> None:
+        for tokens, copy, requests in widening.pieces(cache, sequences, len(query)):
+            self.select_tokens(query[tokens], weights[tokens], copy, requests, out[tokens])
+
     @kernel(Backend.route, when=experts.takes_routing)
     def _route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
         return experts.route(logits, routing)
 
-    @kernel(Backend.experts, when=lambda gate_up, down: weights.takes(gate_up) and weights.takes(down))
+    @kernel(Backend.experts)
     def _experts(
         self, x: Tensor, weights: Tensor, ids: Tensor, gate_up: AnyWeight, down: AnyWeight, shared: Tensor | None
     ) -> Tensor:
-        out = experts.mix(x, weights, ids, gate_up, down)
+        return self._custom_experts(x, weights, ids, gate_up, down, shared, experts.SWIGLU)
+
+    @kernel(Backend.custom_experts)
+    def _custom_experts(
+        self,
+        x: Tensor,
+        weights: Tensor,
+        ids: Tensor,
+        gate_up: AnyWeight,
+        down: AnyWeight,
+        shared: Tensor | None,
+        mlp: ExpertMLP,
+    ) -> Tensor:
+        out = experts.mix(self, x, weights, ids, gate_up, down, mlp)
         return out if shared is None else out.add_(shared)

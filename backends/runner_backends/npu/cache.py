@@ -116,6 +116,14 @@ def lay_out(pages: Tensor, key_size: int, value_size: int, rope_pages: Tensor | 
     return NpuCache(halves[:-1], halves[1:], stride=2)
 
 
+def scratch(like: KVCache, tokens: int, *, nz: bool) -> NpuCache:
+    """An uninitialised latent cache with the sizes and the type of `like`, and with room for this many tokens."""
+    shape = -(-tokens // like.block_size), 1, like.block_size
+    sizes = like.value_size, like.key_size - like.value_size
+    latent, rope = (like.keys.new_empty(*shape, size, dtype=like.dtype) for size in sizes)
+    return lay_out(latent, like.key_size, like.value_size, rope, nz=nz)
+
+
 def read_latents(cache: NpuCache, blocks: Tensor, start: int, end: int) -> Tensor:
     """A run of one request's keys, from a latent cache that is not in NZ."""
     assert cache.rope is not None

@@ -1,5 +1,6 @@
 """The MLA prolog: one operator for the sizes that it takes, and otherwise one that norms, rotates and caches."""
 
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -11,6 +12,7 @@ from runner_backends.npu import rows
 from runner_backends.npu.attention import LATENT, MOST_LATENT_HEADS, ROPE
 from runner_backends.npu.cache import NpuCache
 from runner_backends.npu.memo import PassMemo
+from runner_backends.npu.schemes import Scheme, scheme_of
 from runner_strategies import AnyWeight, Backend, KVCache, LatentProlog, Prepare, Weight
 
 QUERY_RANKS, NOPE_SIZES = (1536, 2048), (128, 192)
@@ -45,18 +47,38 @@ def _transposed(weight: Weight, copy: bool) -> Weight:
 
 
 def _is_plain(weight: Weight) -> bool:
-    """Unquantised, or with a scale for each output."""
-    return weight.is_simple and (weight.scales is None or weight.block == (1, weight.inputs))
+    """Unquantised, or W8A8 with a scale for each output. The operator rounds its inputs only by token."""
+    if weight.scales is None:
+        return weight.is_simple
+    has_extras = weight.output_scales is not None or weight.input_transform is not None
+    return scheme_of(weight, packed=True) == Scheme.W8A8 and weight.block[0] == 1 and not has_extras
+
+
+def _has_biases(prolog: LatentProlog) -> bool:
+    """The operator takes no bias, for a product or for a norm."""
+    norms_are_plain = all(norm is None or rows.is_rms(norm) for norm in (prolog.query_norm, prolog.latent_norm))
+    return prolog.down_bias is not None or prolog.query_up_bias is not None or not norms_are_plain
+
+
+def may_read(weight: Weight, model: Mapping[str, Any]) -> bool:
+    """Whether the weight has the shape of `down` or `query_up`, in a model whose sizes the operator takes."""
+    query_rank, hidden, nope = (model.get(name) or 0 for name in ("q_lora_rank", "hidden_size", "qk_nope_head_dim"))
+    if query_rank not in QUERY_RANKS or hidden not in HIDDEN_SIZES or nope not in NOPE_SIZES:
+        return False
+    is_down = (weight.outputs, weight.inputs) == (query_rank + LATENT + ROPE, hidden)
+    return is_down or (weight.inputs == query_rank and weight.outputs % (nope + ROPE) == 0)
 
 
 def fused(prolog: LatentProlog, prepare: Prepare) -> FusedProlog | None:
-    """The prolog prepared for the operator, or None if the operator does not take its types or sizes."""
+    """The prolog prepared for the operator, or None if the operator does not take its types, sizes or biases."""
     down, query_up, absorb = prolog.down, prolog.query_up, prolog.absorb
     if not (isinstance(down, Weight) and isinstance(query_up, Weight) and isinstance(absorb, Weight)):
         return None
     if (down.values.dtype, query_up.values.dtype) not in QUANT_MODES or absorb.values.dtype != torch.bfloat16:
         return None
-    if prolog.query_norm is None or not (prolog.rotary.interleaved and _is_plain(down) and _is_plain(query_up)):
+    if prolog.query_norm is None or _has_biases(prolog):
+        return None
+    if not (prolog.rotary.interleaved and _is_plain(down) and _is_plain(query_up)):
         return None
     query_rank, heads = len(prolog.query_norm.gain), prolog.heads
     if query_rank not in QUERY_RANKS or down.inputs not in HIDDEN_SIZES or down.outputs != query_rank + LATENT + ROPE:

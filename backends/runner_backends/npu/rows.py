@@ -10,8 +10,13 @@ from runner_strategies import Activation, Norm, Rotary
 
 
 def is_rms(norm: Norm) -> bool:
-    """Whether the norm operators take it."""
+    """Whether it is an RMS norm without a bias, which is all that the fused operators take."""
     return not norm.centred and norm.bias is None
+
+
+def with_bias(out: Tensor, norm: Norm) -> Tensor:
+    """Adds the norm's bias in place, if it has one. The RMS norm operators take none."""
+    return out if norm.bias is None else out.add_(norm.bias)
 
 
 def layer_norm(x: Tensor, norm: Norm) -> Tensor:
@@ -31,12 +36,18 @@ def takes_rotary(rotary: Rotary) -> bool:
     return rotary.table.shape[1] % 32 == 0
 
 
-def rotate(tensors: tuple[Tensor] | tuple[Tensor, Tensor], positions: Tensor, rotary: Rotary) -> None:
-    """Rope in place. Interleaved pairs end up half the rotated size apart, as the prolog's operators leave them."""
+def rotate(
+    tensors: tuple[Tensor] | tuple[Tensor, Tensor], positions: Tensor, rotary: Rotary, *, keep_lanes: bool
+) -> None:
+    """Rope in place.
+
+    Without `keep_lanes`, interleaved pairs end up half the rotated size apart, as the prolog's operators leave them.
+    """
     size = rotary.table.shape[1]
     parts = [x[..., :size] for x in tensors]
-    rows = [(part.unflatten(2, (-1, 2)).mT if rotary.interleaved else part).flatten(1) for part in parts]
+    halves = [part.unflatten(2, (-1, 2)).mT if rotary.interleaved else part for part in parts]
+    rows = [part.flatten(1) for part in halves]
     keys = rows[1] if len(rows) == 2 else rows[0][:, :size]  # the operator needs both
     results = torch.ops.npu.npu_mrope(positions, rows[0], keys, rotary.table.to(keys.dtype), size)
-    for part, rotated in zip(parts, results, strict=False):
+    for part, rotated in zip(halves if keep_lanes else parts, results, strict=False):
         part.copy_(rotated.view(part.shape))

@@ -18,7 +18,10 @@ Instructions = Literal["auto", "portable", "avx2", "avx512", "avx512_bf16"]
 INSTRUCTION_SETS: tuple[str, ...] = get_args(Instructions)[1:]  # a processor that has one has those before it
 
 # In the order of the enum in tensor.h.
-DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int8, torch.float8_e4m3fn, torch.int32, torch.int64)
+DTYPES = (
+    *(torch.float32, torch.bfloat16, torch.float16, torch.int8, torch.float8_e4m3fn),
+    *(torch.int32, torch.int64, torch.uint8, torch.float8_e8m0fnu),
+)
 _CODES = {dtype: (code, dtype.itemsize) for code, dtype in enumerate(DTYPES)}
 _TENSOR = struct.Struct("Q10q")
 _ABSENT = bytes(_TENSOR.size)

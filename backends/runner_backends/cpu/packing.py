@@ -1,15 +1,117 @@
-"""Weights rearranged into the panels that tile.c multiplies: [matrices, panels, inputs, a panel's outputs]."""
+"""Weights rearranged into the panels that the kernels multiply: [matrices, panels, inputs, a panel's outputs]."""
 
 from collections.abc import Callable
+from enum import IntEnum
+from functools import partial
 
 import torch
 import torch.nn.functional as F
-from attrs import field, frozen
+from attrs import evolve, field, frozen
 from torch import Tensor
 
-from runner_strategies import PackedWeight, Weight
+from runner_strategies import InputQuantization, InputTransform, PackedWeight, Weight
 
-FLOAT8_RESCALE = 2.0**40  # see FLOAT8_INPUT_GAIN in linear.c
+FP8 = torch.float8_e4m3fn
+FLOAT8_RESCALE = 2.0**40  # see FLOAT8_INPUT_GAIN in tile.h
+SCALE_TYPES = torch.float32, torch.bfloat16, torch.float16, FP8, torch.float8_e8m0fnu
+SAME_SIZED_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}  # torch cannot pad or index every type of float
+SLAB_BYTES = 1 << 22  # how much of a matrix is rearranged at once
+WORD_BYTES = 4
+# A weight with one scale for each output is still cut into segments. Short ones keep a float32 sum accurate, and let
+# one row keep the processor busy. An integer sum only has to fit in 32 bits.
+FLOAT_SEGMENT, INTEGER_SEGMENT = 128, 1 << 14
+
+Empty = Callable[..., Tensor]
+
+
+class Codes(IntEnum):
+    """What the words of a weight hold, as in codes.h."""
+
+    NONE = 0
+    """It has no words, but the layout of a simple weight."""
+    BYTES = 1
+    """Four int8 values, each plus 128."""
+    NIBBLES = 2
+    """Eight 4-bit integers."""
+    E2M1 = 3
+    """Eight FP4 numbers."""
+
+
+@frozen(eq=False, kw_only=True)
+class QuantizedWeight(PackedWeight):
+    """A packed weight that was not simple. If it has codes, `span` is the length of a segment."""
+
+    codes: Codes = Codes.NONE
+    """What `values` holds."""
+    offset: int = 0
+    """The code that means zero, unless there are `zero_points`."""
+    zero_points: Tensor | None = None
+    """The codes that mean zero: uint8, in the shape of `scales`."""
+    output_scales: Tensor | None = None
+    """[matrices, panels, 1, a panel's outputs] in float32."""
+    in_integers: bool = False
+    """Whether the rounded inputs are multiplied as integers."""
+    rounding: InputQuantization | None = None
+    """How the inputs are rounded. Its tensors are flat and in float32."""
+    transform: InputTransform | None = None
+    """What is done to the inputs first. The rows of `right` are padded to whole panels."""
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """The tensors that take its memory."""
+        transform = [] if self.transform is None else [self.transform.left, self.transform.right]
+        return super().tensors + transform
+
+
+def can_pack(weight: Weight) -> bool:
+    """Whether the kernels read a weight of this kind. They read all that the built-in formats make."""
+    if weight.scales is None:
+        return evolve(weight, input_transform=None).is_simple
+    if weight.bits is None:
+        return weight.values.dtype == torch.int8 or (weight.values.dtype == FP8 and weight.zero_points is None)
+    whole_bytes = weight.block[1] % 2 == 0 or weight.block[1] >= weight.inputs
+    return weight.bits == 4 and whole_bytes and (weight.encoding != "e2m1" or weight.zero_points is None)
+
+
+def _codes_of(weight: Weight) -> tuple[Codes, int]:
+    """The kind of a weight's codes, and the code that stands for a value of 0."""
+    if weight.bits is None:
+        return Codes.BYTES, 128
+    if weight.encoding == "e2m1":
+        return Codes.E2M1, 12  # see from_e2m1 in portable.h
+    return Codes.NIBBLES, 8 if weight.encoding == "offset" else 0
+
+
+def _segments_of(weight: Weight) -> tuple[int, bool]:
+    """How many inputs a segment has, and whether they can be multiplied as integers, which needs one scale for all."""
+    rounding, span = weight.input_quantization, weight.block[1]
+    by_output = span >= weight.inputs
+    if rounding is not None and rounding.dtype == torch.int8 and weight.encoding != "e2m1":
+        segment = (rounding.group or INTEGER_SEGMENT) if by_output else span
+        if rounding.group in (None, segment) and segment <= INTEGER_SEGMENT and (segment % 8 == 0 or not by_output):
+            return segment, True
+    return FLOAT_SEGMENT if by_output else span, False
+
+
+def _to_words(rows: Tensor, segment_bytes: int) -> Tensor:
+    """[outputs, bytes] -> int32 [outputs, words], in which each segment begins a new word."""
+    rows = rows.view(torch.uint8) ^ 128 if rows.dtype == torch.int8 else rows
+    if spare := -segment_bytes % WORD_BYTES:
+        *whole, last = rows.split(segment_bytes, dim=1)
+        rows = torch.cat([*(F.pad(segment, (0, spare)) for segment in whole), last], dim=1)
+    words = rows.new_zeros(len(rows), -(-rows.shape[1] // WORD_BYTES), dtype=torch.int32)
+    words.view(torch.uint8)[:, : rows.shape[1]] = rows
+    return words
+
+
+def _flattened(rounding: InputQuantization | None) -> InputQuantization | None:
+    if rounding is None:
+        return None
+    scale, zero_point, global_scale = (
+        None if numbers is None else numbers.float().flatten()
+        for numbers in (rounding.scale, rounding.zero_point, rounding.global_scale)
+    )
+    return evolve(rounding, scale=scale, zero_point=zero_point, global_scale=global_scale)
 
 
 @frozen
@@ -21,29 +123,89 @@ class Layout:
     two_at_once: bool = field(converter=bool)
     """Whether it multiplies two bfloat16 inputs in one instruction."""
 
-    def _panels(self, values: Tensor, empty: Callable[..., Tensor]) -> Tensor:
-        matrices, outputs, inputs = values.shape
-        dtype, in_twos = values.dtype, self.two_at_once and values.dtype == torch.bfloat16
-        if dtype.itemsize == 1:
-            values = values.view(torch.int8)
-        if any(spare := (0, inputs % 2 if in_twos else 0, 0, -outputs % (2 * self.panel))):
-            values = F.pad(values, spare)
-        if in_twos:  # inputs 2k and 2k + 1 lie side by side
-            source = values.unflatten(2, (-1, 2)).unflatten(1, (-1, self.panel)).transpose(2, 3)
-        elif dtype in (torch.bfloat16, torch.float8_e4m3fn):  # outputs half a panel apart lie side by side
-            source = values.unflatten(1, (-1, 2, self.panel // 2)).permute(0, 1, 4, 3, 2)
-        else:
-            source = values.unflatten(1, (-1, self.panel)).transpose(2, 3)
-        packed = torch.empty(source.shape, dtype=source.dtype, device="meta")
-        if not source.is_meta:
-            packed = empty(*source.shape, dtype=source.dtype).copy_(source)
-        return packed.view(matrices, -1, values.shape[2], self.panel).view(dtype)
+    def _arranged(self, rows: Tensor, operand: torch.dtype | None) -> Tensor:
+        """A view of [outputs, inputs] whose order is that of the panels. `operand` is the type that tile.c loads."""
+        if self.two_at_once and operand == torch.bfloat16:  # inputs 2k and 2k + 1 lie side by side
+            return rows.unflatten(1, (-1, 2)).unflatten(0, (-1, self.panel)).transpose(1, 2)
+        if operand in (torch.bfloat16, FP8):  # outputs half a panel apart lie side by side
+            return rows.unflatten(0, (-1, 2, self.panel // 2)).permute(0, 3, 2, 1)
+        return rows.unflatten(0, (-1, self.panel)).transpose(1, 2)
 
-    def pack(self, weight: Weight, empty: Callable[..., Tensor]) -> PackedWeight:
-        """A simple weight in panels, in memory from `empty`. Each output gets scales of its own."""
-        _, outputs, inputs = weight.values.shape
-        scales = weight.scales
-        if scales is not None:
-            scales = scales.repeat_interleave(weight.block[0], dim=1)[:, :outputs]
-            scales = self._panels(scales * FLOAT8_RESCALE if weight.values.is_floating_point() else scales, empty)
-        return PackedWeight(self._panels(weight.values, empty), scales, outputs, inputs, span=weight.block[1])
+    def _panels(
+        self,
+        source: Tensor,
+        outputs: int,
+        empty: Empty,
+        convert: Callable[[Tensor], Tensor] | None = None,
+        rows: int = 1,
+    ) -> Tensor:
+        """Rearranges a stack of matrices, a slab at a time. Each row of `source` stands for `rows` outputs.
+
+        Without `convert`, it is the values of a simple weight. Otherwise each slab is converted and keeps its order.
+        """
+        operand, sample = (source.dtype, source[0]) if convert is None else (None, convert(source[0, :1]))
+        integers, pair = SAME_SIZED_INTEGERS[sample.itemsize], 2 * self.panel
+        odd = sample.shape[1] % 2 if self.two_at_once and operand == torch.bfloat16 else 0
+        shape = len(source), -(-outputs // pair) * 2, sample.shape[1] + odd, self.panel
+        if source.is_meta:
+            return torch.empty(shape, dtype=sample.dtype, device="meta")
+        packed, slab = empty(*shape, dtype=integers), max(SLAB_BYTES // (pair * sample[0].nbytes), 1) * pair
+        for matrix, panels in zip(source, packed, strict=True):
+            for first in range(0, outputs, slab):
+                end = min(first + slab, outputs)
+                part = matrix[first // rows : -(-end // rows)]
+                part = (part if convert is None else convert(part)).view(integers)
+                if rows > 1:
+                    part = part[torch.arange(first, end) // rows - first // rows]
+                if odd or end % pair:
+                    part = F.pad(part, (0, odd, 0, -end % pair))
+                arranged = self._arranged(part, operand)
+                panels[first // self.panel :][: len(arranged)].view(arranged.shape).copy_(arranged)
+        return packed.view(sample.dtype)
+
+    def _pack_values(self, weight: Weight, empty: Empty) -> tuple[Tensor, Tensor | None]:
+        """The values and the scales of a weight without codes. Each output gets scales of its own."""
+        values = self._panels(weight.values, weight.outputs, empty)
+        if weight.scales is None:
+            return values, None
+        gain = FLOAT8_RESCALE if values.dtype == FP8 else 1
+        scales = self._panels(weight.scales, weight.outputs, empty, lambda part: part.float() * gain, weight.block[0])
+        if weight.output_scales is not None:
+            scales *= self._panels(weight.output_scales[..., None], weight.outputs, torch.empty, Tensor.float)
+        return values, scales
+
+    def _pack_codes(self, weight: Weight, scales: Tensor, empty: Empty) -> QuantizedWeight:
+        (codes, offset), (segment, in_integers) = _codes_of(weight), _segments_of(weight)
+        panels = partial(self._panels, outputs=weight.outputs, empty=empty)
+        zero_points, output_scales = weight.zero_points, weight.output_scales
+        if zero_points is not None:
+            zero_points = panels(zero_points, convert=lambda part: (part.int() + offset).byte(), rows=weight.block[0])
+        if output_scales is not None:
+            output_scales = panels(output_scales[..., None], convert=Tensor.float)
+        scale_type = scales.dtype if scales.dtype in SCALE_TYPES else torch.float32
+        return QuantizedWeight(
+            panels(weight.values, convert=partial(_to_words, segment_bytes=segment // 2 if weight.bits else segment)),
+            panels(scales, convert=lambda part: part.to(scale_type), rows=weight.block[0]),
+            weight.outputs,
+            weight.inputs,
+            segment,
+            codes=codes,
+            offset=offset,
+            zero_points=zero_points,
+            output_scales=output_scales,
+            in_integers=in_integers,
+        )
+
+    def pack(self, weight: Weight, empty: Empty) -> PackedWeight:
+        """A weight that `can_pack` accepts, in panels, in memory from `empty`."""
+        sizes = weight.outputs, weight.inputs, weight.block[1]
+        if weight.is_simple:
+            return PackedWeight(*self._pack_values(weight, empty), *sizes)
+        if weight.scales is None or weight.values.dtype == FP8:
+            packed = QuantizedWeight(*self._pack_values(weight, empty), *sizes)
+        else:
+            packed = self._pack_codes(weight, weight.scales, empty)
+        if (transform := weight.input_transform) is not None:
+            right = F.pad(transform.right.float(), (0, -len(transform.right) % self.panel))
+            transform = InputTransform(transform.left.float().contiguous(), right.contiguous())
+        return evolve(packed, rounding=_flattened(weight.input_quantization), transform=transform)

@@ -37,3 +37,25 @@ INLINE uvec extend_bytes(const char *source) { return (uvec)_mm256_cvtepi8_epi16
 INLINE vec from_int8(bytes b) { return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_set_epi64x(0, (i64)b))); }
 INLINE vec from_float16(halves h) { return _mm256_cvtph_ps((__m128i)h); }
 INLINE halves to_float16(vec x) { return (halves)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
+INLINE uvec load_unsigned(const char *source) { return (uvec)_mm256_cvtepu8_epi32(_mm_loadl_epi64((void *)source)); }
+
+INLINE uvec from_e2m1(uvec codes) {
+    return (uvec)_mm256_shuffle_epi8(_mm256_setr_epi8(E2M1_TABLE, E2M1_TABLE), (__m256i)codes);
+}
+
+#define ADD_PAIR_PRODUCTS(sum, a, b) \
+    __asm__ volatile("vpaddd %1, %0, %0" : "+x"(sum) : "x"(_mm256_madd_epi16((__m256i)(a), (__m256i)(b))))
+
+#if __GNUC__ >= 12 /* older compilers often come with an assembler that lacks AVX-VNNI */
+INLINE int has_vnni(void) { return __builtin_cpu_supports("avxvnni") != 0; }
+#define ADD_BYTE_PRODUCTS(sum, a, b) __asm__ volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b))
+#else
+INLINE int has_vnni(void) { return 0; }
+#define ADD_BYTE_PRODUCTS(sum, a, b) ((void)0)
+#endif
+
+/* AMD's processors do from Zen 3 on, which is also the first with VPCLMULQDQ. A thread can be set to read subnormal
+   numbers as zero, as torch.set_flush_denormal does. */
+INLINE int subnormals_are_fast(void) {
+    return __builtin_cpu_is("amd") && __builtin_cpu_supports("vpclmulqdq") && !_MM_GET_DENORMALS_ZERO_MODE();
+}

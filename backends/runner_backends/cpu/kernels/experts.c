@@ -1,6 +1,6 @@
-/* Routes tokens to experts, and sums the experts' outputs.
+/* Routes tokens to experts, gates those with an unusual activation, and sums the experts' outputs.
  * runner_strategies/portable/experts.py defines what these compute. */
-#include "tensor.h"
+#include "rows.h"
 
 typedef struct {
     Tensor weights, ids, logits, bias, local_ids;
@@ -90,5 +90,31 @@ KERNEL(combine_experts, Combine) {
             for (i64 i = 0; i < size; i += LANES) VEC(total + i) += VEC(row + i) * real(&a->weights, token, choice);
         }
         narrow(at(&a->out, token, 0, 0), total, a->out.dtype, size);
+    }
+}
+
+typedef struct {
+    Tensor out, x; /* float32: [rows, width] and [rows, 2 * width] */
+    Tensor ids;    /* [rows] */
+    i64 activation;
+    double alpha, limit, up_offset;
+} Gate;
+
+/* What lies between the two products of an ExpertMLP. */
+KERNEL(gate_experts, Gate) {
+    const i64 size = a->out.shape[1], padded = round_up(size, LANES);
+    const float limit = a->limit ? a->limit : INFINITY, alpha = a->alpha, up_offset = a->up_offset;
+    float *row = scratch(2 * padded), *up = row + padded;
+    EACH_ROW(token, a->x.shape[0]) {
+        if (integer(&a->ids, token, 0) < 0) continue;
+        widen(row, at(&a->x, token, 0, 0), FLOAT32, size);
+        widen(up, at(&a->x, token, size, 0), FLOAT32, size);
+        for (i64 i = 0; i < size; i += LANES) {
+            vec gate = clamp(VEC(row + i), -INFINITY, limit);
+            if (a->activation == SILU) gate *= vsigmoid(alpha * gate);
+            else gate = activated(a->activation, gate);
+            VEC(row + i) = gate * (clamp(VEC(up + i), -limit, limit) + up_offset);
+        }
+        narrow(at(&a->out, token, 0, 0), row, FLOAT32, size);
     }
 }

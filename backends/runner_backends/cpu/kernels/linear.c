@@ -1,17 +1,14 @@
-/* Matrix products with packed weights, which packing.py lays out as [matrices, panels, inputs, PANEL].
+/* Matrix products with packed weights, which packing.py lays out as [matrices, panels, inputs, PANEL]. A weight
+   in codes has words in place of inputs; see codes.h.
 
    A task is a block of rows times a pair of panels that lie half a matrix apart. There are two reasons for the pair.
    Memory is faster with two long streams than with one. And in a gated layer, the two panels are the gate and the up
    projection of the same outputs. */
+#include "codes.h"
 #include "rows.h"
-#include "tile.h"
 
 /* FETCH_AHEAD is in bytes. Weights packed as TWO_BFLOAT16 do best with half of it. */
 enum { BLOCK_ROWS = 96, FETCH_AHEAD = 4096 };
-
-/* `from_float8` gives weights that are too small by 2^120. The inputs are multiplied by this part of that factor, so
-   that no product underflows. The packed scales hold the rest. */
-static const float FLOAT8_INPUT_GAIN = 0x1p80f;
 
 EXPORTED const i64 packing[] = {PANEL, TWO_AT_ONCE}; /* the fields of packing.Layout */
 
@@ -19,27 +16,28 @@ typedef struct {
     Tensor out;     /* [rows, matrices, outputs]; for experts [rows * fan_out, 1, outputs] */
     Tensor x;       /* [rows, matrices, inputs] */
     Tensor weight;  /* an even number of panels */
-    Tensor scales;  /* 8-bit weights only: [matrices, panels, spans, PANEL] */
-    i64 span;       /* inputs that share a scale */
-    Tensor bias;    /* float32 */
+    Tensor scales;  /* quantised weights only: [matrices, panels, spans, PANEL] */
+    i64 span;       /* inputs that share a scale; for codes, those of a segment */
+    Tensor bias;    /* float32: [outputs], or [matrices, outputs] */
     i64 activation; /* applied to the first half of the outputs, which multiplies the second; negative for none */
     Tensor order;   /* experts only: output rows, sorted by the matrix they use */
     Tensor starts;  /* experts only: where each matrix begins in `order` */
     i64 fan_out;    /* output rows for each input row */
 } Linear;
 
-/* Up to BLOCK_ROWS input rows that use the same matrix. They are float32, or bfloat16 if `two_at_once`. */
+/* Up to BLOCK_ROWS input rows that use the same matrix. They are float32, bfloat16 if `two_at_once`, or as
+   codes.h prepares them. */
 typedef struct {
     i64 matrix, rows, stride;
     float *x;
-    Columns *expanded; /* scratch for one panel converted to float32 */
+    Columns *expanded; /* scratch for one panel converted to float32, or for one row before it is prepared */
+    const Quantization *quantization; /* null in a plain product */
+    Scaling scaling;                  /* for codes: the fields that are the same for all panels */
     char *out[BLOCK_ROWS];
 } Block;
 
 INLINE i64 pairs_of(const Linear *a) { return a->weight.shape[1] / 2; }
 
-/* On a processor with a bfloat16 dot product, bfloat16 weights are packed as TWO_BFLOAT16. */
-INLINE int packed_in_twos(const Tensor *weight) { return TWO_AT_ONCE && weight->dtype == BFLOAT16; }
 INLINE int two_at_once(const Linear *a) { return packed_in_twos(&a->weight) && a->x.dtype == BFLOAT16; }
 
 /* Like `multiply_tile`, but applies an 8-bit weight's scales to each span of inputs. */
@@ -62,10 +60,29 @@ static void multiply_scaled(const Linear *a, i64 matrix, i64 panel, Product p, i
     }
 }
 
+INLINE int has_codes(const Linear *a) { return a->weight.dtype == INT32; }
+
+/* Like `multiply_tile`, for a weight in codes. */
+static void multiply_codes(const Linear *a, const Block *block, i64 panel, const Product *p, i64 rows, i64 panels,
+                           Columns sums[]) {
+    const Quantization *q = block->quantization;
+    Scaling s = block->scaling;
+    s.scales = at(&a->scales, block->matrix, panel, 0);
+    if (q->zero_points.data) s.zero_points = at(&q->zero_points, block->matrix, panel, 0);
+    (q->in_integers ? multiply_integers : multiply_floats)(p, &s, rows, panels, sums);
+    for (i64 i = 0; q->output_scales.data && i < rows * panels; i++) {
+        const i64 own_panel = panel + (i & (panels - 1)) * pairs_of(a);
+        const vec *scales = (const vec *)at(&q->output_scales, block->matrix, own_panel, 0);
+        sums[i][0] *= scales[0], sums[i][1] *= scales[1];
+    }
+}
+
 /* Whether to convert each panel to float32 before multiplying. TWO_BFLOAT16 weights need that if the input is not
-   bfloat16. For 8-bit weights it is faster when there are many rows. */
-INLINE int expands(const Linear *a, i64 rows) {
-    return packed_in_twos(&a->weight) ? !two_at_once(a) : a->scales.data && rows > 2 * TILE_ROWS;
+   bfloat16. For 8-bit weights it is faster when there are many rows, but it changes the last bits of the sums. Rounding
+   in the next layer would magnify those, so a product with a Quantization never does it. */
+INLINE int expands(const Linear *a, const Block *block) {
+    if (packed_in_twos(&a->weight)) return !two_at_once(a);
+    return a->scales.data && !block->quantization && block->rows > 2 * TILE_ROWS;
 }
 
 static void expand_panel(const Linear *a, i64 matrix, i64 panel, Columns out[]) {
@@ -99,20 +116,23 @@ static void multiply_panels(const Linear *a, const Block *block, i64 panel, i64 
     if (tiles == 1 && panels == 2) p.ahead = weights + (FETCH_AHEAD >> two_at_once(a));
     else p.ahead = at(&a->weight, block->matrix, next, 0);
     p.ahead_step = ceil_div(term, tiles);
-    if (expands(a, block->rows)) {
+    if (expands(a, block)) {
         expand_panel(a, block->matrix, panel, block->expanded);
         p.right = (char *)block->expanded, p.dtype = FLOAT32, p.right_step = sizeof(Columns);
     }
     for (i64 t = 0, row = 0, rows; t < tiles; t++, row += rows) {
         rows = ceil_div(block->rows - row, tiles - t);
-        multiply_scaled(a, block->matrix, panel, p, rows, panels, sums + row * panels);
+        if (has_codes(a)) multiply_codes(a, block, panel, &p, rows, panels, sums + row * panels);
+        else multiply_scaled(a, block->matrix, panel, p, rows, panels, sums + row * panels);
         p.left += rows * block->stride, p.ahead += p.ahead_step * p.depth;
     }
 }
 
-INLINE void add_bias(const Linear *a, i64 panel, Columns sums) {
-    for (i64 i = 0; i < MIN(a->bias.shape[0] - panel * PANEL, PANEL); i++)
-        ((float *)sums)[i] += real(&a->bias, panel * PANEL + i, 0);
+INLINE void add_bias(const Linear *a, i64 matrix, i64 panel, Columns sums) {
+    const i64 by_matrix = a->bias.shape[1] > 0;
+    const float *bias = (const float *)at(&a->bias, matrix * by_matrix, 0, 0), *end = bias + a->bias.shape[by_matrix];
+    bias += panel * PANEL;
+    for (i64 i = 0; i < MIN(end - bias, PANEL); i++) ((float *)sums)[i] += bias[i];
 }
 
 /* Stores `count` outputs of each row. Consecutive rows are `step` apart in `sums`. `dtype` must be a literal at the
@@ -136,7 +156,7 @@ static void store(const Linear *a, const Block *block, i64 panel, Columns sums[]
 static void finish(const Linear *a, const Block *block, i64 panel, Columns first[], Columns second[], i64 step) {
     const i64 end = block->rows * step, activation = a->activation;
     for (i64 i = 0; a->bias.data && i < end; i += step)
-        add_bias(a, panel, first[i]), add_bias(a, panel + pairs_of(a), second[i]);
+        add_bias(a, block->matrix, panel, first[i]), add_bias(a, block->matrix, panel + pairs_of(a), second[i]);
     for (i64 i = 0; activation >= 0 && i < end; i += step)
         UNROLL for (int h = 0; h < 2; h++) first[i][h] = activated(activation, first[i][h]) * second[i][h];
     store(a, block, panel, first, step);
@@ -152,7 +172,7 @@ static void multiply_pair(const Linear *a, const Block *block, i64 panel) {
     /* Take both panels in one pass in two cases. With few rows, one panel has too few independent sums to hide the
        latency of the multiply-add. With many rows it saves loads, if the weights need no conversion. */
     const int few = 2 * block->rows <= TILE_ROWS, many = block->rows > TILE_ROWS;
-    if ((few || (many && two_at_once(a))) && !expands(a, block->rows)) {
+    if ((few || (many && two_at_once(a))) && !expands(a, block)) {
         multiply_panels(a, block, panel, 2, panel + 1, sums);
         finish(a, block, panel, sums, sums + 1, 2);
     } else {
@@ -190,6 +210,24 @@ static void copy_repeats(const Linear *a, const i64 rows[], const Member *me) {
             memcpy(output(a, matrix, i), output(a, matrix, rows[matrix] - 1), a->out.shape[2] * a->out.item);
 }
 
+static void load_row(const Linear *a, const Block *block, const char *source, float *x) {
+    const Quantization *q = block->quantization;
+    const i64 size = a->x.shape[2];
+    if (has_codes(a)) {
+        float *row = (float *)block->expanded;
+        Segment *segments = (Segment *)(x + block->scaling.segments_at);
+        widen(row, source, a->x.dtype, size);
+        (q->in_integers ? prepare_integers : prepare_floats)(q, block->matrix, row, size, a->span, x, segments);
+        return;
+    }
+    /* TWO_BFLOAT16 weights pad an odd number of inputs with one more. */
+    x[a->weight.shape[2] - 1] = 0;
+    load_left(two_at_once(a) ? TWO_BFLOAT16 : FLOAT32, x, source, a->x.dtype, size);
+    if (q && q->rounding.type) round_row(&q->rounding, block->matrix, x, size);
+    if (a->weight.dtype == FLOAT8)
+        for (i64 k = 0; k < size; k += LANES) VEC(x + k) *= FLOAT8_INPUT_GAIN;
+}
+
 /* Loads the input rows of block `index`. Blocks are numbered consecutively across all matrices. */
 static void load_block(const Linear *a, const i64 rows[], Block *block, i64 index) {
     i64 matrix = 0;
@@ -197,25 +235,37 @@ static void load_block(const Linear *a, const i64 rows[], Block *block, i64 inde
     block->matrix = matrix;
     block->rows = MIN(BLOCK_ROWS, rows[matrix] - index * BLOCK_ROWS);
     for (i64 i = 0; i < block->rows; i++) {
-        float *x = block->x + i * block->stride;
-        /* TWO_BFLOAT16 weights pad an odd number of inputs with one more. */
-        x[a->weight.shape[2] - 1] = 0;
-        load_left(two_at_once(a) ? TWO_BFLOAT16 : FLOAT32, x, input(a, matrix, index * BLOCK_ROWS + i), a->x.dtype,
-                  a->x.shape[2]);
-        if (a->weight.dtype == FLOAT8)
-            for (i64 k = 0; k < a->x.shape[2]; k += LANES) VEC(x + k) *= FLOAT8_INPUT_GAIN;
+        load_row(a, block, input(a, matrix, index * BLOCK_ROWS + i), block->x + i * block->stride);
         block->out[i] = output(a, matrix, index * BLOCK_ROWS + i);
     }
 }
 
-KERNEL(packed_linear, Linear) {
+static Scaling scaling_of(const Linear *a, const Quantization *q) {
+    return (Scaling){
+        .quantization = q,
+        .scale_dtype = a->scales.dtype,
+        .scale_bytes = a->scales.item,
+        .segment_step = a->scales.shape[2] > 1 ? PANEL : 0,
+        .panel_step = pairs_of(a) * a->scales.shape[2] * PANEL,
+        .words = ceil_div(a->span, codes_in_word(q->kind)),
+        .segments_at = a->weight.shape[2] * codes_in_word(q->kind) + LANES,
+    };
+}
+
+static void multiply(const Linear *a, const Quantization *q, Member *me) {
     i64 rows[a->weight.shape[0]], blocks = 0, repeats = 0, loaded = -1;
     for (i64 matrix = 0; matrix < a->weight.shape[0]; matrix++) {
         rows[matrix] = rows_before_repeats(a, matrix);
         blocks += ceil_div(rows[matrix], BLOCK_ROWS), repeats += rows_of(a, matrix) - rows[matrix];
     }
+    Block block = {.quantization = q};
+    i64 floats = a->x.shape[2];
+    if (has_codes(a)) {
+        block.scaling = scaling_of(a, q);
+        floats = block.scaling.segments_at + ceil_div(floats, a->span) * (sizeof(Segment) / sizeof(float));
+    }
     /* The extra padding keeps the rows from mapping to the same cache sets. */
-    Block block = {.stride = round_up(a->x.shape[2], PANEL) + PANEL};
+    block.stride = round_up(floats, PANEL) + PANEL;
     block.x = scratch((BLOCK_ROWS + PANEL) * block.stride);
     block.expanded = (Columns *)(block.x + BLOCK_ROWS * block.stride);
     EACH_TASK(task, blocks * pairs_of(a)) {
@@ -225,22 +275,11 @@ KERNEL(packed_linear, Linear) {
     if (repeats) copy_repeats(a, rows, me), meet(me);
 }
 
-typedef struct {
-    Tensor out, ids, weight;
-} Embedding;
+KERNEL(packed_linear, Linear) { multiply(a, NULL, me); }
 
-/* Looks embeddings up in the packed layout, so that a table tied to the output layer is stored only once. */
-KERNEL(packed_embedding, Embedding) {
-    const i64 item = a->weight.item, twos = packed_in_twos(&a->weight);
-    EACH_ROW(token, a->out.shape[0]) {
-        i64 id = within(integer(&a->ids, token, 0), a->weight.shape[1] * PANEL), column = id % PANEL;
-        if (twos) column *= 2;
-        else if (a->weight.dtype == BFLOAT16) column = column % LANES * 2 + column / LANES; /* the inverse of lane_of */
-        const char *source = at(&a->weight, 0, id / PANEL, 0) + column * item;
-        char *out = at(&a->out, token, 0, 0);
-        for (i64 i = 0; i < a->out.shape[1]; i++) {
-            if (item == 2) ((uint16_t *)out)[i] = ((const uint16_t *)source)[(i & ~twos) * PANEL + (i & twos)];
-            else ((uint32_t *)out)[i] = ((const uint32_t *)source)[i * PANEL];
-        }
-    }
-}
+typedef struct {
+    Linear linear;
+    Quantization quantization;
+} QuantizedLinear;
+
+KERNEL(quantized_linear, QuantizedLinear) { multiply(&a->linear, &a->quantization, me); }

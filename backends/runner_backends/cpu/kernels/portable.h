@@ -59,3 +59,28 @@ INLINE halves to_float16(vec x) {
     bits = choose(x != x, (vec)((uvec){0} + 0x7e00), bits);
     return low_halves((uvec)bits | ((uvec)x >> 16 & 0x8000));
 }
+
+/* Loads one byte into each lane, without a sign. */
+INLINE uvec load_unsigned(const char *source) {
+    typedef uint8_t narrow __attribute__((vector_size(LANES), aligned(1), may_alias));
+    return __builtin_convertvector(*(const narrow *)source, uvec);
+}
+
+/* Turns the FP4 code in each byte into twice its value plus 12, which is a whole number from 0 to 24. */
+INLINE uvec from_e2m1(uvec codes) {
+    const uvec large = codes >> 2 & 0x01010101, negative = codes >> 3 & 0x01010101;
+    const uvec above_four = codes & ((large << 2) - large), is_seven = above_four & above_four >> 1 & 0x01010101;
+    const uvec doubled = (codes & 0x07070707) + above_four + 2 * is_seven;
+    return 0x0c0c0c0c + doubled - 2 * (doubled & ((negative << 4) - negative));
+}
+
+/* Each lane of a and b holds two signed 16-bit integers. Adds both products to the lane's sum. */
+#define ADD_PAIR_PRODUCTS(sum, a, b) \
+    ((sum) += (uvec)(((ivec)((a) << 16) >> 16) * ((ivec)((b) << 16) >> 16) + ((ivec)(a) >> 16) * ((ivec)(b) >> 16)))
+
+/* Whether the processor has ADD_BYTE_PRODUCTS: the same for four unsigned bytes in a, and four signed ones in b. */
+INLINE int has_vnni(void) { return 0; }
+#define ADD_BYTE_PRODUCTS(sum, a, b) ((void)0)
+
+/* Whether this thread multiplies subnormal numbers exactly and at full speed. */
+INLINE int subnormals_are_fast(void) { return 0; }

@@ -3,7 +3,7 @@
 #include "team.h"
 
 /* In the order of DTYPES in library.py. */
-enum { FLOAT32, BFLOAT16, FLOAT16, INT8, FLOAT8, INT32, INT64 };
+enum { FLOAT32, BFLOAT16, FLOAT16, INT8, FLOAT8, INT32, INT64, UINT8, FLOAT8_E8M0, DTYPES };
 
 /* `item` is the size of an element in bytes. Strides count elements, and the last one is 1. An optional tensor that was
    not given has null `data`. */

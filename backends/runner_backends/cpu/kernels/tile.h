@@ -9,13 +9,20 @@ enum { PANEL = 2 * LANES, TILE_ROWS = LANES * 3 / 4 };
 
 /* An extra dtype for processors with a bfloat16 dot product. Each 32-bit lane of both operands holds two consecutive
    terms in bfloat16. */
-enum { TWO_BFLOAT16 = INT64 + 1 };
+enum { TWO_BFLOAT16 = DTYPES };
 #ifdef ADD_TWO_PRODUCTS
 enum { TWO_AT_ONCE = 1 };
 #else
 enum { TWO_AT_ONCE = 0 };
 #define ADD_TWO_PRODUCTS(sum, a, b) __builtin_unreachable()
 #endif
+
+/* On a processor with a bfloat16 dot product, bfloat16 weights are packed as TWO_BFLOAT16. */
+INLINE int packed_in_twos(const Tensor *weight) { return TWO_AT_ONCE && weight->dtype == BFLOAT16; }
+
+/* `from_float8` gives weights that are too small by 2^120. The inputs are multiplied by this part of that factor, so
+   that no product underflows. The packed scales hold the rest. */
+static const float FLOAT8_INPUT_GAIN = 0x1p80f;
 
 typedef vec Columns[2]; /* one row of a panel */
 

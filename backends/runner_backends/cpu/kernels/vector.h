@@ -23,6 +23,8 @@ typedef uint32_t uvec __attribute__((vector_size(4 * LANES), aligned(1), may_ali
 typedef uint16_t halves __attribute__((vector_size(2 * LANES), aligned(1), may_alias));
 typedef int8_t bytes __attribute__((vector_size(LANES), aligned(1), may_alias));
 
+#define E2M1_TABLE 12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0 /* see from_e2m1 */
+
 #if defined(__AVX512F__)
 #include "avx512.h"
 #elif defined(__AVX2__)
@@ -48,6 +50,9 @@ INLINE void fetch_far(const char *address, i64 size) {
 
 INLINE vec splat(float x) { return x - (vec){0}; } /* adding zero would lose the sign of -0 */
 INLINE int any(ivec mask) { return lanes_of(mask) != 0; }
+
+/* NaN stays NaN. */
+INLINE vec clamp(vec x, float least, float largest) { return vmin(splat(largest), vmax(splat(least), x)); }
 
 /* Computes e^x as 2^n e^r, with |r| <= ln(2)/2. The result is exactly zero below -87, so a masked score has no
    weight. */
@@ -84,4 +89,9 @@ INLINE void from_float8(const char *source, vec out[2]) {
     const uvec pairs = extend_bytes(source);
     out[0] = (vec)(pairs << 20 & 0x87f00000);
     out[1] = (vec)(pairs << 4 & 0x87f00000);
+}
+
+/* Loads one vector of FP8 e4m3 values, in order and at their true size. */
+INLINE vec load_float8(const char *source) {
+    return (vec)((uvec)((ivec)(load_unsigned(source) << 24) >> 4) & 0x87f00000) * 0x1p120f;
 }

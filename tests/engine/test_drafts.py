@@ -10,7 +10,7 @@ from support.drafters import PAIRS, Pair, assert_drafts_match, draft_model, eagl
 from support.engines import engine, greedy, refused
 from support.marks import slow
 from support.oracle import assert_matches, prompts
-from support.quantized import FOUR_BITS, quantized, rewritten, without_keys
+from support.quantized import UNKNOWN_FORMAT, quantized, rewritten, without_keys
 
 # Random drafters seldom agree with a greedy target. At a high temperature the shared noise makes them.
 HOT = {"temperature": 2.0, "seed": 11}
@@ -179,12 +179,12 @@ def with_head(pair, change=lambda tensors: None, **config):
         (lambda: with_head(eagle(), lambda tensors: tensors.update({"fc.weight": torch.ones(3, 3)})), "do not fit"),
         (lambda: Pair(tiny("deepseek_v3"), "", "mtp", {}, None), "(?i)MTP|num_nextn_predict_layers"),
         (lambda: draft_model("llama", "deepseek_v3"), "loads only the prediction layer"),
-        (lambda: with_head(eagle(), quantization_config=FOUR_BITS), "awq quantisation for the drafter"),
-        (lambda: with_head(draft_model(), quantization_config=FOUR_BITS), "awq quantisation for the drafter"),
+        (lambda: with_head(eagle(), quantization_config=UNKNOWN_FORMAT), "quark quantisation for the drafter"),
+        (lambda: with_head(draft_model(), quantization_config=UNKNOWN_FORMAT), "quark quantisation for the drafter"),
     ],
     ids=[
         *("vocabulary", "draft-vocabulary", "width", "eagle3-width", "missing", "no-map", "shape", "no-mtp", "latent"),
-        *("4-bit-head", "4-bit-model"),
+        *("format-of-head", "format-of-model"),
     ],
 )
 def test_a_drafter_that_does_not_fit_is_refused(make, message):

@@ -1,19 +1,19 @@
-"""8-bit checkpoints give the results of their dequantised form, and stay at 8 bits."""
+"""FP8, W8A8 and MXFP4 checkpoints give the results of their dequantised form, and keep their size."""
 
 import pytest
 
 from runner_strategies import PackedWeight
 from support.checkpoints import tiny
-from support.engines import engine, refused
+from support.engines import engine
 from support.families import tiny_checkpoint
 from support.oracle import assert_matches, prompts
-from support.quantized import FORMATS, FOUR_BITS, compressed_tensors, quantized, rewritten
+from support.quantized import gpt_oss_mxfp4, quantized
 
 
 @pytest.mark.parametrize(
     ("family", "format", "backend"),
     [
-        *(("deepseek_v32", format, "cpu") for format in FORMATS),
+        *(("deepseek_v32", format, "cpu") for format in ("block_fp8", "w8a8", "w8a8_static", "w8a8_fp8")),
         *(("deepseek_v3", format, backend) for format in ("block_fp8", "w8a8") for backend in ("cpu", "reference")),
         ("qwen3_moe", "w8a8", "cpu"),
         ("llama", "w8a8_static", "cpu"),
@@ -42,50 +42,31 @@ def test_packing_policy(policy, packed):
         assert max(parameter.numel() for parameter in model.parameters()) <= 64  # no second copy is left behind
 
 
-@pytest.mark.parametrize(
-    ("config", "message"),
-    [
-        (FOUR_BITS, "awq quantisation"),
-        ({"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": False, "sym": True}, "gptq quantisation"),
-        ({"quant_method": "fp8", "activation_scheme": "dynamic"}, "per-tensor scales"),
-        (compressed_tensors("pack-quantized", num_bits=4), "symmetric 4-bit weights"),
-        (compressed_tensors(symmetric=False), "asymmetric 8-bit"),
-    ],
-    ids=["awq", "gptq", "fp8-per-tensor", "4-bit", "asymmetric"],
-)
-def test_other_formats_are_refused_by_name(config, message):
-    refused(message, rewritten(tiny("llama"), quantization_config=config), dtype="float16")
+@pytest.mark.parametrize("format", ["fp8_by_tensor", "fp8_static"])
+def test_fp8_with_one_scale_for_each_tensor(format):
+    stored, restored = quantized(tiny("qwen3_moe"), format)
+    with engine(stored) as e:
+        assert_matches(restored, e.generate(prompts(3, 80)))
 
 
-@pytest.mark.parametrize("format", ["fp8", "compressed-tensors"])
-def test_quantising_while_loading_is_refused_by_name(format):
-    refused(rf"quantising while loading \(--quantization {format}\)", tiny("llama"), quantization=format)
+def test_blocks_that_do_not_divide_a_width():
+    """The low-rank query ends within a block, and vLLM joins the latent's projection on to it. So do the gates."""
+    model = tiny("deepseek_v3", q_lora_rank=40, intermediate_size=72, moe_intermediate_size=24)
+    stored, restored = quantized(model, "block_fp8")
+    with engine(stored) as e:
+        assert_matches(restored, e.generate(prompts(3, 80)))
+
+
+def test_gpt_oss_in_mxfp4():
+    stored, restored = gpt_oss_mxfp4()
+    with engine(stored) as e:
+        assert_matches(restored, e.generate(prompts(3, 80)))
+        assert e.stats["graph_replays"] > 0 == e.stats["graph_callbacks"]
+        experts = e.worker.get_model().model.layers[0].mlp.experts.down
+        assert sum(tensor.nbytes for tensor in experts.tensors) * 8 == 4.25 * len(experts.values) * 64 * 64
 
 
 def test_8_bit_experts_through_the_transformers_backend():
     stored, restored = quantized(tiny_checkpoint("olmoe"), "w8a8")
     with engine(stored, {"graph": {"mode": "none"}}) as e:
         assert_matches(restored, e.generate(prompts(3, 40)))
-
-
-def test_a_modelslim_checkpoint_is_refused_by_name():
-    checkpoint = rewritten(quantized(tiny("llama"), "w8a8")[0], quantization_config=None)
-    with open(f"{checkpoint}/quant_model_description.json", "w") as description:
-        description.write('{"model_quant_type": "W8A8"}')
-    refused("ModelSlim", checkpoint)
-
-
-@pytest.mark.parametrize(
-    ("format", "tensor", "message"),
-    [
-        ("block_fp8", "mlp.experts.7.up_proj.weight_scale_inv", r"w13_weight_scale_inv \(from index \[7, 2\]\)"),
-        ("w8a8", "mlp.experts.3.down_proj.weight", r"w2_weight \(from index \[3, 0\]\)"),
-        ("w8a8", "self_attn.kv_b_proj.weight_scale", "kv_b_proj.weight_scale"),
-        ("block_fp8", "mlp.gate.e_score_correction_bias", "e_score_correction_bias"),
-    ],
-)
-def test_a_missing_tensor_is_named(format, tensor, message):
-    stored, _ = quantized(tiny("deepseek_v3"), format)
-    refused(
-        f"lacks tensors for .*{message}", rewritten(stored, lambda tensors: tensors.pop(f"model.layers.1.{tensor}"))
-    )

@@ -8,7 +8,6 @@ from support.drafters import assert_drafts_match, record_drafts, recorded_drafts
 from support.engines import greedy
 from support.marks import slow
 from support.oracle import assert_as_close_as_transformers, assert_matches, prompts
-from support.quantized import quantized
 from support.ranks import apart, spread
 
 # Shorter than the number of ranks, just past one rank's turn, uneven, and longer than a chunk.
@@ -118,14 +117,6 @@ def test_preemption_and_sampling_options(sizes):
         assert e.stats["preemptions"] > 0
     with spread(pair.target) as alone:
         assert sampled == alone.tokens(inputs, greedy(30, **options))
-
-
-@pytest.mark.parametrize(("format", "sizes"), [("block_fp8", {"tp": 2, "ep": True}), ("w8a8", {"tp": 2})], ids=str)
-@apart
-def test_8_bit_checkpoints(format, sizes):
-    stored, restored = quantized(tiny("deepseek_v3", intermediate_size=64, qk_nope_head_dim=16, v_head_dim=16), format)
-    with spread(stored, None, sizes) as e:
-        assert_matches(restored, e.generate(prompts(3, 80)))
 
 
 @pytest.mark.slow

@@ -63,6 +63,7 @@ YARN = {
     "mscale_all_dim": 0.7,
     "original_max_position_embeddings": 64,
 }
+GPT_OSS_ROPE = {"rope_type": "yarn", "rope_theta": 1000.0, "beta_fast": 32.0, "beta_slow": 1.0, "truncate": False}
 FAMILIES = {
     "deepseek_v2": ("deepseek_v2", {**DEEPSEEK, "topk_method": "group_limited_greedy", "n_shared_experts": 2}),
     "deepseek_v2_lite": (
@@ -113,6 +114,17 @@ FAMILIES = {
         {"head_dim": 16, "sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"]},
     ),
     "gpt2": ("gpt2", {}),
+    "gpt_oss": (
+        "gpt_oss",
+        {
+            "head_dim": 16,
+            "intermediate_size": 64,
+            "num_local_experts": 4,
+            "num_experts_per_tok": 2,
+            "sliding_window": 24,
+            "rope_parameters": {**GPT_OSS_ROPE, "factor": 8.0, "original_max_position_embeddings": 64},
+        },
+    ),
 }
 
 

@@ -14,3 +14,8 @@ def few_schedules_then_all(test):
 
     counts = [len(conformance.FAMILIES), slow(conformance.SCHEDULES)]
     return pytest.mark.usefixtures("schedules")(pytest.mark.parametrize("schedules", counts, indirect=True)(test))
+
+
+def slow_but(cases, *usual):
+    """These cases as parameters, of which only the `usual` ones run in every test run."""
+    return [pytest.param(case, marks=() if case in usual else pytest.mark.slow) for case in cases]

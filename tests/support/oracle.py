@@ -12,6 +12,9 @@ from support.checkpoints import VOCAB
 
 @lru_cache(maxsize=3)
 def reference_model(checkpoint, dtype=torch.float32):
+    """Wherever this file takes a checkpoint, a model will do as well."""
+    if isinstance(checkpoint, torch.nn.Module):
+        return checkpoint
     return AutoModelForCausalLM.from_pretrained(checkpoint, dtype=dtype, attn_implementation="eager").eval()
 
 
@@ -42,6 +45,24 @@ def assert_matches(checkpoint, outputs, tolerance=1e-3):
             assert [entry.logprob for entry in reported.values()] == pytest.approx(
                 row[list(reported)].tolist(), abs=tolerance
             )
+
+
+def logprob_errors(checkpoint, outputs):
+    """Of every reported logprob."""
+    errors = []
+    for output in outputs:
+        rows = zip(output_logits(checkpoint, output).log_softmax(-1), output.outputs[0].logprobs, strict=True)
+        errors += [entry.logprob - row[token] for row, reported in rows for token, entry in reported.items()]
+    return torch.tensor(errors)
+
+
+def assert_rounds_like(rounding, unrounded, outputs):
+    """The outputs are far nearer to those of the oracle that rounds than to those of the one that does not.
+
+    They cannot be equal to it: the last bit of a sum sometimes decides which way a value is rounded.
+    """
+    near, far = (logprob_errors(oracle, outputs).abs().median() for oracle in (rounding, unrounded))
+    assert near < far / 4
 
 
 def errors_against_float32(model, outputs, dtype):

@@ -1,4 +1,4 @@
-"""8-bit copies of a checkpoint, each with its dequantised twin."""
+"""Quantised copies of a checkpoint, each with its dequantised twin."""
 
 import json
 import shutil
@@ -7,10 +7,12 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from support.checkpoints import edit_config, new_folder
+from support.checkpoints import edit_config, new_folder, tiny
 
 BLOCK = 16
+WHOLE_GROUPS = {"intermediate_size": 96, "kv_lora_rank": 32, "v_head_dim": 16}  # makes a tiny DeepSeek fit groups of 32
 UNQUANTISED = ("embed_tokens", "lm_head", "mlp.gate.", "weights_proj", "eh_proj", "shared_head")
 
 
@@ -25,25 +27,31 @@ def compressed_tensors(layout="int-quantized", dynamic=True, **weights):
     return {"quant_method": "compressed-tensors", "format": layout, "config_groups": {"all": group}, "ignore": ignore}
 
 
+ROUTERS = [f"model.layers.{layer}.mlp.gate" for layer in range(2)]
 FORMATS = {
     "block_fp8": {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [BLOCK, BLOCK]},
+    "fp8_by_tensor": {"quant_method": "fp8", "activation_scheme": "dynamic", "ignored_layers": ROUTERS},
+    "fp8_static": {"quant_method": "fp8", "activation_scheme": "static", "ignored_layers": ROUTERS},
     "w8a8": compressed_tensors(),
     "w8a8_static": compressed_tensors(dynamic=False, strategy="tensor"),
     "w8a8_fp8": compressed_tensors("float-quantized", type="float"),
 }
-FOUR_BITS = {"quant_method": "awq", "bits": 4, "group_size": 32, "zero_point": True}
+BY_TENSOR = "w8a8_static", "fp8_by_tensor", "fp8_static"
+UNKNOWN_FORMAT = {"quant_method": "quark"}
 
 
 def _quantize(name, weight, format):
     """The stored tensors, and the weight that they stand for."""
-    rows, columns = {"block_fp8": (BLOCK, BLOCK), "w8a8_static": weight.shape}.get(format, (1, weight.shape[1]))
+    rows, columns = weight.shape if format in BY_TENSOR else (BLOCK, BLOCK) if "block" in format else (1, weight.shape[1])
     largest = torch.nn.functional.max_pool2d(weight.abs()[None], (rows, columns), ceil_mode=True)[0]
     scales = largest / (448 if "fp8" in format else 127)
     spread = scales.repeat_interleave(rows, 0).repeat_interleave(columns, 1)[: len(weight), : weight.shape[1]]
     values = (weight / spread).to(torch.float8_e4m3fn) if "fp8" in format else (weight / spread).round().to(torch.int8)
     stored = {name: values, name + ("_scale_inv" if format == "block_fp8" else "_scale"): scales}
-    if format == "w8a8_static":
-        stored |= {name + "_scale": scales.flatten(), name.replace(".weight", ".input_scale"): torch.ones(1)}
+    if format in BY_TENSOR:
+        stored[name + "_scale"] = scales.flatten() if format == "w8a8_static" else scales.squeeze()
+    if "static" in format:
+        stored[name.replace(".weight", ".input_scale")] = torch.full((1,), 0.05)
     return stored, values.float() * spread
 
 
@@ -75,3 +83,25 @@ def quantized(checkpoint, format):
         rewritten(checkpoint, lambda tensors: tensors.update(stored), quantization_config=FORMATS[format]),
         rewritten(checkpoint, lambda tensors: tensors.update(restored)),
     )
+
+
+@cache
+def gpt_oss_mxfp4():
+    """Experts of random FP4 codes in gpt-oss's layout, and the twin that transformers restores from them."""
+    source, generator, stored, restored = tiny("gpt_oss"), torch.Generator().manual_seed(0), {}, {}
+    for name, weight in load_file(Path(source) / "model.safetensors").items():
+        if name.endswith(("gate_up_proj", "down_proj")):
+            experts, inputs, outputs = weight.shape
+            blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), generator=generator, dtype=torch.uint8)
+            # Some gates are large enough to be clamped.
+            scales = torch.randint(120, 126 if "gate" in name else 122, blocks.shape[:3], generator=generator).byte()
+            stored |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+            restored[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32).contiguous()
+
+    def store(tensors):
+        for name in restored:
+            del tensors[name]
+        tensors.update(stored)
+
+    settings = {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "lm_head"]}
+    return rewritten(source, store, quantization_config=settings), rewritten(source, lambda t: t.update(restored))

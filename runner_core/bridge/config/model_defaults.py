@@ -4,10 +4,13 @@ We would otherwise refuse those flags, although the user never gave them.
 """
 
 from copy import deepcopy
+from typing import Any
 
 from vllm.config import VllmConfig
 from vllm.logger import init_logger
 from vllm.model_executor.models.config import MODELS_CONFIG_MAP
+
+from runner_core.bridge.config.graph_flags import GRAPH_FLAGS, MODE
 
 logger = init_logger("vllm.runner_core")
 
@@ -20,6 +23,20 @@ KERNEL_CHOICES = (
 )
 
 
+def _undo_graph_sizes(config: VllmConfig, rule: Any) -> None:
+    """gpt-oss's rule sets sizes only if the user has given none, so they are tried and reset together."""
+    names = [name for name in GRAPH_FLAGS if name != MODE and getattr(config.compilation_config, name, None)]
+    if not names:
+        return
+    trial = deepcopy(config)
+    for name in names:
+        setattr(trial.compilation_config, name, None)
+    rule.verify_and_update_config(trial)
+    if all(getattr(trial.compilation_config, name) == getattr(config.compilation_config, name) for name in names):
+        for name in names:
+            setattr(config.compilation_config, name, None)
+
+
 def undo_kernel_choices(config: VllmConfig) -> None:
     """Resets each flag that vLLM's rule for this model has set.
 
@@ -28,6 +45,7 @@ def undo_kernel_choices(config: VllmConfig) -> None:
     """
     if config.model_config is None or (rule := MODELS_CONFIG_MAP.get(config.model_config.architecture)) is None:
         return
+    _undo_graph_sizes(config, rule)
     for part, field, default in KERNEL_CHOICES:
         if (value := getattr(getattr(config, part), field)) == default:
             continue

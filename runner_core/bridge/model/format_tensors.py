@@ -11,7 +11,7 @@ from vllm.model_executor.layers.linear import ReplicatedLinear
 from runner_core.bridge.model.formats import ReadByPlugin
 from runner_core.bridge.model.stored_matrix import StoredMatrix
 from runner_core.bridge.model.stored_weights import converted
-from runner_core.bridge.model.unused_tensors import NamedTensors
+from runner_core.bridge.model.unused_tensors import NamedTensors, mark_used
 from runner_strategies import WeightScheme
 
 FROM_LAYER = re.compile(r"(?:^|\.)(?:layers|h)\.(\d+\..*)")
@@ -88,4 +88,4 @@ def restoring_plain_layers(model: nn.Module, config: ReadByPlugin, tensors: Name
                 del waiting[module]
                 yield f"{module}.weight", weight
         else:
-            tensor.clone()  # one that the scheme ignores, which counts as used once it is read
+            mark_used(tensor)  # one that the scheme ignores

@@ -16,6 +16,7 @@ from vllm.model_executor.utils import set_weight_attrs
 
 from runner_core.bridge.model.stored_matrix import Shape, StoredMatrix
 from runner_core.bridge.model.stored_shapes import outputs_by_part, parts_in, shard_id_in, whole_shape
+from runner_core.bridge.model.unused_tensors import mark_used
 from runner_strategies import Refusal, StoredTensor, WeightScheme
 
 # By what one element covers, in vLLM's words: the class of a linear layer's parameter, and the axes that ranks divide.
@@ -37,7 +38,10 @@ def converted(scheme: WeightScheme, name: str, tensor: Tensor, shape: Shape) -> 
     """The scheme's tensors that one of the checkpoint's fills."""
     if name in scheme.converters:
         return scheme.converters[name](tensor, shape)
-    return {} if name in scheme.ignored else {name: tensor}
+    if name in scheme.ignored:
+        mark_used(tensor)
+        return {}
+    return {name: tensor}
 
 
 class StoredMethod:

@@ -21,8 +21,8 @@ from runner_strategies import Refusal
 NamedTensors = Iterator[tuple[str, Tensor]]
 
 LISTED = 5
-# These may go unused: rope tables, GPT-2's masks, the inverse of Eagle 3's vocabulary map, and scales for what we do
-# not quantise.
+# These may go unused: rope tables, GPT-2's masks, the inverse of Eagle 3's vocabulary map, and scales that
+# a format's settings do not call for.
 NOT_NEEDED = re.compile(r"inv_freq|_cached$|attn\.(masked_)?bias$|^t2d$|\b(input|[qkv])_(scale|zero_point)$")
 LAYER = re.compile(r"(?:^|\.)(?:layers|h)\.(\d+)\.")
 EXPERT = re.compile(r"(?<=experts\.)\d+")
@@ -78,6 +78,11 @@ class TensorUse(TorchFunctionMode):
                 else:
                     self._used.add(name)
         return result
+
+
+def mark_used(tensor: Tensor) -> None:
+    """For a tensor that is left out on purpose."""
+    tensor.flatten()[:1].clone()
 
 
 def _tensors(values: Any) -> list[Tensor]:

@@ -112,18 +112,21 @@ def _four_bit(group: int | None, is_packed: bool) -> WeightScheme:
     )
 
 
-def _flatquant() -> WeightScheme:
+def _flatquant(inputs: int, has_right: bool) -> WeightScheme:
+    """An output projection has no `right_trans`, since the writer folds it into the values' projection."""
     scheme = _four_bit(None, is_packed=False)
 
     def read(tensors: Tensors) -> Weight:
-        left, right, clip = (tensors[name] for name in ("left_trans", "right_trans", "clip_ratio"))
-        rounding = InputQuantization(torch.int8, bits=4, clip=float(clip) if clip.numel() else 1.0)
-        if any(side.numel() and side.shape != (len(side), len(side)) for side in (left, right)):
+        weight, left, clip = scheme.read(tensors), tensors["left_trans"], tensors["clip_ratio"]
+        if not left.numel():  # memory is being planned
+            return evolve(weight, input_quantization=InputQuantization(torch.int8, bits=4))
+        right = tensors["right_trans"] if has_right else torch.eye(inputs // len(left), device=left.device)
+        if any(side.shape != (len(side), len(side)) for side in (left, right)):
             raise Refusal(f"left_trans and right_trans must be square, not {list(left.shape)} and {list(right.shape)}")
-        transform = InputTransform(left, right) if left.numel() else None
-        return evolve(scheme.read(tensors), input_quantization=rounding, input_transform=transform)
+        rounding = InputQuantization(torch.int8, bits=4, clip=float(clip))
+        return evolve(weight, input_quantization=rounding, input_transform=InputTransform(left, right))
 
-    return evolve(scheme, read=read, whole=("left_trans", "right_trans", "clip_ratio"))
+    return evolve(scheme, read=read, whole=("left_trans", "clip_ratio", *("right_trans",) * has_right))
 
 
 def scheme_for(layer: str, kind: str, shapes: Mapping[str, list[int]], *, is_packed: bool) -> WeightScheme | None:
@@ -147,5 +150,6 @@ def scheme_for(layer: str, kind: str, shapes: Mapping[str, list[int]], *, is_pac
         case "W4A8_DYNAMIC":
             return _four_bit(group("weight_scale_second"), is_packed)
         case "W4A4_FLATQUANT_DYNAMIC":
-            return _flatquant()
+            has_right = f"{layer}.right_trans" in shapes or not layer.endswith("o_proj")
+            return _flatquant(shapes.get(f"{layer}.weight", [0])[-1], has_right)
     raise Refusal(f"{layer}.weight has the ModelSlim type {kind}, which the plugin cannot read")

@@ -22,7 +22,7 @@ from runner_strategies import DraftModule, Refusal, WeightScheme, common_scheme,
 
 PROJECTIONS = "gate_proj", "up_proj", "down_proj"
 MIXTRAL_PROJECTIONS = dict(zip(PROJECTIONS, ("w1", "w3", "w2"), strict=True))
-SHAPED = ".weight", ".weight_scale", ".weight_scale_second"
+SHAPED = ".weight", ".weight_scale", ".weight_scale_second", ".right_trans"
 # vLLM fills in a class's `packed_modules_mapping` only while it builds the target, and not for an MTP layer.
 FUSED = {"fused_qkv_a_proj": ["q_a_proj", "kv_a_proj_with_mqa"], "gate_up_proj": ["gate_proj", "up_proj"]}
 

@@ -1,0 +1,116 @@
+"""`quantize` and `--quantization fp8` give the results of a checkpoint whose weights were rounded beforehand."""
+
+from functools import cache
+
+import pytest
+import torch
+
+from runner_plugins.formats.online import Int4
+from runner_strategies import Weight
+from support.checkpoints import tiny
+from support.drafters import served
+from support.engines import engine, refused
+from support.families import tiny_checkpoint
+from support.marks import slow
+from support.oracle import assert_matches, assert_rounds_like, prompts, reference_model
+from support.quantized import quantized, rewritten
+
+KEPT = "mlp.gate.", "router", "kv_b_proj", "indexer.wk", "weights_proj"
+TABLES = "embed_tokens", "lm_head"
+
+
+def _to_8_bits(weight, dtype=torch.int8):
+    scales = weight.abs().amax(-1, keepdim=True) / (448 if dtype.is_floating_point else 127)
+    return ((weight / scales).to(dtype).float() if dtype.is_floating_point else (weight / scales).round()) * scales
+
+
+def _to_4_bits(weight, group=32):
+    """By the plugin's own choice of scales, which the test below judges."""
+    scheme = Int4.scheme({"group_size": group}, "proj")
+    found = scheme.converters["weight"](weight, weight.shape)
+    return Weight(found["weight"][None], found["weight_scale"][None], (1, group), bits=4, encoding="offset").dequantized()
+
+
+ROUNDINGS = {"int8": _to_8_bits, "int4": _to_4_bits, "fp8": lambda weight: _to_8_bits(weight, torch.float8_e4m3fn)}
+
+
+@cache
+def rounded_beforehand(checkpoint, format, tables=True):
+    def change(tensors):
+        for name, weight in tensors.items():
+            if any(table in name for table in TABLES):
+                tensors[name] = _to_8_bits(weight) if tables else weight
+            elif weight.dim() > 1 and not any(part in name for part in KEPT):
+                tensors[name] = ROUNDINGS[format](weight)
+
+    return rewritten(checkpoint, change)
+
+
+@pytest.mark.parametrize(
+    ("name", "format"),
+    [("llama_mqa", "int8"), ("mtp-sfa", "int4"), slow("llama_mqa", "int4"), slow("mtp-mla", "int8"), slow("eagle", "int4")],
+)
+def test_by_the_profile(name, format):
+    pair, profile = served(name)
+    with engine(pair.target, {**profile, "weights": {"quantize": format}}) as e:
+        assert_matches(rounded_beforehand(pair.oracle, format), e.generate(prompts(3, 80)))
+        assert e.stats["graph_replays"] > 0 == e.stats["graph_callbacks"]
+        assert bool(e.stats["drafted"]) == bool(pair.proposer)
+
+
+def test_by_vllms_flag():
+    with engine(tiny("qwen3_moe"), quantization="fp8") as e:
+        assert_matches(rounded_beforehand(tiny("qwen3_moe"), "fp8", tables=False), e.generate(prompts(3, 80)))
+
+
+@pytest.mark.parametrize("family", ["granitemoe", slow("olmoe"), slow("phi3")])
+def test_other_layouts_of_a_checkpoint(family):
+    """Experts that are stacked, transformers' own code, and projections that are fused."""
+    model = tiny_checkpoint(family)
+    profile = {"weights": {"quantize": "int8"}, "graph": {"mode": "none"}, "plugins": {"int8": {"vocabulary": False}}}
+    with engine(model, profile) as e:
+        assert_matches(rounded_beforehand(model, "int8", tables=False), e.generate(prompts(3, 40)))
+
+
+def test_the_vocabulary_can_be_left_as_it_is():
+    profile = {"weights": {"quantize": "int8"}, "plugins": {"int8": {"vocabulary": False}}}
+    with engine(tiny("llama"), profile) as e:
+        assert_matches(rounded_beforehand(tiny("llama"), "int8", tables=False), e.generate(prompts(3, 40)))
+
+
+def test_int8_rounds_its_inputs_on_request():
+    restored = rounded_beforehand(tiny("llama"), "int8")
+    rounding = reference_model.__wrapped__(restored)
+    for layer in rounding.model.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.register_forward_pre_hook(lambda _, inputs: _to_8_bits(inputs[0][0])[None])
+    with engine(tiny("llama"), {"weights": {"quantize": "int8", "activations": "checkpoint"}}) as e:
+        assert_rounds_like(rounding, restored, e.generate(prompts(3, 9, 20)))
+
+
+@pytest.mark.parametrize("inputs", [256, 80])
+def test_int4_errs_less_than_scaling_by_the_largest_weight(inputs):
+    weight = torch.randn(64, inputs, generator=torch.Generator().manual_seed(0))
+    weight[0] = 0
+    groups = weight.split(32, dim=1)
+    plain = torch.cat([(g / (s := g.abs().amax(1, keepdim=True).clamp(min=1e-9) / 7)).round() * s for g in groups], 1)
+    assert (_to_4_bits(weight) - weight).norm() < 0.9 * (plain - weight).norm()
+    assert not _to_4_bits(weight)[0].any()
+
+
+@pytest.mark.parametrize(
+    ("format", "flags", "message"),
+    [
+        ("int4", {"quantization": "fp8"}, '--quantization fp8 and quantize = "int4" in the profile disagree'),
+        ("int3", {}, "int3"),
+        ("gqa", {}, "cannot serve as format"),
+        (None, {"quantization": "compressed-tensors"}, r"cannot quantise while loading \(--quantization compressed"),
+        (None, {"quantization": "ascend"}, "is not stored as ascend"),
+    ],
+)
+def test_what_cannot_be_done_is_refused(format, flags, message):
+    refused(message, tiny("llama"), {"weights": {"quantize": format} if format else {}}, **flags)
+
+
+def test_a_quantised_checkpoint_is_not_quantised_again():
+    refused("is quantised already", quantized(tiny("llama"), "w8a8")[0], {"weights": {"quantize": "int4"}})

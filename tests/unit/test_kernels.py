@@ -18,6 +18,7 @@ from runner_strategies import (
     LatentProlog,
     Lengths,
     Norm,
+    Partial,
     Refusal,
     Rotary,
     Routing,
@@ -185,6 +186,22 @@ def test_merged_parts_equal_the_whole_even_when_one_is_empty(cpu, cut):
     assert_close(merged.lse, whole.lse)
 
 
+@given(DTYPES, st.integers(1, 40))
+def test_sinks_in_place_even_for_a_token_without_keys(cpu, dtype, size):
+    attended, sinks = Partial(randn(3, 4, size, dtype=dtype), randn(3, 4) * 3), randn(4)
+    attended.lse[0], expected = -torch.inf, torch.empty_like(attended.out)
+    REFERENCE.add_sinks(attended, sinks, expected)
+    cpu.add_sinks(attended, sinks, attended.out)
+    assert_close(attended.out, expected)
+
+
+@given(DTYPES, DTYPES, st.lists(st.integers(1, 20), min_size=1, max_size=3))
+def test_cast(cpu, source, target, shape):
+    x = randn(*shape, dtype=source)
+    assert torch.equal(cpu.cast(x, target), x.to(target))
+    assert CpuBackend.cast not in cpu.portable_operations
+
+
 @given(
     st.sampled_from([torch.int8, torch.float8_e4m3fn]),
     st.integers(1, 20),
@@ -268,24 +285,25 @@ def test_selection_and_attention_over_it(cpu, requests, heads, count, scored):
     assert_close(*(result.out for result in results))
 
 
-def prolog_for(backend, low_rank=0):
+def prolog_for(backend, low_rank=0, latent_bias=None):
     return LatentProlog(
         down=backend.pack(Weight(randn(1, low_rank + 26, 9))),
         query_norm=Norm(randn(low_rank), 1e-6) if low_rank else None,
         query_up=backend.pack(Weight(randn(1, 4 * (7 + 6), low_rank or 9))),
         absorb=backend.pack(Weight(randn(4, 20, 7))),
-        latent_norm=Norm(randn(20), 1e-6),
+        latent_norm=Norm(randn(20), 1e-6, latent_bias),
         rotary=Rotary(randn(30, 6), interleaved=True),
         heads=4,
     )
 
 
 @pytest.mark.parametrize("low_rank", [0, 11])
-def test_latent_prolog(cpu, low_rank):
+@pytest.mark.parametrize("latent_bias", [None, randn(20, seed=1)])
+def test_latent_prolog(cpu, low_rank, latent_bias):
     results = []
     for backend in (cpu, REFERENCE):
         cache, sequences = paged(backend, [(3, 20), (1, 0)], 1, 26, 20, padding=1, latent=True)
-        prolog = prolog_for(backend, low_rank)
+        prolog = prolog_for(backend, low_rank, latent_bias)
         outputs = backend.latent_prolog(randn(5, 9), torch.tensor([20, 21, 22, 0, 0]), prolog, cache, sequences.slots)
         results.append((*outputs, cache.keys.nan_to_num(7)))
     for pair in zip(*results, strict=True):

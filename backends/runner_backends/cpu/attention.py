@@ -1,19 +1,52 @@
 """The cpu backend's kernels that write or read a KV cache."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from runner_backends import HostBackend
 from runner_backends.cpu.library import Library
-from runner_strategies import Backend, KVCache, LatentProlog, Partial, Scoring, Sequences, kernel
+from runner_strategies import (
+    Backend,
+    CachePart,
+    KVCache,
+    LatentProlog,
+    Partial,
+    QuantizedCache,
+    Scoring,
+    Sequences,
+    kernel,
+)
 
 TOKENS_SCORED_AT_ONCE = 16  # by the indexer
 WIDEST_VECTOR = 16  # floats; the indexer pads each row of scores to whole vectors
 
 
 def _is_standard(cache: KVCache) -> bool:
-    """A subclass has a format that the C does not know."""
     return type(cache) is KVCache
+
+
+def _is_quantized(cache: KVCache) -> bool:
+    return type(cache) is QuantizedCache
+
+
+def _is_known(cache: KVCache) -> bool:
+    """Any other subclass has a format that the C does not know."""
+    return type(cache) in (KVCache, QuantizedCache)
+
+
+def _part(part: CachePart | None) -> tuple[Tensor | None, ...]:
+    """The fields of `Part` in cache.h."""
+    if part is None:
+        return None, None, None, None
+    token_scales = None if part.token_scales is None else part.token_scales[..., None]
+    return part.data, token_scales, part.encoding.scale, part.encoding.zero_point
+
+
+def _parts(cache: QuantizedCache) -> tuple[Any, ...]:
+    """The fields of `QuantizedCache` in cache.h."""
+    return *_part(cache.key_part), *_part(cache.value_part), cache.format.site.is_latent
 
 
 class AttentionKernels(HostBackend):
@@ -27,7 +60,21 @@ class AttentionKernels(HostBackend):
         if values is not None:
             self.library.launch("write_cache", cache.values, values, slots)
 
-    @kernel(Backend.paged_attention, when=_is_standard)
+    @kernel(Backend.write_kv, when=_is_quantized)
+    def _write_quantized(self, cache: QuantizedCache, keys: Tensor, values: Tensor | None, slots: Tensor) -> None:
+        if values is None:
+            values, keys = keys[..., : cache.value_size], keys[..., cache.value_size :]
+        self.library.launch("write_quantized", *_parts(cache), keys, values, slots)
+
+    @kernel(Backend.read_keys, when=_is_quantized)
+    def _read_quantized(self, cache: QuantizedCache, blocks: Tensor, start: int, end: int) -> Tensor:
+        if not 0 <= start <= end <= len(blocks) * cache.block_size:
+            raise IndexError(f"positions {start} to {end} are not within {len(blocks)} blocks")
+        out = self.empty(end - start, cache.heads, cache.key_size, dtype=cache.dtype)
+        self.library.launch("read_quantized", out, *_parts(cache), blocks[None], start)
+        return out
+
+    @kernel(Backend.paged_attention, when=_is_known)
     def _paged_attention(
         self,
         query: Tensor,
@@ -44,7 +91,11 @@ class AttentionKernels(HostBackend):
         lengths = self.lengths_for_launch(sequences.query_starts), self.lengths_for_launch(sequences.kv_lens)
         where = sequences.block_table, *lengths, sequences.visible and sequences.visible.device, selected
         how = float(scoring.scale), scoring.window, float(scoring.soft_cap), scoring.causal
-        self.library.launch("attend", out, lse, query, cache.keys, cache.values, *where, *how)
+        operands = out, lse, query, cache.keys, cache.values, *where, *how
+        if isinstance(cache, QuantizedCache):
+            self.library.launch("attend_quantized", *operands, *_parts(cache))
+        else:
+            self.library.launch("attend", *operands)
         return Partial(out, lse)
 
     @kernel(Backend.attention)
@@ -57,20 +108,28 @@ class AttentionKernels(HostBackend):
         self.library.launch("merge", out, lse, first.out, first.lse, second.out, second.lse)
         return Partial(out, lse)
 
-    @kernel(Backend.latent_prolog, when=_is_standard)
+    @kernel(Backend.add_sinks)
+    def _add_sinks(self, attended: Partial, sinks: Tensor, out: Tensor) -> None:
+        self.library.launch("add_sinks", out, attended.out, attended.lse, sinks)
+
+    @kernel(Backend.latent_prolog, when=_is_known)
     def _latent_prolog(
         self, hidden: Tensor, positions: Tensor, prolog: LatentProlog, cache: KVCache, slots: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """After the products, one launch does both ropes, the latent's norm and the cache write."""
+        """After the products, one launch does both ropes, the latent's norm and a standard cache's write."""
         query, latent, source = prolog.project(self, hidden)
         absorbed, rope = prolog.absorb_nope(self, query), prolog.rope_size
-        tensors = absorbed[..., -rope:], cache.keys, query[..., -rope:], latent
-        norm = prolog.latent_norm.gain, float(prolog.latent_norm.eps)
+        norm, is_direct = prolog.latent_norm, _is_standard(cache)
+        entries = cache.keys if is_direct else self.empty(len(latent), 1, 1, cache.key_size, dtype=latent.dtype)
+        tensors = absorbed[..., -rope:], entries, query[..., -rope:], latent, norm.gain
         angles = positions, prolog.rotary.table, prolog.rotary.interleaved
-        self.library.launch("finish_prolog", *tensors, *norm, *angles, slots)
+        where = slots if is_direct else None
+        self.library.launch("finish_prolog", *tensors, float(norm.eps), *angles, where, norm.bias, norm.centred)
+        if not is_direct:
+            self.write_kv(cache, entries[:, 0], None, slots)
         return absorbed, source
 
-    @kernel(Backend.select_tokens, when=_is_standard)
+    @kernel(Backend.select_tokens, when=_is_known)
     def _select_tokens(
         self,
         query: Tensor,
@@ -84,4 +143,8 @@ class AttentionKernels(HostBackend):
         scratch = self.empty(TOKENS_SCORED_AT_ONCE, longest + WIDEST_VECTOR, dtype=torch.float32)
         lengths = sequences.query_starts.device, sequences.kv_lens.device
         where = sequences.block_table, *lengths, sequences.visible and sequences.visible.device
-        self.library.launch("select_tokens", out, scores, query, weights, cache.keys, *where, scratch)
+        operands = out, scores, query, weights, cache.keys, *where, scratch
+        if isinstance(cache, QuantizedCache):
+            self.library.launch("select_quantized", *operands, *_parts(cache))
+        else:
+            self.library.launch("select_tokens", *operands)

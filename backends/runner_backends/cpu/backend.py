@@ -42,6 +42,12 @@ class CpuBackend(ProductKernels, AttentionKernels):
         """A pool whose graphs replay consecutive launches in one call into C."""
         return HostGraphPool(self.library.link)
 
+    @kernel(Backend.cast, when=lambda x, dtype: x.dim() > 0 and {x.dtype, dtype} <= set(Backend.dtypes))
+    def _cast(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        out = self.empty(*x.shape, dtype=dtype)
+        self.library.launch("cast", out[None].flatten(0, -2), x[None].flatten(0, -2))
+        return out
+
     def _launch_norm(self, x: Tensor, summed: Tensor | None, residual: Tensor | None, norm: Norm) -> Tensor:
         out = self.empty(*x.shape, dtype=x.dtype)
         rows = [t if t is None or t.dim() == 3 else t.reshape(-1, 1, t.shape[-1]) for t in (out, summed, x, residual)]

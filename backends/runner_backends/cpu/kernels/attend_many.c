@@ -12,9 +12,25 @@ typedef struct {
     float *keys, *values;
 } Chunk;
 
-INLINE const char *entry_of(const Attention *a, const Tensor *cache, const Task *t, i64 key) {
+INLINE Place place_of_key(const Attention *a, const Task *t, i64 key) {
     const i64 position = a->selected.data ? integer(&a->selected, t->token[0], key) : key;
-    return cached(cache, &a->table, t->sequence, t->kv_head, position);
+    return place_of(&a->keys, &a->table, t->sequence, position);
+}
+
+INLINE const char *entry_of(const Attention *a, const Tensor *cache, const Task *t, i64 key) {
+    const Place place = place_of_key(a, t, key);
+    return at(cache, place.block, t->kv_head, place.offset);
+}
+
+static void decode_chunk(const Attention *a, const Task *t, const Chunk *chunk) {
+    const i64 end = t->end[t->count - 1];
+    for (i64 i = 0, index = chunk->start; i < CHUNK && index < end; i++, index++) {
+        if (index + FETCH_LEAD < end) fetch_entry(t->quantized, place_of_key(a, t, index + FETCH_LEAD), t->kv_head);
+        const Place place = place_of_key(a, t, index);
+        decode_key(t->quantized, place, t->kv_head, chunk->keys + i * chunk->key_stride);
+        if (chunk->values != chunk->keys)
+            decode_part(&t->quantized->values, place, t->kv_head, chunk->values + i * chunk->value_stride);
+    }
 }
 
 static void load_chunk(const Attention *a, const Task *t, const Chunk *chunk) {
@@ -63,15 +79,16 @@ static void attend_panel(const Attention *a, Task *t, i64 q, const Chunk *chunk,
 }
 
 void attend_many(const Attention *a, Task *t) {
-    const i64 key_size = a->keys.shape[3], value_size = a->values.shape[3], padded = round_up(t->count, PANEL);
+    const i64 key_size = a->query.shape[2], value_size = a->values.shape[3], padded = round_up(t->count, PANEL);
     Chunk chunk = {.key_stride = round_up(key_size, PANEL), .value_stride = round_up(value_size, PANEL)};
     const i64 both = chunk.key_stride + chunk.value_stride;
     float *queries = scratch((padded + PANEL + CHUNK) * both), *out = queries + padded * key_size;
     float *row = queries + padded * both;
     chunk.keys = row + PANEL * both, chunk.values = chunk.keys + CHUNK * chunk.key_stride;
-    const int in_twos = TWO_AT_ONCE && a->keys.dtype == BFLOAT16 && a->query.dtype == BFLOAT16;
+    const int in_twos = TWO_AT_ONCE && !t->quantized && a->keys.dtype == BFLOAT16 && a->query.dtype == BFLOAT16;
     chunk.key_type = in_twos ? TWO_BFLOAT16 : FLOAT32;
-    if (a->values.data == a->keys.data && !in_twos) chunk.values = chunk.keys, chunk.value_stride = chunk.key_stride;
+    const int is_latent = t->quantized ? t->quantized->is_latent : a->values.data == a->keys.data;
+    if (is_latent && !in_twos) chunk.values = chunk.keys, chunk.value_stride = chunk.key_stride;
 
     memset(queries, 0, padded * both * sizeof(float));
     for (i64 q = t->count; q < padded; q++) t->first[q] = t->end[q] = t->top[q] = t->total[q] = 0;
@@ -81,7 +98,7 @@ void attend_many(const Attention *a, Task *t) {
         for (i64 d = 0; d < chunk.key_terms; d++) queries[(q - q % PANEL) * key_size + d * PANEL + q % PANEL] = row[d];
     }
     for (chunk.start = t->first[0]; chunk.start < t->end[t->count - 1]; chunk.start += CHUNK) {
-        load_chunk(a, t, &chunk);
+        (t->quantized ? decode_chunk : load_chunk)(a, t, &chunk);
         for (i64 q = 0; q < t->count; q += PANEL)
             attend_panel(a, t, q, &chunk, (Columns *)(queries + q * key_size), (Columns *)(out + q * value_size),
                          (Columns *)row);

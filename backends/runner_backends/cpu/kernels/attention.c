@@ -1,7 +1,7 @@
-/* Divides attention into tasks, and merges partial results by their log-sum-exp. */
+/* Divides attention into tasks, and merges partial results and sinks by their log-sum-exp. */
 #include "attention.h"
 
-enum { FEW_QUERIES = 12, LATENT_QUERIES = 64 };
+enum { LATENT_QUERIES = 64 };
 
 void finish_query(const Attention *a, const Task *t, i64 q, float *row) {
     const float share = t->total[q] ? 1 / t->total[q] : 0;
@@ -18,7 +18,7 @@ INLINE i64 tokens_of(const Attention *a, i64 sequence) {
 INLINE i64 group_of(const Attention *a) { return a->query.shape[1] / a->keys.shape[1]; }
 
 /* A task takes fewer wide queries, such as MLA's, so that they stay in the processor's cache. */
-INLINE i64 queries_in_task(const Attention *a) { return a->keys.shape[3] > 256 ? LATENT_QUERIES : TASK_QUERIES; }
+INLINE i64 queries_in_task(const Attention *a) { return a->query.shape[2] > 256 ? LATENT_QUERIES : TASK_QUERIES; }
 
 /* The number of tasks for one KV head of a sequence. In sparse attention each token has its own keys, so tokens cannot
    share a task. */
@@ -63,14 +63,14 @@ static void clear_padding(const Attention *a) {
     }
 }
 
-KERNEL(attend, Attention) {
+static void attend_all(const Attention *a, const QuantizedCache *quantized, Member *me) {
     const i64 kv_heads = a->keys.shape[1];
     const int readable_in_place = !a->selected.data && a->keys.shape[3] % PANEL == 0 && a->values.shape[3] % PANEL == 0;
     if (me->index == 0) clear_padding(a);
     i64 tasks = 0, before = 0;
     for (i64 sequence = 0; sequence < a->kv_lens.shape[0]; sequence++) tasks += tasks_of(a, sequence) * kv_heads;
     Task t;
-    t.sequence = 0;
+    t.sequence = 0, t.quantized = quantized;
     EACH_TASK(task, tasks) {
         /* Find the task's sequence. `before` counts the tasks of earlier sequences. A stolen task may lie behind it. */
         if (task < before) before = t.sequence = 0;
@@ -80,9 +80,19 @@ KERNEL(attend, Attention) {
         t.kv_head = (task - before) / per_head;
         /* Late tokens see the most keys, so running them first balances the threads. */
         describe_task(a, &t, per_head - 1 - (task - before) % per_head);
-        (readable_in_place && t.count <= FEW_QUERIES ? attend_few : attend_many)(a, &t);
+        if (!readable_in_place || t.count > FEW_QUERIES) attend_many(a, &t);
+        else (quantized ? attend_few_quantized : attend_few)(a, &t);
     }
 }
+
+KERNEL(attend, Attention) { attend_all(a, NULL, me); }
+
+typedef struct {
+    Attention attention;
+    QuantizedCache cache;
+} QuantizedAttention;
+
+KERNEL(attend_quantized, QuantizedAttention) { attend_all(&a->attention, &a->cache, me); }
 
 typedef struct {
     Tensor out, lse, first, first_lse, second, second_lse;
@@ -101,5 +111,22 @@ KERNEL(merge, Merge) {
         for (i64 i = 0; i < size; i += LANES) VEC(row + i) = VEC(row + i) * (x * share) + VEC(other + i) * (y * share);
         narrow(at(&a->out, token, head, 0), row, a->out.dtype, size);
         *(float *)at(&a->lse, token, head, 0) = top + logf(x + y);
+    }
+}
+
+typedef struct {
+    Tensor out, attended, lse, sinks;
+} AddSinks;
+
+/* A sink is one more score with a value of zero, so the keys keep only their share of the softmax's sum. */
+KERNEL(add_sinks, AddSinks) {
+    const i64 heads = a->out.shape[1], size = a->out.shape[2];
+    float *row = scratch(round_up(size, LANES));
+    EACH_ROW(task, a->out.shape[0] * heads) {
+        const i64 token = task / heads, head = task % heads;
+        const float share = 1 / (1 + expf(real(&a->sinks, head, 0) - real(&a->lse, token, head)));
+        widen(row, at(&a->attended, token, head, 0), a->attended.dtype, size);
+        for (i64 i = 0; i < size; i += LANES) VEC(row + i) *= share;
+        narrow(at(&a->out, token, head, 0), row, a->out.dtype, size);
     }
 }

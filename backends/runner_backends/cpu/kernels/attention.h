@@ -3,9 +3,10 @@
 
    A query is one (token, head) pair. A task is a set of queries that read the same KV head of the same sequence. */
 #pragma once
+#include "cache.h"
 #include "tile.h"
 
-enum { TASK_QUERIES = 192, CHUNK = 6 * LANES };
+enum { FEW_QUERIES = 12, TASK_QUERIES = 192, CHUNK = 6 * LANES };
 
 typedef struct {
     /* `table` is the block table. `visible_lens` is the optional `Sequences.visible`, and `selected` the optional key
@@ -18,6 +19,7 @@ typedef struct {
 } Attention;
 
 typedef struct {
+    const QuantizedCache *quantized; /* if not null, `keys` and `values` are the data of its parts */
     i64 sequence, kv_head, count;
     i64 token[TASK_QUERIES], head[TASK_QUERIES];
     /* The range of keys that each query sees. Neither bound decreases from one query to the next. */
@@ -27,6 +29,7 @@ typedef struct {
 
 /* For a few queries whose head sizes are multiples of PANEL. It is memory-bound. */
 void attend_few(const Attention *a, Task *t);
+void attend_few_quantized(const Attention *a, Task *t);
 
 /* For any task. It is compute-bound. */
 void attend_many(const Attention *a, Task *t);

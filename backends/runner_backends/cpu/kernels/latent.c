@@ -1,5 +1,6 @@
 /* Kernels for MLA's prolog and for the indexer of sparse attention.
  * LatentProlog and runner_strategies/portable/indexer.py define what these compute. */
+#include "cache.h"
 #include "ranking.h"
 #include "rows.h"
 #include "tile.h"
@@ -9,7 +10,9 @@ typedef struct {
     double eps;
     Tensor positions, table;
     i64 interleaved;
-    Tensor slots;
+    Tensor slots; /* without them, `cache` has one slot for each token */
+    Tensor bias;
+    i64 centred;
 } FinishProlog;
 
 /* Applies rope to the queries. Normalises the latent, applies rope to the key, and writes both to the cache. */
@@ -23,11 +26,12 @@ KERNEL(finish_prolog, FinishProlog) {
             rotate_row(row, angles, rope, a->interleaved);
             narrow(at(&a->query_out, token, head, 0), row, dtype, rope);
         }
-        const i64 slot = integer(&a->slots, token, 0);
+        const i64 slot = a->slots.data ? integer(&a->slots, token, 0) : token;
         if (slot < 0) continue;
         char *entry = in_slot(&a->cache, slot, 0);
         widen(row, at(&a->latent, token, 0, 0), dtype, rank);
-        normalize_row(row, rank, &a->gain, a->eps, 0);
+        normalize_row(row, rank, &a->gain, a->eps, a->centred);
+        for (i64 i = 0; a->bias.data && i < rank; i++) row[i] += real(&a->bias, i, 0);
         narrow(entry, row, dtype, rank);
         widen(row, at(&a->latent, token, rank, 0), dtype, rope);
         rotate_row(row, angles, rope, a->interleaved);
@@ -53,10 +57,11 @@ static i64 visible_keys(const Select *a, i64 token, i64 *sequence) {
 }
 
 /* Scores keys `start` to `end` for one token: the weighted sum over heads of relu(query . key). */
-static void score_keys(const Select *a, i64 token, i64 sequence, i64 start, i64 end, float *scores) {
+static void score_keys(const Select *a, const QuantizedCache *quantized, i64 token, i64 sequence, i64 start, i64 end,
+                       float *scores) {
     const i64 heads = a->query.shape[1], size = a->query.shape[2];
     const i64 lanes = round_up(heads, PANEL), stride = round_up(size, LANES);
-    float *queries = scratch(lanes * (size + 1) + INDEX_CHUNK * stride), *gains = queries + lanes * size;
+    float *queries = scratch(lanes * (size + 1) + INDEX_CHUNK * stride + LANES), *gains = queries + lanes * size;
     float *keys = gains + lanes;
     memset(queries, 0, lanes * (size + 1) * sizeof(float));
     widen(gains, at(&a->weights, token, 0, 0), a->weights.dtype, heads);
@@ -69,8 +74,14 @@ static void score_keys(const Select *a, i64 token, i64 sequence, i64 start, i64 
         vec totals[INDEX_CHUNK] = {{0}};
         Columns products[INDEX_CHUNK];
         for (i64 i = 0; i < count; i++) {
-            fetch(cached(&a->keys, &a->table, sequence, 0, MIN(start + i + INDEX_CHUNK, end - 1)), size * a->keys.item);
-            widen(keys + i * stride, cached(&a->keys, &a->table, sequence, 0, start + i), a->keys.dtype, size);
+            const i64 later = MIN(start + i + INDEX_CHUNK, end - 1);
+            if (quantized) {
+                fetch_entry(quantized, place_of(&a->keys, &a->table, sequence, later), 0);
+                decode_key(quantized, place_of(&a->keys, &a->table, sequence, start + i), 0, keys + i * stride);
+            } else {
+                fetch(cached(&a->keys, &a->table, sequence, 0, later), size * a->keys.item);
+                widen(keys + i * stride, cached(&a->keys, &a->table, sequence, 0, start + i), a->keys.dtype, size);
+            }
         }
         for (i64 head = 0; head < heads; head += PANEL) {
             times_panel(FLOAT32, keys, stride, 1, count, queries + head * size, size, products);
@@ -97,7 +108,7 @@ static void keep_best(int32_t *out, i64 count, float *scores, i64 visible) {
     while (kept < count) out[kept++] = -1;
 }
 
-KERNEL(select_tokens, Select) {
+static void select_all(const Select *a, const QuantizedCache *quantized, Member *me) {
     const i64 tokens = a->out.shape[0], count = a->out.shape[1], round = a->scratch.shape[0];
     /* With few tokens, split each one's keys into several tasks so that all threads have work. */
     const i64 shares = tokens < round ? INDEX_SHARES : 1;
@@ -107,8 +118,8 @@ KERNEL(select_tokens, Select) {
             const i64 member = task / shares, share = task % shares;
             const i64 visible = visible_keys(a, first + member, &sequence);
             if (visible > (a->scores.data ? 0 : count))
-                score_keys(a, first + member, sequence, visible * share / shares, visible * (share + 1) / shares,
-                           (float *)at(&a->scratch, member, 0, 0));
+                score_keys(a, quantized, first + member, sequence, visible * share / shares,
+                           visible * (share + 1) / shares, (float *)at(&a->scratch, member, 0, 0));
         }
         EACH_TASK(member, members) {
             const i64 token = first + member;
@@ -120,3 +131,12 @@ KERNEL(select_tokens, Select) {
         }
     }
 }
+
+KERNEL(select_tokens, Select) { select_all(a, NULL, me); }
+
+typedef struct {
+    Select select;
+    QuantizedCache cache;
+} QuantizedSelect;
+
+KERNEL(select_quantized, QuantizedSelect) { select_all(&a->select, &a->cache, me); }

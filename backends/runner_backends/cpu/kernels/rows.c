@@ -1,4 +1,4 @@
-/* Per-token kernels: norms, activations, rope and cache writes.
+/* Per-token kernels: norms, activations, casts, rope and cache writes.
  * runner_strategies/portable/layers.py defines what they compute. */
 #include "rows.h"
 
@@ -39,6 +39,19 @@ KERNEL(activate, Activate) {
         if (gated) widen(up, at(&a->x, token, size, 0), a->x.dtype, size);
         for (i64 i = 0; i < size; i += LANES)
             VEC(row + i) = activated(a->activation, VEC(row + i)) * (gated ? VEC(up + i) : splat(1));
+        narrow(at(&a->out, token, 0, 0), row, a->out.dtype, size);
+    }
+}
+
+typedef struct {
+    Tensor out, x;
+} Cast;
+
+KERNEL(cast, Cast) {
+    const i64 size = a->x.shape[1];
+    float *row = scratch(round_up(size, LANES));
+    EACH_ROW(token, a->x.shape[0]) {
+        widen(row, at(&a->x, token, 0, 0), a->x.dtype, size);
         narrow(at(&a->out, token, 0, 0), row, a->out.dtype, size);
     }
 }

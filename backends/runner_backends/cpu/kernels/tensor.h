@@ -70,15 +70,30 @@ INLINE void narrow(char *out, const float *source, i64 dtype, i64 count) {
     else narrow_as(FLOAT16, out, source, count);
 }
 
-/* Returns the address of a sequence's cache entry. An unallocated block is -1 and is clamped to block 0, which is
-   reserved and so harmless to read. */
-INLINE char *cached(const Tensor *cache, const Tensor *table, i64 sequence, i64 head, i64 position) {
+/* Where a token lies in a paged cache. */
+typedef struct {
+    i64 block, offset;
+} Place;
+
+/* An unallocated block is -1 and is clamped to block 0, which is reserved and so harmless to read. */
+INLINE Place place_of(const Tensor *cache, const Tensor *table, i64 sequence, i64 position) {
     uint32_t size = cache->shape[2], index = (uint32_t)position / size;
-    i64 block = integer(table, sequence, index);
-    return at(cache, within(block, cache->shape[0]), head, position - index * size);
+    return (Place){within(integer(table, sequence, index), cache->shape[0]), position - index * size};
 }
 
-/* Returns the address of a slot's cache entry. The slot must not be negative. */
+/* The slot must not be negative. */
+INLINE Place place_of_slot(const Tensor *cache, i64 slot) {
+    return (Place){within(slot / cache->shape[2], cache->shape[0]), slot % cache->shape[2]};
+}
+
+/* Returns the address of a sequence's cache entry. */
+INLINE char *cached(const Tensor *cache, const Tensor *table, i64 sequence, i64 head, i64 position) {
+    const Place place = place_of(cache, table, sequence, position);
+    return at(cache, place.block, head, place.offset);
+}
+
+/* Returns the address of a slot's cache entry. */
 INLINE char *in_slot(const Tensor *cache, i64 slot, i64 head) {
-    return at(cache, within(slot / cache->shape[2], cache->shape[0]), head, slot % cache->shape[2]);
+    const Place place = place_of_slot(cache, slot);
+    return at(cache, place.block, head, place.offset);
 }

@@ -60,8 +60,10 @@ INLINE void load_term(const i64 dtype, const char *term, Columns out) {
     }
 }
 
-/* Returns the index at which `load_term` puts the stored value `i` of a 16- or 32-bit type. */
-INLINE i64 lane_of(i64 dtype, i64 i) { return dtype == BFLOAT16 ? i - i % PANEL + i % 2 * LANES + i % PANEL / 2 : i; }
+/* Returns the index at which `load_term` puts the stored value `i`. */
+INLINE i64 lane_of(i64 dtype, i64 i) {
+    return dtype == BFLOAT16 || dtype == FLOAT8 ? i - i % PANEL + i % 2 * LANES + i % PANEL / 2 : i;
+}
 
 /* Converts a row into the left operand of a FLOAT32 or TWO_BFLOAT16 product. Returns its number of terms. */
 INLINE i64 load_left(i64 product, float *out, const char *source, i64 dtype, i64 count) {

@@ -1,0 +1,31 @@
+/* KV caches in 8 bits. runner_strategies/cache_formats.py defines what they store. */
+#pragma once
+#include "tensor.h"
+
+/* A CachePart. A stored value stands for (value - zero_point) * scale. A part in the model's type has only `data`. */
+typedef struct {
+    Tensor data;              /* [blocks, heads, block size, size] */
+    Tensor token_scales;      /* [blocks, heads, block size, 1], if each token has a scale of its own */
+    Tensor scale, zero_point; /* otherwise: [heads, size] */
+} Part;
+
+typedef struct {
+    Part keys, values; /* an indexer's cache has no keys' part */
+    i64 is_latent;     /* whether a key is the values' part followed by the keys' part */
+} QuantizedCache;
+
+/* Converts one head of an entry to float32. It writes whole vectors, so `out` needs a spare one at its end. */
+void decode_part(const Part *part, Place place, i64 head, float *out);
+
+/* The same for a whole key. */
+INLINE void decode_key(const QuantizedCache *cache, Place place, i64 head, float *out) {
+    if (cache->is_latent) decode_part(&cache->values, place, head, out), out += cache->values.data.shape[3];
+    if (cache->keys.data.data) decode_part(&cache->keys, place, head, out);
+}
+
+INLINE void fetch_entry(const QuantizedCache *cache, Place place, i64 head) {
+    const Tensor *keys = &cache->keys.data, *values = &cache->values.data;
+    /* The extra bytes reach the token's scale, and the end of an entry that begins within a cache line. */
+    fetch_far(at(values, place.block, head, place.offset), values->shape[3] * values->item + 4);
+    if (keys->data) fetch_far(at(keys, place.block, head, place.offset), keys->shape[3] * keys->item + 4);
+}

@@ -34,11 +34,11 @@ def replayed(backend, run):
     return result
 
 
-def empty_cache(format, blocks):
+def empty_cache(format, blocks, backend=REFERENCE):
     """Its pages, in which each unwritten scale is NaN, and the cache in them."""
     size = format.key_bytes + format.value_bytes
     pages = torch.full((blocks, len(format.site.heads), BLOCK, size), 255, dtype=torch.uint8)
-    return pages, REFERENCE.quantized_cache(pages, format)
+    return pages, backend.quantized_cache(pages, format)
 
 
 def filled(format):
@@ -76,8 +76,8 @@ def test_stored_bytes_equal_the_portable_defaults(cpu, kind, shape):
 def test_every_value_and_every_tie_is_rounded_as_torch_does(cpu, stored):
     every = torch.arange(-(1 << 15), 1 << 15).short().view(torch.bfloat16).nan_to_num(0).view(BLOCK, 1, -1)
     format = cache_format("fp8_static", torch.bfloat16, 1, every.shape[2], every.shape[2], True)
-    format = evolve(format, values=CacheEncoding(stored, torch.ones(every.shape[1:])))
-    (ours, cache), (theirs, expected) = empty_cache(format, 1), empty_cache(format, 1)
+    format = evolve(format, values=CacheEncoding(stored, torch.ones(1, 1).expand(every.shape[1:])))
+    (ours, cache), (theirs, expected) = empty_cache(format, 1, cpu), empty_cache(format, 1)
     cpu.write_kv(cache, every, None, torch.arange(BLOCK))
     REFERENCE.write_kv(expected, every, None, torch.arange(BLOCK))
     assert torch.equal(ours, theirs)

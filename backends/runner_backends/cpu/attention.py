@@ -3,12 +3,15 @@
 from typing import Any
 
 import torch
+from attrs import evolve
 from torch import Tensor
 
 from runner_backends import HostBackend
 from runner_backends.cpu.library import Library
 from runner_strategies import (
     Backend,
+    CacheEncoding,
+    CacheFormat,
     CachePart,
     KVCache,
     LatentProlog,
@@ -36,6 +39,11 @@ def _is_known(cache: KVCache) -> bool:
     return type(cache) in (KVCache, QuantizedCache)
 
 
+def _dense(encoding: CacheEncoding) -> CacheEncoding:
+    scale, zero_point = (None if t is None else t.contiguous() for t in (encoding.scale, encoding.zero_point))
+    return evolve(encoding, scale=scale, zero_point=zero_point)
+
+
 def _part(part: CachePart | None) -> tuple[Tensor | None, ...]:
     """The fields of `Part` in cache.h."""
     if part is None:
@@ -53,6 +61,11 @@ class AttentionKernels(HostBackend):
     """Cache writes, attention, the latent prolog and the indexer."""
 
     library: Library
+
+    def quantized_cache(self, pages: Tensor, format: CacheFormat, rope_pages: Tensor | None = None) -> KVCache:
+        """A format may expand one scale over all channels, but the kernels load a vector of them."""
+        dense = evolve(format, keys=_dense(format.keys), values=_dense(format.values))
+        return super().quantized_cache(pages, dense, rope_pages)
 
     @kernel(Backend.write_kv, when=_is_standard)
     def _write_kv(self, cache: KVCache, keys: Tensor, values: Tensor | None, slots: Tensor) -> None:

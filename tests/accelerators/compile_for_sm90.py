@@ -15,7 +15,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from runner_backends.cuda import CudaBackend
+from runner_core.conformance.formats import CACHE_KINDS, cache_format
 from runner_core.sampling.warm_up import run_every_operation
+from runner_graph.buffers import map_tensors
 from runner_strategies import Lengths, Rotary, Scoring, Sequences
 
 # Tokens, requests and the longest context. Each size is 1, a multiple of 16, and neither. The first is a padding pass.
@@ -91,9 +93,29 @@ def batch(tokens, requests, longest, block, shard=False):
     return Sequences(Lengths(numbers(requests + 1)), Lengths(numbers(requests)), table, numbers(tokens), visible)
 
 
-def gqa(backend, tokens, requests, longest, heads=32, kv_heads=8, size=128, block=16, dtype=torch.bfloat16, **scoring):
+def cache_of(backend, kind, shape, key_size, value_size, latent, dtype=torch.bfloat16):
+    """`shape` is its blocks, heads and block size. With a `kind`, it is in 8 bits."""
+    if kind is None:
+        return backend.kv_cache(tensor(*shape, key_size + value_size * (not latent), dtype=dtype), key_size, value_size)
+    format = map_tensors(cache_format(kind, dtype, shape[1], key_size, value_size, latent), lambda x: x.to("meta"))
+    return backend.quantized_cache(tensor(*shape, format.key_bytes + format.value_bytes, dtype=torch.uint8), format)
+
+
+def gqa(
+    backend,
+    tokens,
+    requests,
+    longest,
+    heads=32,
+    kv_heads=8,
+    size=128,
+    block=16,
+    dtype=torch.bfloat16,
+    kind=None,
+    **scoring,
+):
     """The first pass has a cache of one block."""
-    cache = backend.kv_cache(tensor(longest, kv_heads, block, 2 * size, dtype=dtype), size, size)
+    cache = cache_of(backend, kind, (longest, kv_heads, block), size, size, False, dtype)
     query, keys, values = tensor(tokens, heads + 2 * kv_heads, size, dtype=dtype).split([heads, kv_heads, kv_heads], 1)
     sequences = batch(tokens, requests, longest, block)
     backend.rotate(query, numbers(tokens), Rotary(tensor(4096, size, dtype=dtype), False))
@@ -101,12 +123,12 @@ def gqa(backend, tokens, requests, longest, heads=32, kv_heads=8, size=128, bloc
     backend.paged_attention(query, cache, sequences, Scoring(scale=0.1, **scoring))
 
 
-def latent(backend, tokens, requests, longest, heads=16, sparse=False, shard=False):
-    cache = backend.kv_cache(tensor(longest, 1, 64, 576), 576, 512)
+def latent(backend, tokens, requests, longest, heads=16, sparse=False, shard=False, kind=None):
+    cache = cache_of(backend, kind, (longest, 1, 64), 576, 512, True)
     sequences = batch(tokens, requests, longest, 64, shard)
     selected = tensor(tokens, 2048, dtype=torch.int32) if sparse else None
     if sparse:
-        index = backend.kv_cache(tensor(longest, 1, 64, 128), 128, 128)
+        index = cache_of(backend, kind, (longest, 1, 64), 128, 128, True)
         backend.select_tokens(tensor(min(tokens, 300), 64, 128), tensor(tokens, 64), index, sequences, selected[:300])
     backend.rotate(tensor(tokens, heads, 192)[..., 128:], numbers(tokens), Rotary(tensor(4096, 64), True))
     backend.write_kv(cache, tensor(tokens, 1, 576), None, sequences.slots)
@@ -133,6 +155,10 @@ LAYERS = {
     "heads_of_64": partial(gqa, heads=14, kv_heads=2, size=64, block=64, dtype=torch.float16),
     "heads_of_96": partial(gqa, heads=32, kv_heads=32, size=96),
     "heads_of_256": partial(gqa, heads=16, size=256, window=4096, soft_cap=50.0),
+    **{f"gqa_{kind}": partial(gqa, kind=kind) for kind in CACHE_KINDS},
+    **{f"mla_{kind}": partial(latent, kind=kind) for kind in CACHE_KINDS},
+    "sparse_fp8_by_token": partial(latent, heads=128, sparse=True, kind="fp8_by_token"),
+    "heads_of_256_int8_by_token": partial(gqa, heads=16, size=256, kind="int8_by_token"),
 }
 
 

@@ -95,8 +95,12 @@ def test_offsets_beyond_int32(dimension):
     [
         ("gqa", "mla", "sparse", "expanded", "sampler"),
         slow(("mla_shard", "heads_of_64", "heads_of_96", "heads_of_256")),
+        slow(
+            ("gqa_fp8_by_token", "gqa_int8_by_token", "gqa_fp8_static", "gqa_int8_static", "heads_of_256_int8_by_token")
+        ),
+        slow(("mla_int8_latent", "mla_fp8_by_token", "mla_fp8_static", "mla_int8_static", "sparse_fp8_by_token")),
     ],
-    ids=["common", "others"],
+    ids=["common", "others", "8-bit caches", "8-bit latent caches"],
 )
 def test_the_code_for_sm_90_is_efficient_and_all_compiled_in_a_layers_first_step(layers, tmp_path):
     script = Path(__file__).with_name("compile_for_sm90.py")
@@ -109,10 +113,14 @@ def test_the_code_for_sm_90_is_efficient_and_all_compiled_in_a_layers_first_step
         for kernel in compiled["first"]:
             assert kernel["spilled"] == 0, (layer, kernel)
             assert kernel["shared"] <= LEAST_SHARED_MEMORY, (layer, kernel)
-            if kernel["name"] in ("attend", "write_kv"):
+            is_narrow = (
+                layer.startswith(("mla_", "sparse_")) and "8" in layer
+            )  # a rope key has fewer bytes than threads
+            if kernel["name"] == "attend" or (kernel["name"] == "write_kv" and not is_narrow):
                 assert not any("U16" in load for load in kernel["loads"]), (layer, kernel)
             if kernel["name"] == "attend":  # keys and values go to shared memory asynchronously, 16 bytes at a time
-                assert "LDGSTS.E.BYPASS.128" in kernel["loads"], (layer, kernel)
+                copies = {"LDGSTS.E.BYPASS.128", *["LDGSTS.E.64"] * is_narrow}
+                assert copies & set(kernel["loads"]), (layer, kernel)
 
 
 @pytest.mark.slow

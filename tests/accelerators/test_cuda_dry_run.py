@@ -12,6 +12,23 @@ from support.processes import run
 pytestmark = pytest.mark.xdist_group("cuda_dry_run")
 IN_MAKE_TEST = "qwen3", "deepseek_v3", "planted", "cached_gain"
 DEPLOYMENTS = ["qwen3", "deepseek_v3", slow("deepseek_v32"), slow("qwen3_eager"), slow("deepseek_v3_eager")]
+MARLIN, MARLIN_EXPERTS = "_C.marlin_gemm", "_moe_C.moe_wna16_marlin_gemm"
+# Each quantised deployment, with kernels that its decode steps must launch.
+QUANTIZED = {
+    "qwen3_awq_fp8_cache": {MARLIN, "_vllm_fa3_C.fwd", "triton.write_kv"},
+    "qwen3_int4_int8_cache": {MARLIN, "triton.attend", "triton.write_kv"},
+    "deepseek_modelslim": {
+        "_C.cutlass_scaled_mm_azp",
+        "_C.cutlass_scaled_mm",
+        MARLIN_EXPERTS,
+        "triton.fused_moe_kernel",
+    },
+    "deepseek_v3_fp8_cache": {"_flashmla_extension_C.fwd_kvcache_mla_fp8", "triton.attend", "triton.write_kv"},
+    "deepseek_v32_fp8_cache": {"triton.attend", "triton.rank_keys", "triton.write_kv"},
+    "gpt_oss": {MARLIN_EXPERTS, "_C.silu_and_mul_with_clamp"},
+    "gpt_oss_16_bit": {"triton.fused_moe_kernel", "_C.silu_and_mul_with_clamp"},
+}
+SLOW_IF_PORTABLE = {"linear", "experts", "custom_experts", "normalize", "write_kv", "paged_attention", "select_tokens"}
 FLASH_ATTENTION = "_vllm_fa3_C.fwd"
 FP8_EXPERTS = "deep_gemm.fp8_fp4_gemm_nt", "_moe_C.grouped_topk", "triton.fused_moe_kernel"
 PLANTED = {
@@ -79,6 +96,14 @@ def test_vllms_kernels_do_the_work(name, step, expected, report):
     ran = kernels(report(name)["steps"][step])
     assert expected <= ran
     assert "triton.attend" not in ran
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", QUANTIZED)
+def test_quantised_models_run_on_kernels_and_neither_wait_nor_compile(name, report):
+    assert report(name)["faults"] == []
+    assert QUANTIZED[name] <= kernels(report(name)["steps"]["64 sampled"])
+    assert not SLOW_IF_PORTABLE & set(report(name)["stats"]["portable_operations"])
 
 
 @pytest.mark.parametrize("name", ["qwen3", "deepseek_v3"])

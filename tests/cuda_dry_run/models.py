@@ -56,6 +56,45 @@ DEEPSEEK_V3 = {
 }
 DEEPSEEK_V32 = DEEPSEEK_V3 | {"architectures": ["DeepseekV32ForCausalLM"], "model_type": "deepseek_v32"}
 DEEPSEEK_V32 |= {"index_head_dim": 128, "index_n_heads": 64, "index_topk": 2048}
+AWQ = {
+    "quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True, "version": "gemm"}
+}
+GPT_OSS_20B = {
+    "architectures": ["GptOssForCausalLM"],
+    "model_type": "gpt_oss",
+    "torch_dtype": "bfloat16",
+    "num_hidden_layers": 2,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "vocab_size": 201088,
+    "hidden_size": 2880,
+    "intermediate_size": 2880,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "head_dim": 64,
+    "num_local_experts": 32,
+    "num_experts_per_tok": 4,
+    "sliding_window": 128,
+    "swiglu_limit": 7.0,
+    "quantization_config": {"quant_method": "mxfp4"},
+}
+
+
+def _without_format(config):
+    return {key: value for key, value in config.items() if key != "quantization_config"}
+
+
+def _modelslim_description():
+    """Static W8A8 attention and W8A8 MLPs. The experts are W4A8, except in the MTP layer."""
+    kinds = {}
+    for layer, experts in enumerate(["", "W4A8_DYNAMIC", "W8A8_DYNAMIC"]):
+        for name in ("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"):
+            kinds[f"model.layers.{layer}.self_attn.{name}.weight"] = "W8A8"
+        mlps = {"mlp.shared_experts": "W8A8_DYNAMIC", "mlp.experts.0": experts} if experts else {"mlp": "W8A8_DYNAMIC"}
+        for mlp, kind in mlps.items():
+            kinds |= {f"model.layers.{layer}.{mlp}.{name}_proj.weight": kind for name in ("gate", "up", "down")}
+    return {"version": "1.0.0", **kinds}
+
+
 EIGHT_RANKS_WITH_MTP = {
     "tensor_parallel_size": 8,
     "enable_expert_parallel": True,
@@ -67,4 +106,9 @@ DEPLOYMENTS = {
     "qwen3": (QWEN3_8B, {}),
     "deepseek_v3": (DEEPSEEK_V3, EIGHT_RANKS_WITH_MTP),
     "deepseek_v32": (DEEPSEEK_V32, EIGHT_RANKS_WITH_MTP),
+    "qwen3_awq": (QWEN3_8B | AWQ, {}),
+    "deepseek_modelslim": (_without_format(DEEPSEEK_V3), EIGHT_RANKS_WITH_MTP),
+    "gpt_oss": (GPT_OSS_20B, {}),
+    "gpt_oss_16_bit": (_without_format(GPT_OSS_20B), {}),
 }
+OTHER_FILES = {"deepseek_modelslim": {"quant_model_description.json": _modelslim_description()}}

@@ -91,6 +91,15 @@ REPORTS = {
     "deepseek_v32": functools.partial(serve, "deepseek_v32"),
     "qwen3_eager": functools.partial(serve, "qwen3", enforce_eager=True),
     "deepseek_v3_eager": functools.partial(serve, "deepseek_v3", enforce_eager=True),
+    "qwen3_awq_fp8_cache": functools.partial(serve, "qwen3_awq", kv_cache_dtype="fp8"),
+    "qwen3_int4_int8_cache": functools.partial(
+        serve, "qwen3", profile={"weights": {"quantize": "int4"}}, kv_cache_dtype="int8_per_token_head"
+    ),
+    "deepseek_modelslim": functools.partial(serve, "deepseek_modelslim"),
+    "deepseek_v3_fp8_cache": functools.partial(serve, "deepseek_v3", kv_cache_dtype="fp8", enforce_eager=True),
+    "deepseek_v32_fp8_cache": functools.partial(serve, "deepseek_v32", kv_cache_dtype="fp8"),
+    "gpt_oss": functools.partial(serve, "gpt_oss"),
+    "gpt_oss_16_bit": functools.partial(serve, "gpt_oss_16_bit"),
     "planted": plant_faults,
     "cached_gain": cache_a_gain,
 }

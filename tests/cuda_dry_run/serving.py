@@ -11,7 +11,7 @@ from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
 import runner_core
 from cuda_dry_run.ledger import LEDGER
-from cuda_dry_run.models import DEPLOYMENTS
+from cuda_dry_run.models import DEPLOYMENTS, OTHER_FILES
 from cuda_dry_run.ranks import RankZero
 from support.engines import Engine, load_class_here
 
@@ -33,11 +33,12 @@ load_class_here("DeepSeekMTPModel", "DeepseekV32MTPModel")
 load_class_here(*(config["architectures"][0] for config, _ in DEPLOYMENTS.values()))
 
 
-def start(deployment, **more_flags):
-    config, flags = DEPLOYMENTS[deployment]
+def start(deployment, profile=None, **more_flags):
+    (config, flags), profile = DEPLOYMENTS[deployment], PROFILE | (profile or {})
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(config))
-        return Server(Engine(LLM(**runner_core.engine_args(PROFILE, model=folder, **FLAGS | flags | more_flags))))
+        for name, content in {"config.json": config, **OTHER_FILES.get(deployment, {})}.items():
+            Path(folder, name).write_text(json.dumps(content))
+        return Server(Engine(LLM(**runner_core.engine_args(profile, model=folder, **FLAGS | flags | more_flags))))
 
 
 class Server:

@@ -10,6 +10,7 @@ from vllm.utils import deep_gemm
 from cuda_dry_run.ledger import LEDGER
 
 NAMESPACES = {"_C", "_C_cache_ops", "_C_custom_ar", "_moe_C", "_vllm_fa2_C", "_vllm_fa3_C", "_flashmla_C", "deep_gemm"}
+NAMESPACES |= {"_flashmla_extension_C"}
 
 deep_gemm._deep_gemm_nvcc_path = lambda: shutil.which("true")  # without a compiler, vLLM does not offer DeepGEMM
 
@@ -42,6 +43,14 @@ def _dense_decode(q, seqlens_k, tile_scheduler_metadata, num_splits, out_, **_):
     return out_, _floats(q, len(q), q.shape[2], q.shape[1]), tile_scheduler_metadata, num_splits
 
 
+def _fp8_decode(q, head_size_v, **_):
+    return [q.new_empty(*q.shape[:3], head_size_v, dtype=torch.bfloat16), _floats(q, len(q), q.shape[2], q.shape[1])]
+
+
+def _fp8_schedule(seqlens_k, **_):
+    return [seqlens_k.new_empty(132, 8), seqlens_k.new_empty(len(seqlens_k) + 1)]
+
+
 def _sparse_prefill(q, d_v, **_):
     return [q.new_empty(*q.shape[:2], d_v), _floats(q, *q.shape[:2]), _floats(q, *q.shape[:2])]
 
@@ -57,6 +66,9 @@ RESULTS = {
     "_vllm_fa3_C.fwd": lambda q, **named: [*_flash_attention(q, **named), _floats(q, 0), _floats(q, 0)],
     "_flashmla_C.dense_decode_fwd": _dense_decode,
     "_flashmla_C.sparse_prefill_fwd": _sparse_prefill,
+    "_flashmla_extension_C.fwd_kvcache_mla_fp8": _fp8_decode,
+    "_flashmla_extension_C.get_mla_decoding_metadata_dense_fp8": _fp8_schedule,
+    "_moe_C.moe_wna16_marlin_gemm": lambda c_or_none, **_: c_or_none,
     "deep_gemm.fp8_fp4_gemm_nt": _deep_gemm,
 }
 

@@ -26,7 +26,7 @@ from runner_backends.cuda import CudaBackend, vllm_adapter
 from runner_backends.cuda.backend import Interpreted
 from runner_backends.reference import ReferenceBackend
 from runner_strategies import Backend
-from vllm_kernels import attention, layers, products  # noqa: F401
+from vllm_kernels import attention, experts, layers, marlin, products  # noqa: F401
 from vllm_kernels.operators import OPERATORS, schema
 
 EXTENSIONS = "vllm.vllm_flash_attn._vllm_fa2_C", "vllm.vllm_flash_attn._vllm_fa3_C", "vllm._flashmla_C"
@@ -42,9 +42,11 @@ def _register_over_the_reference(backend, register=vllm_adapter.register, **argu
     register(backend=backend, **arguments)
 
 
-def with_vllm():
-    """The interpreted cuda backend, with the kernels that vLLM has for the emulated GPU."""
-    vllm_adapter.register(backend := CudaBackend(None))
+def with_vllm(dtype=torch.bfloat16):
+    """The interpreted cuda backend for a model of this type, with the kernels that vLLM has for the emulated GPU."""
+    backend = CudaBackend(None)
+    backend.model_dtype = dtype
+    vllm_adapter.register(backend)
     return backend
 
 
@@ -97,7 +99,10 @@ def emulated_gpu(capability=90, *, has_nvcc=True):
         patch(deep_gemm, "is_deep_gemm_supported", lambda: has_nvcc and capability >= 90)
         patch(deep_gemm, "_fp8_gemm_nt_impl", counted("fp8_gemm_nt", products.fp8_gemm_nt))
         replace(fp8_utils, "w8a8_triton_block_scaled_mm", products.triton_block_scaled_mm)
-        replace(fused_moe, "fused_experts", products.fused_experts)
+        patch(deep_gemm, "is_deep_gemm_e8m0_used", deep_gemm.is_deep_gemm_supported)  # as by default
+        replace(fused_moe, "fused_experts", experts.fused_experts)
+        replace(fused_moe, "invoke_fused_moe_triton_kernel", experts.triton_product)
+        patch(fused_moe, "get_moe_configs", lambda *_: None)  # the tuned ones are found by the GPU's name
         yield calls
 
 

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import torch
 
 from runner_graph import call_on_host
-from vllm_kernels.operators import HALF, capability, check_int32, check_rows, operator, schema
+from vllm_kernels.operators import FP8, HALF, capability, check_int32, check_rows, operator, schema
 
 
 def _named(namespace, name, arguments):
@@ -35,12 +35,13 @@ def _read_pages(pages, row, length):
 
 
 def _check_flash(q, k, v, out, starts, key_starts, kv_lens, table):
-    assert q.dtype == k.dtype == v.dtype == out.dtype in HALF
+    assert q.dtype == k.dtype == v.dtype in (*HALF, FP8)
+    assert out.dtype == (torch.bfloat16 if q.dtype == FP8 else q.dtype)
     check_rows(q, k, v, out)
     (tokens, heads, size), requests = q.shape, len(starts) - 1
     assert requests > 0
     assert size == k.shape[-1] <= 256
-    assert size % 8 == v.shape[-1] % 8 == heads % k.shape[-2] == 0
+    assert size * q.itemsize % 16 == v.shape[-1] * q.itemsize % 16 == heads % k.shape[-2] == 0
     assert k.shape[:-1] == v.shape[:-1]
     assert out.shape == (tokens, heads, v.shape[-1])
     check_int32(starts, requests + 1)
@@ -52,7 +53,7 @@ def _check_flash(q, k, v, out, starts, key_starts, kv_lens, table):
         check_int32(table, requests, table.shape[1])
 
 
-def _flash(out, lse, q, q_v, k, v, starts, key_starts, kv_lens, table, longest_query, longest_keys, *scoring):
+def _flash(out, lse, q, q_v, k, v, starts, key_starts, kv_lens, table, scales, longest_query, longest_keys, *scoring):
     out.fill_(torch.nan)
     lse.fill_(torch.nan)
     for request, (start, end) in enumerate(pairwise(range(len(q) + 1) if starts is None else starts.tolist())):
@@ -62,6 +63,10 @@ def _flash(out, lse, q, q_v, k, v, starts, key_starts, kv_lens, table, longest_q
             keys, values = (_read_pages(x, table[request], int(kv_lens[request])) for x in (k, v))
         assert end - start <= longest_query, "a query is longer than max_seqlen_q"
         assert len(keys) <= longest_keys, "a request has more keys than max_seqlen_k"
+        if scales:
+            keys, values = (
+                x.float() * by_head[request, :, None] for x, by_head in zip((keys, values), scales, strict=True)
+            )
         query = q[start:end]
         if q_v is not None:
             query, keys = torch.cat([query, q_v[start:end]], -1), torch.cat([keys, values], -1)
@@ -80,12 +85,13 @@ def varlen_fwd(*arguments):
     keys_at = call.cu_seqlens_k, call.seqused_k, call.block_table
     assert capability() >= 80
     assert k.shape == v.shape
+    assert q.dtype in HALF
     _check_flash(q, k, v, call.out, starts, *keys_at)
     if call.max_seqlen_q == 1 and q.shape[1] > k.shape[-2] and call.window_size_left < 0:
         assert len(q) == len(starts) - 1, "for single queries, the kernel reshapes them by request"
         starts = None
     lse = torch.empty(q.shape[1], len(q), dtype=torch.float32)
-    call_on_host(_flash, call.out, lse, q, None, k, v, starts, *keys_at, *_scoring(call))
+    call_on_host(_flash, call.out, lse, q, None, k, v, starts, *keys_at, (), *_scoring(call))
     return [call.out, lse]
 
 
@@ -104,8 +110,11 @@ def fwd(*arguments):
         assert value_size >= 256
         assert (q_v.shape, q_v.dtype) == (call.out.shape, q.dtype)
         check_rows(q_v)
+    scales = (call.k_descale, call.v_descale) if q.dtype == FP8 else ()
+    assert all((x.dtype, x.shape) == (torch.float32, (len(tables[0]) - 1, k.shape[-2])) for x in scales)
+    assert call.q_descale is None, "it is not emulated"
     lse = torch.empty(q.shape[1], len(q), dtype=torch.float32)
-    call_on_host(_flash, call.out, lse, q, q_v, k, v, *tables, *_scoring(call))
+    call_on_host(_flash, call.out, lse, q, q_v, k, v, *tables, scales, *_scoring(call))
     return [call.out, lse, torch.empty(0), torch.empty(0)]
 
 
@@ -133,6 +142,32 @@ def dense_decode_fwd(q, pages, value_size, kv_lens, table, scale, causal, schedu
     lse = torch.empty(requests, heads, length, dtype=torch.float32)
     call_on_host(_dense, out, lse, q, pages, kv_lens, table, schedule, scale, causal)
     return out, lse, schedule, splits
+
+
+@operator("_flashmla_extension_C")
+def get_mla_decoding_metadata_dense_fp8(kv_lens, queries_per_head, kv_heads):
+    check_int32(kv_lens, len(kv_lens))
+    return [kv_lens.clone(), torch.empty(len(kv_lens) + 1, dtype=torch.int32)]
+
+
+def _dense_fp8(out, lse, q, pages, query_scale, key_scale, *rest):
+    _dense(out, lse, q.float() * query_scale, pages.float() * key_scale, *rest)
+
+
+@operator("_flashmla_extension_C")
+def fwd_kvcache_mla_fp8(q, pages, value_size, kv_lens, table, scale, causal, schedule, splits, *scales):
+    requests, length, heads, size = q.shape
+    assert capability() == 90
+    assert q.dtype == pages.dtype == FP8
+    assert (size, value_size, *pages.shape[1:]) == (576, 512, 64, 1, 576)
+    assert all((x.dtype, x.shape) == (torch.float32, (1,)) for x in scales)
+    check_rows(q, pages)
+    check_int32(kv_lens, requests)
+    check_int32(splits, requests + 1)
+    check_int32(table, requests, table.shape[1])
+    out, lse = q.new_empty(requests, length, heads, 512, dtype=torch.bfloat16), torch.empty(requests, heads, length)
+    call_on_host(_dense_fp8, out, lse, q, pages, *scales, kv_lens, table, schedule, scale, causal)
+    return [out, lse]
 
 
 def _sparse(out, lse, q, rows, indices, scale):

@@ -55,6 +55,19 @@ def gelu_tanh_and_mul(out, x):
     _gate(partial(F.gelu, approximate="tanh"), out, x)
 
 
+def _clamped_gate(out, gate, up, limit, alpha, beta):
+    gate = gate.float().clamp(max=limit)
+    out.copy_(gate * torch.sigmoid(alpha * gate) * (up.float().clamp(-limit, limit) + beta))
+
+
+@operator("_C")
+def silu_and_mul_with_clamp(out, x, limit, alpha=1.0, beta=0.0):
+    assert out.dtype == x.dtype
+    assert out.is_contiguous()
+    assert x.is_contiguous()
+    call_on_host(_clamped_gate, out, *x.chunk(2, -1), limit, alpha, beta)
+
+
 def _rope(x, positions, table, is_neox):
     """As a product of complex numbers."""
     size = table.shape[1]

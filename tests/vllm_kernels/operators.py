@@ -14,6 +14,7 @@ LIBRARIES = {
     "_C_cache_ops": "_C_stable_libtorch",
     "_moe_C": "_moe_C_stable_libtorch",
     "_flashmla_C": "_flashmla_C",
+    "_flashmla_extension_C": "_flashmla_extension_C",
     "_vllm_fa2_C": "vllm_flash_attn/_vllm_fa2_C",
     "_vllm_fa3_C": "vllm_flash_attn/_vllm_fa3_C",
 }
@@ -32,11 +33,27 @@ def operator(namespace):
     return add
 
 
+def _library(namespace):
+    with (Path(vllm.__file__).parent / f"{LIBRARIES[namespace]}.abi3.so").open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+@cache
+def marlin_variants(namespace):
+    """The ids of the input's, the values' and the scales' types, and the group size, of each compiled Marlin kernel.
+
+    They are among the template's arguments, which are part of the kernel's symbol.
+    """
+    with _library(namespace) as data:
+        symbols = set(re.findall(rb"6MarlinI((?:L[lib]n?\d+E)+)", data))
+    variants = ([int(n.replace(b"n", b"-")) for n in re.findall(rb"n?\d+", symbol)] for symbol in symbols)
+    return {(x, values, scales, max(16 * tiles, -1)) for x, values, _, scales, *_, tiles, _ in variants}
+
+
 @cache
 def schema(namespace, name):
     """The libraries cannot be loaded without a driver, but each holds its schemas as text."""
-    path = Path(vllm.__file__).parent / f"{LIBRARIES[namespace]}.abi3.so"
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+    with _library(namespace) as data:
         return re.search(b"\0(" + name.encode() + rb"\([^\0]*->[^\0]*)", data)[1].decode()
 
 

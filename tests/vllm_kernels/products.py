@@ -1,7 +1,6 @@
-"""Quantisation, matrix products and experts."""
+"""Quantisation and 8-bit products."""
 
 import torch
-import torch.nn.functional as F
 
 from runner_graph import call_on_host
 from vllm_kernels.operators import FP8, HALF, capability, check_int32, check_rows, operator
@@ -13,44 +12,82 @@ def mm_to_float32(x, y, dtype):
     return x.float() @ y.float()
 
 
-def _quantize(out, scales, x):
+def _store(out, scaled):
+    out.copy_(scaled.clamp(-448, 448) if out.dtype == FP8 else scaled.round().clamp(-128, 127))
+
+
+def quantize(out, scales, x, powers_of_two=False):
     groups = x.float().unflatten(1, (scales.shape[1], -1))
     scales.copy_(groups.abs().amax(2).clamp(min=1e-10) / (448 if out.dtype == FP8 else 127))
-    scaled = (groups / scales[..., None]).flatten(1)
-    out.copy_(scaled.clamp(-448, 448) if out.dtype == FP8 else scaled.round())
+    if powers_of_two:
+        scales.log2_().ceil_().exp2_()
+    _store(out, (groups / scales[..., None]).flatten(1))
 
 
-def _launch_quantize(out, scales, x, dtype, group):
+def _quantize_with(out, x, scales, zero_points):
+    scaled = x.float() / scales
+    _store(out, scaled if zero_points is None else scaled.round() + zero_points)
+
+
+def _quantize_range(out, scales, x, zero_points):
+    low, high = x.float().aminmax(dim=1, keepdim=True)
+    scales.copy_((high - low) / 255)
+    zero_points.copy_((-128 - low / scales).round().nan_to_num())
+    _quantize_with(out, x, scales, zero_points)
+
+
+def _check_quantize(out, scales, x, dtype, shape, zero_points=None):
     assert (out.dtype, out.shape) == (dtype, x.shape)
-    assert (scales.dtype, scales.shape) == (torch.float32, (len(x), x.shape[1] / group))
+    assert (scales.dtype, scales.shape) == (torch.float32, shape)
     assert x.is_contiguous()
     assert out.is_contiguous()
-    call_on_host(_quantize, out, scales, x)
+    if zero_points is not None:
+        check_int32(zero_points, *shape)
 
 
 @operator("_C")
 def per_token_group_fp8_quant(x, out, scales, group, eps, least, largest, powers_of_two, transposed, aligned):
-    assert (least, largest, powers_of_two) == (-448, 448, False)
-    _launch_quantize(out, scales, x, FP8, group)
+    assert (least, largest) == (-448, 448)
+    _check_quantize(out, scales, x, FP8, (len(x), x.shape[1] / group))
+    call_on_host(quantize, out, scales, x, powers_of_two)
 
 
 @operator("_C")
 def dynamic_per_token_scaled_fp8_quant(out, x, scales, bound):
-    _launch_quantize(out, scales, x, FP8, x.shape[1])
+    _check_quantize(out, scales, x, FP8, (len(x), 1))
+    call_on_host(quantize, out, scales, x)
 
 
 @operator("_C")
 def dynamic_scaled_int8_quant(out, x, scales, zero_points):
-    _launch_quantize(out, scales, x, torch.int8, x.shape[1])
+    _check_quantize(out, scales, x, torch.int8, (len(x), 1), zero_points)
+    if zero_points is None:
+        call_on_host(quantize, out, scales, x)
+    else:
+        call_on_host(_quantize_range, out, scales, x, zero_points)
 
 
-def _restored(values, scales, block):
+@operator("_C")
+def static_scaled_int8_quant(out, x, scale, zero_point):
+    _check_quantize(out, scale, x, torch.int8, (1,), zero_point)
+    call_on_host(_quantize_with, out, x, scale, zero_point)
+
+
+@operator("_C")
+def static_scaled_fp8_quant(out, x, scale, group_shape=None):
+    assert group_shape is None
+    check_rows(x, aligned=False)
+    _check_quantize(out, scale, x.contiguous(), FP8, (1,))
+    call_on_host(_quantize_with, out, x, scale, None)
+
+
+def restored(values, scales, block):
     rows, columns = (torch.arange(size) // step for size, step in zip(values.shape, block, strict=True))
     return values.float() * scales[rows[:, None], columns]
 
 
 def _multiply(out, x, x_scales, matrix, scales, block):
-    out.copy_(_restored(x, x_scales, (1, block[1])) @ _restored(matrix, scales, block).T)
+    out.copy_(restored(x, x_scales, (1, block[1])) @ restored(matrix, scales, block).T)
 
 
 def _launch_product(out, x, x_scales, matrix, scales, block):
@@ -77,16 +114,36 @@ def cutlass_scaled_mm(out, x, transposed, x_scales, scales, bias):
     assert out.dtype in HALF
     assert bias is None
     assert x.dtype == FP8 or capability() < 100, "int8 is not supported on Blackwell"
-    if x_scales.numel() == len(x) and scales.numel() == outputs:
+    if x_scales.numel() in (1, len(x)) and scales.numel() == outputs:
         assert x_scales.is_contiguous()
         assert scales.is_contiguous()
-        _launch_product(out, x, x_scales, transposed.T, scales.view(-1, 1), (1, inputs))
+        _launch_product(out, x, x_scales.view(-1, 1).expand(len(x), 1), transposed.T, scales.view(-1, 1), (1, inputs))
     else:
         assert capability() >= 90
         assert len(x) % 4 == 0
         assert x_scales.T.is_contiguous(), "the kernel takes block scales to be column-major, whatever their strides"
         assert scales.T.is_contiguous()
         _launch_product(out, x, x_scales, transposed.T, scales.T, (128, 128))
+
+
+def _multiply_shifted(out, x, transposed, x_scales, scales, sums, zero_points):
+    shift = sums.view(1, -1) if zero_points is None else zero_points.view(-1, 1) * sums.view(1, -1)
+    out.copy_((x.double() @ transposed.double() - shift) * x_scales.view(-1, 1) * scales.view(1, -1))
+
+
+@operator("_C")
+def cutlass_scaled_mm_azp(out, x, transposed, x_scales, scales, sums, zero_points, bias):
+    assert capability() < 100, "int8 is not supported on Blackwell"
+    assert (x.dtype, transposed.dtype, bias) == (torch.int8, torch.int8, None)
+    assert out.dtype in HALF
+    assert x_scales.dtype == scales.dtype == torch.float32
+    assert x_scales.numel() in (1, len(x))
+    assert scales.is_contiguous()
+    check_rows(out, x, transposed.T)
+    check_int32(sums, out.shape[1])
+    if zero_points is not None:
+        check_int32(zero_points, len(x), 1)
+    call_on_host(_multiply_shifted, out, x, transposed, x_scales, scales, sums, zero_points)
 
 
 def fp8_gemm_nt(x, weight, out, disable_ue8m0_cast):
@@ -104,46 +161,4 @@ def triton_block_scaled_mm(x, matrix, x_scales, scales, block, dtype):
     assert x.is_contiguous()
     out = torch.empty(len(x), len(matrix), dtype=dtype)
     _launch_product(out, x, x_scales, matrix, scales, block)
-    return out
-
-
-def _expert_product(x, matrix, scales, block):
-    if scales is None:
-        return x.float() @ matrix.float().T
-    block = block or (1, x.shape[1])
-    rounded, x_scales = torch.empty_like(x, dtype=matrix.dtype), torch.empty(len(x), x.shape[1] // block[1])
-    _quantize(rounded, x_scales, x)
-    return _restored(rounded, x_scales, (1, block[1])) @ _restored(matrix, scales, block).T
-
-
-def _mix(out, x, gate_up, down, weights, ids, count, expert_map, quantization):
-    assert ((ids >= 0) & (ids < count)).all(), "an id is not an expert's"
-    local, total = ids if expert_map is None else expert_map[ids], torch.zeros(x.shape, dtype=torch.float32)
-    for expert in set(local.flatten().tolist()) - {-1}:
-        tokens, ranks = (local == expert).nonzero().T
-        first, second = (s if s is None else s[expert] for s in (quantization.w1_scale, quantization.w2_scale))
-        gate, up = _expert_product(x[tokens], gate_up[expert], first, quantization.block_shape).chunk(2, 1)
-        result = _expert_product(F.silu(gate) * up, down[expert], second, quantization.block_shape)
-        total.index_add_(0, tokens, result * weights[tokens, ranks, None])
-    out.copy_(total)
-
-
-def fused_experts(x, gate_up, down, weights, ids, *, global_num_experts, expert_map, quant_config):
-    assert x.is_contiguous()
-    assert weights.is_contiguous()
-    assert weights.dtype == torch.float32
-    assert global_num_experts < 992, "the kernel that sorts tokens by expert has 1024 threads"
-    check_int32(ids, *weights.shape)
-    stored = FP8 if quant_config.use_fp8_w8a8 else torch.int8 if quant_config.use_int8_w8a8 else x.dtype
-    assert gate_up.dtype == down.dtype == stored
-    assert stored != FP8 or capability() >= 89, "FP8 needs Ada or later"
-    if stored != x.dtype and quant_config.block_shape is None:
-        assert quant_config.per_act_token_quant
-        assert quant_config.per_out_ch_quant
-    if expert_map is None:
-        assert global_num_experts == len(gate_up)
-    else:
-        check_int32(expert_map, global_num_experts)
-    out = torch.empty_like(x)
-    call_on_host(_mix, out, x, gate_up, down, weights, ids, global_num_experts, expert_map, quant_config)
     return out

@@ -3,7 +3,7 @@
 import subprocess
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 import torch
@@ -11,10 +11,26 @@ import triton
 from torch import Tensor
 
 from runner_backends import AcceleratorGraph, AcceleratorGraphPool, HostBackend
-from runner_backends.cuda import launches
+from runner_backends.cuda import caches, launches
 from runner_backends.cuda.sampling import CudaSampling
 from runner_graph import unrecorded
-from runner_strategies import Backend, GraphPool, KVCache, Partial, Refusal, Rotary, Scoring, Sequences, kernel
+from runner_strategies import (
+    AnyWeight,
+    Backend,
+    CacheFormat,
+    EngineTraits,
+    GraphPool,
+    InputQuantization,
+    KVCache,
+    Partial,
+    QuantizedCache,
+    Refusal,
+    Rotary,
+    Scoring,
+    Sequences,
+    Weight,
+    kernel,
+)
 
 
 def _weak(tensor: Tensor) -> Tensor:
@@ -32,8 +48,26 @@ def _driver_version() -> str:
 
 
 def _is_standard(cache: KVCache) -> bool:
-    """A subclass has a format that the kernels do not know."""
-    return type(cache) is KVCache
+    """Another subclass has a format that the kernels do not know."""
+    return type(cache) in (KVCache, QuantizedCache)
+
+
+def _takes_attention(cache: KVCache) -> bool:
+    return type(cache) is KVCache or (type(cache) is QuantizedCache and cache.key_part is not None)
+
+
+def _takes_indexer(cache: KVCache) -> bool:
+    return type(cache) is KVCache or (type(cache) is QuantizedCache and cache.key_part is None)
+
+
+class WeightFormats(Protocol):
+    """What the kernels for quantised weights want. Those are vLLM's, so the adapter supplies it."""
+
+    def input_rounding(self, weight: Weight) -> InputQuantization | None:
+        """See `Backend.input_rounding`."""
+
+    def pack(self, weight: Weight) -> AnyWeight:
+        """See `Backend.pack`."""
 
 
 class CudaBackend(CudaSampling):
@@ -43,6 +77,11 @@ class CudaBackend(CudaSampling):
     platform = None
     runtime = torch.cuda
     default_graph_mode = "full_and_piecewise"
+    default_packing = "quantized"
+    model_dtype: torch.dtype | None = None
+    """The type that the engine computes in, once `check_engine` has seen it."""
+    weight_formats: WeightFormats | None = None
+    """Without it, a quantised weight is restored for each product."""
 
     def __new__(cls, options: Any) -> "CudaBackend":
         return super().__new__(Interpreted if triton.knobs.runtime.interpret else cls)
@@ -77,6 +116,23 @@ class CudaBackend(CudaSampling):
             "triton": triton.__version__,
         }
 
+    def check_engine(self, engine: EngineTraits) -> None:
+        """Also notes the model's type, which packed scales must have."""
+        super().check_engine(engine)
+        self.model_dtype = engine.model.dtype
+
+    def input_rounding(self, weight: Weight) -> InputQuantization | None:
+        """The rounding of the fastest kernel for this weight."""
+        return None if self.weight_formats is None else self.weight_formats.input_rounding(weight)
+
+    def pack(self, weight: Weight) -> AnyWeight:
+        """The weight as its kernel reads it."""
+        return weight if self.weight_formats is None else self.weight_formats.pack(weight)
+
+    def quantized_cache(self, pages: Tensor, format: CacheFormat, rope_pages: Tensor | None = None) -> KVCache:
+        """The layout that the kernels read fastest."""
+        return caches.laid_out(format, pages)
+
     def graph_pool(self) -> GraphPool:
         """A pool of CUDA graphs."""
         return AcceleratorGraphPool(
@@ -91,7 +147,7 @@ class CudaBackend(CudaSampling):
     def _write_kv(self, cache: KVCache, keys: Tensor, values: Tensor | None, slots: Tensor) -> None:
         self.launch(launches.write_kv, cache, keys, values, slots)
 
-    @kernel(Backend.paged_attention, when=_is_standard)
+    @kernel(Backend.paged_attention, when=_takes_attention)
     def _paged_attention(
         self,
         query: Tensor,
@@ -118,7 +174,7 @@ class CudaBackend(CudaSampling):
             out = self.empty(*query.shape[:2], value_size, dtype=query.dtype)
         return Partial(out, self.empty(*query.shape[:2], dtype=torch.float32))
 
-    @kernel(Backend.select_tokens, when=_is_standard)
+    @kernel(Backend.select_tokens, when=_takes_indexer)
     def _select_tokens(
         self,
         query: Tensor,

@@ -12,7 +12,8 @@ from attrs import evolve, frozen
 from torch import Tensor
 
 from runner_backends.cuda import kernels
-from runner_strategies import KVCache, Partial, Scoring, Sequences
+from runner_backends.cuda.caches import stored_parts
+from runner_strategies import KVCache, Partial, QuantizedCache, Scoring, Sequences
 
 BUSY_PROGRAMS = 512  # about four for each multiprocessor of an H100
 MOST_SPLITS, KEYS_WORTH_A_SPLIT, SPLITS_JOINED_AT_ONCE = 64, 256, 8
@@ -71,7 +72,13 @@ def _tables(sequences: Sequences) -> tuple[Tensor, Tensor, Tensor, Tensor | None
 
 def _attention_sizes(query: Tensor, cache: KVCache, scoring: Scoring, is_paged: bool) -> dict[str, Any]:
     key_size, value_size = cache.key_size, cache.value_size
-    lead = max(1 << key_size.bit_length() - 1, 16)
+    if isinstance(cache, QuantizedCache):  # the lead is the latent, if there is one, and the rest is the keys' part
+        is_latent = cache.format.site.is_latent
+        lead, rest = _lanes(value_size) * is_latent, _lanes(cache.format.site.key_size)
+    else:
+        lead = max(1 << key_size.bit_length() - 1, 16)
+        rest = _lanes(key_size - lead) if key_size > lead else 0
+        is_latent = is_paged and value_size == lead and cache.keys.data_ptr() == cache.values.data_ptr()
     return {
         "GROUP": query.shape[1] // cache.heads,
         "BLOCK": cache.block_size if is_paged else 0,
@@ -79,9 +86,9 @@ def _attention_sizes(query: Tensor, cache: KVCache, scoring: Scoring, is_paged: 
         "VALUE_SIZE": value_size,
         "SOFT_CAP": float(scoring.soft_cap),
         "LEAD": lead,
-        "REST": _lanes(key_size - lead) if key_size > lead else 0,
+        "REST": rest,
         "VALUE_LANES": _lanes(value_size),
-        "LATENT": is_paged and value_size == lead and cache.keys.data_ptr() == cache.values.data_ptr(),
+        "LATENT": is_latent,
     }
 
 
@@ -95,6 +102,7 @@ def attend(
 ) -> None:
     """Attention into `result`. Without `sequences`, the cache's only block holds the keys of one request."""
     tokens, heads, _ = query.shape
+    (keys, key_coding), (values, value_coding) = stored_parts(cache)
     sizes = _attention_sizes(query, cache, scoring, sequences is not None)
     group, (few, many) = sizes["GROUP"], _tilings(sizes, query.dtype)
     tables: tuple[Tensor | None, ...] = (None,) * 4
@@ -121,14 +129,12 @@ def attend(
     if splits > 1:
         parts, part_lse = lse.new_empty(tokens, heads, splits, cache.value_size), lse.new_empty(tokens, heads, splits)
     # One block's stride grows with the keys, and would outgrow int32. The kernel does not need it.
-    key_strides, value_strides = (
-        x.stride() if sequences is not None else (0, *x.stride()[1:]) for x in (cache.keys, cache.values)
-    )
+    key_strides, value_strides = (x.stride() if sequences is not None else (0, *x.stride()[1:]) for x in (keys, values))
 
     def launch(tiling: Tiling, tiles: int) -> None:
         kernels.attend[tiles, cache.heads, splits](
-            *(out, parts, part_lse, query, cache.keys, cache.values),
-            *(out.stride()[:2], query.stride()[:2], key_strides, value_strides),
+            *(out, parts, part_lse, query, keys, values),
+            *(out.stride()[:2], query.stride()[:2], key_strides, value_strides, key_coding, value_coding),
             *(*tables, selected, table_stride, 0 if selected is None else selected.stride(0)),
             *(requests, tokens, longest, float(scoring.scale), scoring.window, int(scoring.causal)),
             **sizes,
@@ -147,7 +153,8 @@ def attend(
     launch(tiling, tiles)
     if splits > 1:
         join(tokens)
-    layer = *sizes.values(), query.device, query.dtype, out.dtype, tables[-1] is None, selected is None
+    codings = keys.dtype, values.dtype, *(coding and coding.variant for coding in (key_coding, value_coding))
+    layer = *sizes.values(), *codings, query.device, query.dtype, out.dtype, tables[-1] is None, selected is None
     if layer not in _compiled:  # a launch on an empty grid compiles and loads a kernel, and runs nothing
         _compiled.add(layer)
         if selected is None:  # with it, the number of heads alone decides the tiling
@@ -158,11 +165,14 @@ def attend(
 
 def write_kv(cache: KVCache, keys: Tensor, values: Tensor | None, slots: Tensor) -> None:
     """Stores keys and values, both [T, heads, size], in one launch."""
-    sizes = cache.heads, cache.key_size, cache.value_size
+    (key_pages, key_coding), (value_pages, value_coding) = stored_parts(cache)
+    if values is None and isinstance(cache, QuantizedCache) and cache.key_part is not None:
+        values, keys = keys.tensor_split([cache.value_size], dim=2)
+    sizes = cache.heads, key_pages.shape[3], cache.value_size
     kernels.write_kv[(len(keys),)](
-        *(cache.keys, keys, cache.keys.stride()[:3], keys.stride()[:2]),
-        *(cache.values, values, cache.values.stride()[:3], None if values is None else values.stride()[:2]),
-        *(slots, cache.block_size, len(cache.keys), *sizes, *map(_power_of_2, sizes)),
+        *(key_pages, keys, key_pages.stride()[:3], keys.stride()[:2]),
+        *(value_pages, values, value_pages.stride()[:3], None if values is None else values.stride()[:2]),
+        *(key_coding, value_coding, slots, cache.block_size, len(cache.keys), *sizes, *map(_power_of_2, sizes)),
         num_warps=min(_power_of_2(_cdiv(cache.heads * cache.key_size, 256)), 8),  # a warp moves 256 numbers at once
     )
 
@@ -179,12 +189,13 @@ def select_tokens(
 ) -> None:
     """The indexer: a kernel ranks every key, and torch takes the top k. Positions come best first."""
     (tokens, heads, size), count, table = query.shape, out.shape[1], sequences.block_table
+    keys, coding = stored_parts(cache)[0]
     steps = _cdiv(max(table.shape[1] * cache.block_size, count), RANK_STEP)
     at_once = max(RANKS_AT_ONCE // (steps * RANK_STEP), 1)
     for first in range(0, tokens, at_once):
         ranks = out.new_empty(min(at_once, tokens - first), steps * RANK_STEP, dtype=torch.int64)
         kernels.rank_keys[len(ranks), steps](
-            *(ranks, query, weights, cache.keys, *_tables(sequences), query.stride()[:2], cache.keys.stride()[:3]),
+            *(ranks, query, weights, keys, coding, *_tables(sequences), query.stride()[:2], keys.stride()[:3]),
             *(weights.stride(0), table.stride(0), first, len(table), tokens),
             BLOCK=cache.block_size,
             HEADS=heads,

@@ -11,9 +11,11 @@ from weakref import WeakKeyDictionary
 import torch
 from vllm.config import VllmConfig
 
-from runner_backends.cuda.vllm_adapter import attention, cache, layers, routing
+from runner_backends.cuda import CudaBackend
+from runner_backends.cuda.vllm_adapter import attention, cache, fp8_attention, layers, marlin, routing
 from runner_backends.cuda.vllm_adapter.experts import FusedExperts
 from runner_backends.cuda.vllm_adapter.products import Products
+from runner_backends.cuda.vllm_adapter.weights import KernelFormats
 from runner_strategies import AnyWeight, Backend
 
 DEFAULT_MAX_TOKENS = 8192
@@ -21,10 +23,10 @@ DEFAULT_MAX_TOKENS = 8192
 _just_in_time: WeakKeyDictionary[Backend, tuple[Products, FusedExperts]] = WeakKeyDictionary()
 
 
-def register(backend: Backend, config: VllmConfig | None = None, **_: Any) -> None:
+def register(backend: CudaBackend, config: VllmConfig | None = None, **_: Any) -> None:
     """Adds the kernels to the backend. It needs no configuration, and puts nothing on the device."""
     backend.int32_lengths = backend.bounds_queries = True
-    for module in (attention, cache, layers, routing):
+    for module in (attention, cache, fp8_attention, layers, marlin, routing):
         module.add_kernels(backend)
     max_tokens = gathered_tokens = DEFAULT_MAX_TOKENS
     if config is not None:
@@ -35,6 +37,7 @@ def register(backend: Backend, config: VllmConfig | None = None, **_: Any) -> No
     _just_in_time[backend] = Products(max_tokens), FusedExperts(gathered_tokens)
     for kernels in _just_in_time[backend]:
         kernels.add_kernels(backend)
+    backend.weight_formats = KernelFormats(*_just_in_time[backend], backend.model_dtype)
 
 
 def warm_up(backend: Backend, config: VllmConfig, weights: Iterable[AnyWeight], **_: Any) -> None:

@@ -38,10 +38,13 @@ def add_kernels(backend: Backend) -> None:
 
 
 def _takes_batch(query: Tensor, cache: KVCache, sequences: Sequences, out: Tensor | None) -> bool:
+    return type(cache) is KVCache and takes_operands(query, cache, sequences, out)
+
+
+def takes_operands(query: Tensor, cache: KVCache, sequences: Sequences, out: Tensor | None) -> bool:
     """What all of the paged kernels need."""
     return (
-        type(cache) is KVCache
-        and query.dtype == cache.dtype in HALF_TYPES
+        query.dtype == cache.dtype in HALF_TYPES
         and len(query) > 0
         and len(sequences.block_table) > 0
         and is_aligned(query, cache.keys, cache.values)
@@ -49,18 +52,24 @@ def _takes_batch(query: Tensor, cache: KVCache, sequences: Sequences, out: Tenso
     )
 
 
-def _takes_mask(sequences: Sequences, scoring: Scoring) -> bool:
+def takes_mask(sequences: Sequences, scoring: Scoring) -> bool:
+    """Whether the kernels can hide the keys that a query must not see."""
     if sequences.visible is not None:
         return sequences.max_query_len is not None and sequences.max_query_len <= LONGEST_QUERY_BY_TOKEN
     return scoring.causal or not scoring.window
 
 
-def _is_deepseek(cache: KVCache, scoring: Scoring) -> bool:
+def has_deepseek_sizes(cache: KVCache, scoring: Scoring) -> bool:
+    """What the kernels for a latent cache need."""
     has_sizes = (cache.heads, cache.key_size, cache.value_size) == (1, LATENT_RANK + LATENT_ROPE, LATENT_RANK)
-    return has_sizes and is_latent(cache) and not scoring.window and not scoring.soft_cap
+    return has_sizes and not scoring.window and not scoring.soft_cap
 
 
-def _by_slot(pages: Tensor) -> Tensor:
+def _is_deepseek(cache: KVCache, scoring: Scoring) -> bool:
+    return has_deepseek_sizes(cache, scoring) and is_latent(cache)
+
+
+def by_slot(pages: Tensor) -> Tensor:
     """[blocks, block size, heads, size], with strides that Hopper's copy engine accepts."""
     return canonicalize_singleton_dim_strides(pages.transpose(1, 2))
 
@@ -72,7 +81,8 @@ def _splits(version: int, out: Tensor) -> int:
     return 1 if len(out) > MOST_TOKENS_TO_SPLIT else max(min(SPLIT_BYTES // (4 * out.numel()), MOST_SPLITS), 1)
 
 
-def _options(version: int, scoring: Scoring, out: Tensor) -> dict[str, Any]:
+def flash_options(version: int, scoring: Scoring, out: Tensor) -> dict[str, Any]:
+    """FlashAttention's arguments for the scores and the result."""
     return {
         "softmax_scale": float(scoring.scale),
         "causal": scoring.causal,
@@ -85,7 +95,8 @@ def _options(version: int, scoring: Scoring, out: Tensor) -> dict[str, Any]:
     }
 
 
-def _paged_options(queries: Queries, cache: KVCache) -> dict[str, Any]:
+def paged_options(queries: Queries, cache: KVCache) -> dict[str, Any]:
+    """FlashAttention's arguments for the lengths and the block table."""
     return {
         "cu_seqlens_q": queries.starts,
         "max_seqlen_q": queries.longest,
@@ -95,11 +106,12 @@ def _paged_options(queries: Queries, cache: KVCache) -> dict[str, Any]:
     }
 
 
-def _output(backend: Backend, query: Tensor, cache: KVCache, out: Tensor | None) -> Tensor:
+def output_for(backend: Backend, query: Tensor, cache: KVCache, out: Tensor | None) -> Tensor:
+    """The caller's `out`, or else a new tensor."""
     return backend.empty(*query.shape[:2], cache.value_size, dtype=query.dtype) if out is None else out
 
 
-def _partial(backend: Backend, out: Tensor, lse: Tensor, sequences: Sequences) -> Partial:
+def as_partial(backend: Backend, out: Tensor, lse: Tensor, sequences: Sequences) -> Partial:
     """`lse` is a kernel's, for the leading tokens. It costs a launch to put right, so that is done only if promised."""
     if sequences.visible is None and len(lse) == len(out):
         return Partial(out, lse)
@@ -137,7 +149,7 @@ class FlashAttention:
         return (
             selected is None
             and _takes_batch(query, cache, sequences, out)
-            and _takes_mask(sequences, scoring)
+            and takes_mask(sequences, scoring)
             and self._takes_sizes(cache.key_size, cache.value_size)
             and cache.block_size % 16 == 0
         )
@@ -153,15 +165,15 @@ class FlashAttention:
         selected: None = None,
         out: Tensor | None = None,
     ) -> Partial:
-        queries, out = queries_of(sequences, len(query)), _output(backend, query, cache, out)
+        queries, out = queries_of(sequences, len(query)), output_for(backend, query, cache, out)
         _, lse = fa_utils.flash_attn_varlen_func(
             q=query[: queries.tokens],
-            k=_by_slot(cache.keys),
-            v=_by_slot(cache.values),
-            **_paged_options(queries, cache),
-            **_options(self._version, scoring, out[: queries.tokens]),
+            k=by_slot(cache.keys),
+            v=by_slot(cache.values),
+            **paged_options(queries, cache),
+            **flash_options(self._version, scoring, out[: queries.tokens]),
         )
-        return _partial(backend, out, lse.T, sequences)
+        return as_partial(backend, out, lse.T, sequences)
 
     def _takes_unpaged(self, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> bool:
         return (
@@ -190,7 +202,7 @@ class FlashAttention:
             max_seqlen_q=len(query),
             cu_seqlens_k=key_starts,
             max_seqlen_k=len(keys),
-            **_options(self._version, scoring, out),
+            **flash_options(self._version, scoring, out),
         )
         return Partial(out[..., :value_size], lse.T.contiguous())
 
@@ -202,7 +214,7 @@ def _takes_latent(
         selected is None
         and _takes_batch(query, cache, sequences, out)
         and _is_deepseek(cache, scoring)
-        and _takes_mask(sequences, scoring)
+        and takes_mask(sequences, scoring)
         and cache.block_size % 16 == 0
     )
 
@@ -218,17 +230,17 @@ def _flash_attention_latent(
     out: Tensor | None = None,
 ) -> Partial:
     """FlashAttention 3 takes the rope parts as query and key, and adds the product of `q_v` with the values."""
-    queries, out = queries_of(sequences, len(query)), _output(backend, query, cache, out)
-    query, entries = query[: queries.tokens], _by_slot(cache.keys)
+    queries, out = queries_of(sequences, len(query)), output_for(backend, query, cache, out)
+    query, entries = query[: queries.tokens], by_slot(cache.keys)
     _, lse = fa_utils.flash_attn_varlen_func(
         q=query[..., LATENT_RANK:],
         k=entries[..., LATENT_RANK:],
         v=entries[..., :LATENT_RANK],
         q_v=query[..., :LATENT_RANK],
-        **_paged_options(queries, cache),
-        **_options(3, scoring, out[: queries.tokens]),
+        **paged_options(queries, cache),
+        **flash_options(3, scoring, out[: queries.tokens]),
     )
-    return _partial(backend, out, lse.T, sequences)
+    return as_partial(backend, out, lse.T, sequences)
 
 
 def _takes_dense_decode(
@@ -259,10 +271,10 @@ def _flashmla_dense(
     selected: None = None,
     out: Tensor | None = None,
 ) -> Partial:
-    queries, out = queries_of(sequences, len(query)), _output(backend, query, cache, out)
+    queries, out = queries_of(sequences, len(query)), output_for(backend, query, cache, out)
     _, lse = flashmla.flash_mla_with_kvcache(
         q=query[: queries.tokens].unsqueeze(1),
-        k_cache=_by_slot(cache.keys),
+        k_cache=by_slot(cache.keys),
         block_table=queries.block_table,
         cache_seqlens=queries.kv_lens,
         head_dim_v=LATENT_RANK,
@@ -271,7 +283,7 @@ def _flashmla_dense(
         causal=True,
         out=out[: queries.tokens].unsqueeze(1),
     )
-    return _partial(backend, out, lse[..., 0], sequences)
+    return as_partial(backend, out, lse[..., 0], sequences)
 
 
 def _takes_sparse(
@@ -320,5 +332,5 @@ def _flashmla_sparse(
     result, _, lse = flashmla.flash_mla_sparse_fwd(query, rows, indices[:, None], float(scoring.scale))
     result = result[:, :heads]
     if out is not None or sequences.visible is not None:  # a result that goes to other ranks must be dense
-        result = _output(backend, result, cache, out).copy_(result)
-    return _partial(backend, result, lse[:, :heads], sequences)
+        result = output_for(backend, result, cache, out).copy_(result)
+    return as_partial(backend, result, lse[:, :heads], sequences)

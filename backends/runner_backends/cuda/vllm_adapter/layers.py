@@ -29,7 +29,7 @@ def _layer_norm(backend: Backend, x: Tensor, norm: Norm) -> Tensor:
 
 
 def _is_rms(x: Tensor, norm: Norm) -> bool:
-    return not norm.centred and norm.bias is None and x.numel() > 0
+    return not norm.centred and x.numel() > 0
 
 
 def _rms_norm(backend: Backend, x: Tensor, norm: Norm) -> Tensor:
@@ -38,7 +38,12 @@ def _rms_norm(backend: Backend, x: Tensor, norm: Norm) -> Tensor:
     if not is_aligned(rows):
         rows = rows.clone(memory_format=torch.contiguous_format)
     ops.rms_norm(out, rows, norm.gain_in(x.dtype), float(norm.eps))
-    return out.view(x.shape)
+    return _biased(out.view(x.shape), norm)
+
+
+def _biased(out: Tensor, norm: Norm) -> Tensor:
+    """vLLM's norms have no bias. A checkpoint that shifts outliers away has one."""
+    return out if norm.bias is None else out.add_(norm.bias)
 
 
 def _takes_sum(x: Tensor, residual: Tensor, norm: Norm) -> bool:
@@ -53,7 +58,7 @@ def _add_rms_norm(backend: Backend, x: Tensor, residual: Tensor, norm: Norm) -> 
         return _rms_norm(backend, summed, norm), summed
     size = x.shape[-1]
     ops.fused_add_rms_norm(x.view(-1, size), residual.view(-1, size), norm.gain_in(x.dtype), float(norm.eps))
-    return x, residual
+    return _biased(x, norm), residual
 
 
 def _takes_pair(query: Tensor, key: Tensor, rotary: Rotary) -> bool:

@@ -1,8 +1,9 @@
-"""Linear layers by DeepGEMM, CUTLASS and vLLM's Triton kernel. Their 8-bit products quantise the activations too."""
+"""Linear layers by DeepGEMM, CUTLASS and vLLM's Triton kernel. Their 8-bit products take 8-bit inputs."""
 
 from collections.abc import Iterable, Iterator
 
 import torch
+from attrs import fields, frozen
 from torch import Tensor
 from vllm import _custom_ops as ops
 from vllm.model_executor.layers.quantization.utils import fp8_utils
@@ -12,15 +13,43 @@ from runner_backends.cuda.vllm_adapter.conditions import (
     FP8,
     HALF_TYPES,
     capability,
-    is_8_bit,
+    has_zero_point,
     is_by_channel,
     is_unquantized,
+    is_w8a8,
 )
+from runner_backends.cuda.vllm_adapter.inputs import quantize_by_group, quantize_by_token
 from runner_strategies import AnyWeight, Backend, Weight
 
-FP8_LARGEST, LEAST_PEAK = 448.0, 1e-10
+ROWS_SUMMED_AT_ONCE = 1024  # torch first widens what it sums
 DEEPSEEK_BLOCK = (128, 128)
 LAST_TRITON_CONFIG = 4096  # rows; vLLM's tuned configurations end there
+
+
+@frozen(eq=False, kw_only=True)
+class SummedWeight(Weight):
+    """An int8 weight whose inputs have a zero point. CUTLASS subtracts that times each output's sum of values."""
+
+    sums: Tensor
+    """[outputs] in int32. A static zero point is already multiplied in."""
+    input_zero_point: Tensor | None
+    """[1] in int32, if it is static."""
+
+    @classmethod
+    def of(cls, weight: Weight) -> "SummedWeight":
+        """The same tensors, with the sums."""
+        assert weight.input_quantization is not None
+        sums = torch.cat([rows.sum(1, dtype=torch.int32) for rows in weight.values[0].split(ROWS_SUMMED_AT_ONCE)])
+        if (zero_point := weight.input_quantization.zero_point) is not None:
+            zero_point = zero_point.reshape(1).round().int()
+            sums *= zero_point
+        same = {field.name: getattr(weight, field.name) for field in fields(Weight) if field.init}
+        return cls(**same, sums=sums, input_zero_point=zero_point)
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """The tensors that take its memory."""
+        return [*super().tensors, self.sums]
 
 
 def padded_rows(rows: int) -> int:
@@ -38,7 +67,8 @@ def _all_padded_rows(most: int) -> Iterator[int]:
         yield (rows := padded_rows(rows + 1))
 
 
-def _finished(product: Tensor, x: Tensor, bias: Tensor | None, dtype: torch.dtype | None) -> Tensor:
+def finished(product: Tensor, x: Tensor, bias: Tensor | None, dtype: torch.dtype | None) -> Tensor:
+    """What `linear` returns for the product of the rows of `x`."""
     product = product.to(dtype or x.dtype)
     return (product if bias is None else product.add_(bias)).view(*x.shape[:-1], -1)
 
@@ -52,7 +82,21 @@ def _wide_linear(
     backend: Backend, x: Tensor, weight: Weight, bias: Tensor | None = None, dtype: torch.dtype | None = None
 ) -> Tensor:
     """For logits and routers, cuBLAS writes its float32 sums without rounding them."""
-    return _finished(torch.mm(x.reshape(-1, x.shape[-1]), weight.values[0].T, out_dtype=torch.float32), x, bias, dtype)
+    return finished(torch.mm(x.reshape(-1, x.shape[-1]), weight.values[0].T, out_dtype=torch.float32), x, bias, dtype)
+
+
+def _by_channel(x: Tensor, weight: Weight) -> Tensor:
+    rounding = weight.input_quantization
+    assert rounding is not None
+    assert weight.scales is not None
+    values, scales = weight.values[0].T, weight.scales[0].contiguous()
+    static_scale = None if rounding.scale is None else rounding.scale.reshape(1)
+    if isinstance(weight, SummedWeight):
+        rows, row_scales, zero_points = ops.scaled_int8_quant(x, static_scale, weight.input_zero_point, symmetric=False)
+        by_token = zero_points if static_scale is None else None
+        return ops.cutlass_scaled_mm_azp(rows, values, row_scales, scales, x.dtype, weight.sums, by_token)
+    rows, row_scales = quantize_by_token(x, rounding.dtype, static_scale)
+    return ops.cutlass_scaled_mm(rows, values, row_scales, scales, x.dtype)
 
 
 class Products:
@@ -86,28 +130,25 @@ class Products:
             for rows in _all_padded_rows(most):
                 self._by_block(backend, x[:rows], weight)
 
-    def _takes(self, x: Tensor, weight: AnyWeight) -> bool:
-        if not (isinstance(weight, Weight) and is_8_bit(weight, self._capability)):
-            return False
+    def suits(self, weight: Weight) -> bool:
+        """Whether a kernel multiplies this weight, and rounds the input as the weight says."""
         has_type = weight.values.dtype == FP8 or self._capability < 100  # vLLM has no int8 product for Blackwell
-        has_sizes = x.numel() > 0 and weight.outputs % 16 == 0 and weight.inputs % 16 == 0
-        return has_type and has_sizes and x.dtype in HALF_TYPES and weight.values.is_contiguous()
+        has_sizes = weight.outputs % 16 == 0 and weight.inputs % 16 == 0
+        return is_w8a8(weight, self._capability) and has_type and has_sizes and weight.values.is_contiguous()
+
+    def _takes(self, x: Tensor, weight: AnyWeight) -> bool:
+        if not isinstance(weight, Weight) or weight.input_quantization is None:
+            return False
+        has_sums = isinstance(weight, SummedWeight) or not has_zero_point(weight.input_quantization)
+        return has_sums and x.numel() > 0 and x.dtype in HALF_TYPES and self.suits(weight)
 
     def _linear(
         self, backend: Backend, x: Tensor, weight: Weight, bias: Tensor | None = None, dtype: torch.dtype | None = None
     ) -> Tensor:
         rows = x.reshape(-1, x.shape[-1]).contiguous()
         if is_by_channel(weight):
-            return _finished(self._by_channel(rows, weight), x, bias, dtype)
-        return _finished(self._by_block(backend, rows, weight), x, bias, dtype)
-
-    def _by_channel(self, x: Tensor, weight: Weight) -> Tensor:
-        assert weight.scales is not None
-        if weight.values.dtype == FP8:
-            rows, row_scales = ops.scaled_fp8_quant(x, use_per_token_if_dynamic=True)
-        else:
-            rows, row_scales, _ = ops.scaled_int8_quant(x)
-        return ops.cutlass_scaled_mm(rows, weight.values[0].T, row_scales, weight.scales[0].contiguous(), x.dtype)
+            return finished(_by_channel(rows, weight), x, bias, dtype)
+        return finished(self._by_block(backend, rows, weight), x, bias, dtype)
 
     def _suits_cutlass(self, weight: Weight) -> bool:
         whole_blocks = weight.outputs % DEEPSEEK_BLOCK[0] == 0 or self._capability < 120
@@ -123,13 +164,12 @@ class Products:
     def _by_block(self, backend: Backend, x: Tensor, weight: Weight) -> Tensor:
         """The padding rows are never written. A row's result depends on no other row."""
         assert weight.scales is not None
+        assert weight.input_quantization is not None
         (count, inputs), group = x.shape, weight.block[1]
         values, scales = weight.values[0], weight.scales[0].contiguous()
         rows = backend.empty(padded_rows(count), inputs, dtype=FP8)
         row_scales = backend.empty(inputs // group, len(rows), dtype=torch.float32).T
-        torch.ops._C.per_token_group_fp8_quant(
-            x, rows[:count], row_scales[:count], group, LEAST_PEAK, -FP8_LARGEST, FP8_LARGEST, False, True, True
-        )
+        quantize_by_group(rows[:count], row_scales[:count], x, weight.input_quantization, transposed=True)
         if len(rows) <= self._most_rows and self._suits_deep_gemm(weight, x.dtype):
             out = backend.empty(len(rows), weight.outputs, dtype=x.dtype)
             deep_gemm.fp8_gemm_nt((rows, row_scales), (values, scales), out, is_deep_gemm_e8m0_used=False)

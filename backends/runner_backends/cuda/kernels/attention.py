@@ -1,12 +1,19 @@
-"""Triton kernels. Grids depend on shapes alone, so each can be captured. Rows are dense.
-
-Triton compiles a kernel again when an integer becomes 1 or a multiple of 16, or when a pointer's alignment changes.
-So `do_not_specialize` names all that depends on the batch. An index is widened to int64 before it meets a stride.
-"""
+"""Attention and the indexer, over a cache in the model's type or in 8 bits."""
 
 import triton
 import triton.language as tl
 from triton.language import constexpr
+
+from runner_backends.cuda.kernels.rows import (
+    SMALLEST_SCALE,
+    Coding,
+    folded_query,
+    load_rows,
+    scaled_scores,
+    token_scales,
+    unscaled_result,
+    widened,
+)
 
 LEAST_RANK = tl.constexpr(-(2**63))
 LOG2_E, LN_2 = tl.constexpr(1.4426950408889634), tl.constexpr(0.6931471805599453)
@@ -38,20 +45,11 @@ def _extent(starts: tl.tensor, lengths: tl.tensor, request: int, requests: int, 
     return tl.load(starts + request).to(tl.int32), end, tl.load(lengths + request, mask=real, other=0).to(tl.int32)
 
 
-@triton.jit
-def _load_rows(rows: tl.tensor, wanted: tl.tensor, FIRST: constexpr, LANES: constexpr, SIZE: constexpr) -> tl.tensor:
-    """[rows, LANES] from lane FIRST of each row. It is 0 in the rows that are not wanted, and from lane SIZE on."""
-    lanes = FIRST + tl.arange(0, LANES)[None, :]
-    mask = wanted[:, None]
-    if FIRST + LANES > SIZE:
-        mask = mask & (lanes < SIZE)
-    return tl.load(rows[:, None] + lanes, mask=mask, other=0.0)
-
-
 @triton.jit(do_not_specialize=[*BATCH, "lse", "selected", "selected_stride", "key_count", "window", "causal"])
 def attend(
     out: tl.tensor, parts: tl.tensor, lse: tl.tensor, query: tl.tensor, keys: tl.tensor, values: tl.tensor,
     out_strides: tl.tuple, query_strides: tl.tuple, key_strides: tl.tuple, value_strides: tl.tuple,
+    key_coding: Coding, value_coding: Coding,
     table: tl.tensor, starts: tl.tensor, lengths: tl.tensor, visible_lens: tl.tensor, selected: tl.tensor,
     table_stride: int, selected_stride: int, requests: int, tokens: int, key_count: int,
     scale: float, window: int, causal: int,
@@ -63,6 +61,7 @@ def attend(
     One split writes `out`, and several write `parts`. Without a table, there is one request of `key_count` keys.
     With `selected`, each token has `key_count` keys of its own.
     A key's first LEAD lanes and the REST are separate products, as 576 is no power of two.
+    An 8-bit cache has codings. If it is latent, the lead of a key is its value, and `keys` holds only the rest.
     """
     tile, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
     split, splits = tl.program_id(2), tl.num_programs(2)
@@ -100,9 +99,19 @@ def attend(
 
     head = kv_head * GROUP + rows % GROUP
     query += token * query_strides[0] + head * query_strides[1]
-    query_lead = _load_rows(query, live, 0, LEAD, KEY_SIZE)
-    if REST > 0:
-        query_rest = _load_rows(query, live, LEAD, REST, KEY_SIZE)
+    if value_coding is None:
+        query_lead = load_rows(query, live, 0, LEAD, KEY_SIZE)
+        if REST > 0:
+            query_rest = load_rows(query, live, LEAD, REST, KEY_SIZE)
+    else:
+        LEAD_SIZE: constexpr = VALUE_SIZE if LATENT else 0
+        REST_SIZE: constexpr = KEY_SIZE - LEAD_SIZE
+        if LATENT:
+            query_lead = folded_query(load_rows(query, live, 0, LEAD, LEAD_SIZE), value_coding, kv_head, LEAD_SIZE)
+        query_rest = folded_query(
+            load_rows(query + LEAD_SIZE, live, 0, REST, REST_SIZE), key_coding, kv_head, REST_SIZE
+        )
+        unit = tl.full([], SMALLEST_SCALE, tl.float32)  # of `result`, if values have scales by token
     keys += kv_head * key_strides[1]
     values += kv_head * value_strides[1]
     top = tl.full([TILE], -1e30, tl.float32)  # in base 2, as the scores are
@@ -121,11 +130,19 @@ def attend(
             block = tl.maximum(tl.load(table + position // BLOCK, mask=there, other=0), 0).to(tl.int64)
             offset = (position % BLOCK).to(tl.int64)
         key = keys + block * key_strides[0] + offset * key_strides[2]
-        key_lead = _load_rows(key, there, 0, LEAD, KEY_SIZE)
-        scores = tl.dot(query_lead, tl.trans(key_lead), input_precision="ieee")
-        if REST > 0:
-            key_rest = _load_rows(key, there, LEAD, REST, KEY_SIZE)
-            scores = tl.dot(query_rest, tl.trans(key_rest), scores, input_precision="ieee")
+        value_rows = values + block * value_strides[0] + offset * value_strides[2]
+        if value_coding is None:
+            key_lead = load_rows(key, there, 0, LEAD, KEY_SIZE)
+            scores = tl.dot(query_lead, tl.trans(key_lead), input_precision="ieee")
+            if REST > 0:
+                key_rest = load_rows(key, there, LEAD, REST, KEY_SIZE)
+                scores = tl.dot(query_rest, tl.trans(key_rest), scores, input_precision="ieee")
+        else:
+            key_rest = widened(load_rows(key, there, 0, REST, REST_SIZE), query.dtype.element_ty)
+            scores = scaled_scores(query_rest, key_rest, key_coding, block, kv_head, offset, there)
+            if LATENT:
+                key_lead = widened(load_rows(value_rows, there, 0, LEAD, LEAD_SIZE), query.dtype.element_ty)
+                scores += scaled_scores(query_lead, key_lead, value_coding, block, kv_head, offset, there)
         if SOFT_CAP > 0:
             scores = SOFT_CAP * LOG2_E * (2 * tl.sigmoid(scores * (2 * scale / SOFT_CAP)) - 1)
         else:
@@ -137,11 +154,19 @@ def attend(
         if LATENT:
             value = key_lead
         else:
-            value = values + block * value_strides[0] + offset * value_strides[2]
-            value = _load_rows(value, there, 0, VALUE_LANES, VALUE_SIZE)
-        result = tl.dot(weights.to(value.dtype), value, result * fade[:, None], input_precision="ieee")
+            value = widened(load_rows(value_rows, there, 0, VALUE_LANES, VALUE_SIZE), query.dtype.element_ty)
         top, total = new_top, total * fade + tl.sum(weights, 1)
+        if value_coding is not None and value_coding.token_scales is not None:
+            # The scales go into the weights as shares of the largest so far, so that float16 does not underflow.
+            scales = tl.load(token_scales(value_coding, block, kv_head, offset), there, 0.0)
+            new_unit = tl.maximum(unit, tl.max(scales))
+            weights, fade, unit = weights * (scales / new_unit)[None, :], fade * (unit / new_unit), new_unit
+        result = tl.dot(weights.to(value.dtype), value, result * fade[:, None], input_precision="ieee")
 
+    if value_coding is not None:
+        result = unscaled_result(result, total, value_coding, kv_head, VALUE_SIZE)
+        if value_coding.token_scales is not None:
+            result *= unit
     result /= tl.maximum(total, 1e-30)[:, None]
     part = (token * tl.num_programs(1) * GROUP + head) * splits + split
     tl.store(lse + part, (top + tl.log2(total)) * LN_2, mask=live)
@@ -170,75 +195,15 @@ def join_splits(
         split = begin + tl.arange(0, STEP)
         part, there = row * splits + split, split < splits
         weights = tl.exp(tl.load(part_lse + part, mask=there, other=-float("inf")) - top)
-        result += _load_rows(parts + part * SIZE, there, 0, LANES, SIZE) * weights[:, None]
+        result += load_rows(parts + part * SIZE, there, 0, LANES, SIZE) * weights[:, None]
     out += token * out_strides[0] + head * out_strides[1]
     tl.store(out + lanes, tl.sum(result, 0) / tl.maximum(total, 1e-30), mask=lanes < SIZE)
     tl.store(lse + row, top + tl.log(total))
 
 
-@triton.jit
-def _copy_heads(
-    cache: tl.tensor, x: tl.tensor, cache_strides: tl.tuple, x_strides: tl.tuple, token: int, block: int, offset: int,
-    HEADS: constexpr, SIZE: constexpr, HEAD_LANES: constexpr, LANES: constexpr,
-) -> None:  # fmt: skip
-    heads, lanes = tl.arange(0, HEAD_LANES).to(tl.int64), tl.arange(0, LANES)[None, :]
-    rows = _load_rows(x + token * x_strides[0] + heads * x_strides[1], heads < HEADS, 0, LANES, SIZE)
-    cache += block * cache_strides[0] + heads * cache_strides[1] + offset * cache_strides[2]
-    tl.store(cache[:, None] + lanes, rows, mask=(heads < HEADS)[:, None] & (lanes < SIZE))
-
-
-@triton.jit(do_not_specialize=["slots", "block_size", "blocks"])
-def write_kv(
-    key_cache: tl.tensor, keys: tl.tensor, key_cache_strides: tl.tuple, key_strides: tl.tuple,
-    value_cache: tl.tensor, values: tl.tensor, value_cache_strides: tl.tuple, value_strides: tl.tuple,
-    slots: tl.tensor, block_size: int, blocks: int,
-    HEADS: constexpr, KEY_SIZE: constexpr, VALUE_SIZE: constexpr,
-    HEAD_LANES: constexpr, KEY_LANES: constexpr, VALUE_LANES: constexpr,
-) -> None:  # fmt: skip
-    """Stores one token's keys, and its values if there are any, in its slot. A negative slot drops the token."""
-    token = tl.program_id(0).to(tl.int64)
-    slot = tl.load(slots + token).to(tl.int64)
-    if slot >= 0:
-        block = tl.minimum(slot // block_size, blocks - 1)  # a plugin's wrong slot stays in the cache
-        offset = slot % block_size
-        _copy_heads(
-            key_cache, keys, key_cache_strides, key_strides, token, block, offset,
-            HEADS, KEY_SIZE, HEAD_LANES, KEY_LANES,
-        )  # fmt: skip
-        if values is not None:
-            _copy_heads(
-                value_cache, values, value_cache_strides, value_strides, token, block, offset,
-                HEADS, VALUE_SIZE, HEAD_LANES, VALUE_LANES,
-            )  # fmt: skip
-
-
-@triton.jit(do_not_specialize=["positions"])
-def rotate(
-    x: tl.tensor, positions: tl.tensor, table: tl.tensor, x_strides: tl.tuple,
-    HEADS: constexpr, HALF: constexpr, INTERLEAVED: constexpr, HEAD_LANES: constexpr, LANES: constexpr,
-) -> None:  # fmt: skip
-    """Rope on one token's heads, in place."""
-    token = tl.program_id(0).to(tl.int64)
-    heads, pairs = tl.arange(0, HEAD_LANES).to(tl.int64)[:, None], tl.arange(0, LANES)[None, :]
-    angles = table + tl.load(positions + token).to(tl.int64) * 2 * HALF + pairs
-    cos, sin = tl.load(angles, pairs < HALF).to(tl.float32), tl.load(angles + HALF, pairs < HALF).to(tl.float32)
-    x += token * x_strides[0] + heads * x_strides[1]
-    if INTERLEAVED:  # whole rows are loaded and then split, as every other lane would be a load of its own
-        lanes = tl.arange(0, 2 * LANES)[None, :]
-        wanted = (heads < HEADS) & (lanes < 2 * HALF)
-        a, b = tl.split(tl.reshape(tl.load(x + lanes, wanted).to(tl.float32), [HEAD_LANES, LANES, 2]))
-        rotated = tl.join(a * cos - b * sin, b * cos + a * sin)
-        tl.store(x + lanes, tl.reshape(rotated, [HEAD_LANES, 2 * LANES]), wanted)
-    else:
-        wanted = (heads < HEADS) & (pairs < HALF)
-        a, b = tl.load(x + pairs, wanted).to(tl.float32), tl.load(x + HALF + pairs, wanted).to(tl.float32)
-        tl.store(x + pairs, a * cos - b * sin, wanted)
-        tl.store(x + HALF + pairs, b * cos + a * sin, wanted)
-
-
 @triton.jit(do_not_specialize=[*BATCH, "gains", "gain_stride", "first_token"])
 def rank_keys(
-    ranks: tl.tensor, query: tl.tensor, gains: tl.tensor, keys: tl.tensor,
+    ranks: tl.tensor, query: tl.tensor, gains: tl.tensor, keys: tl.tensor, coding: Coding,
     table: tl.tensor, starts: tl.tensor, lengths: tl.tensor, visible_lens: tl.tensor,
     query_strides: tl.tuple, key_strides: tl.tuple, gain_stride: int, table_stride: int,
     first_token: int, requests: int, tokens: int,
@@ -259,11 +224,16 @@ def rank_keys(
     if tl.program_id(1) * STEP < visible:
         heads = tl.arange(0, HEAD_LANES).to(tl.int64)
         block = tl.maximum(tl.load(table + request.to(tl.int64) * table_stride + position // BLOCK, there, 0), 0)
-        place = block.to(tl.int64) * key_strides[0] + (position % BLOCK).to(tl.int64) * key_strides[2]
-        key = _load_rows(keys + place, there, 0, LANES, SIZE)
-        own = _load_rows(query + token * query_strides[0] + heads * query_strides[1], heads < HEADS, 0, LANES, SIZE)
+        block, offset = block.to(tl.int64), (position % BLOCK).to(tl.int64)
+        key = load_rows(keys + block * key_strides[0] + offset * key_strides[2], there, 0, LANES, SIZE)
+        own = load_rows(query + token * query_strides[0] + heads * query_strides[1], heads < HEADS, 0, LANES, SIZE)
         gain = tl.load(gains + token * gain_stride + heads, heads < HEADS, 0.0).to(tl.float32)
-        score = tl.sum(tl.maximum(tl.dot(own, tl.trans(key), input_precision="ieee"), 0) * gain[:, None], 0)
+        if coding is None:
+            products = tl.dot(own, tl.trans(key), input_precision="ieee")
+        else:
+            folded = folded_query(own, coding, 0, SIZE)
+            products = scaled_scores(folded, widened(key, own.dtype), coding, block, 0, offset, there)
+        score = tl.sum(tl.maximum(products, 0) * gain[:, None], 0)
         bits = tl.where(score == 0, 0, score.to(tl.int32, bitcast=True))  # minus zero ties with zero
         ordered = tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits).to(tl.int64)
         rank = tl.where(there, (ordered << 32) + (0x7FFFFFFF - position), rank)

@@ -144,7 +144,7 @@ def test_w8a8_and_which_weights_are_nz(variable, policy, expected):
     ("family", "sizes", "format", "mode", "prolog"),
     [
         ("deepseek_v3", DEEPSEEK, "w8a8", "piecewise", "npu_mla_prolog_v3"),
-        slow("deepseek_v3", DEEPSEEK, "w8a8_static", "full", "npu_mla_prolog_v3"),
+        slow("deepseek_v3", DEEPSEEK, "w8a8", "full", "npu_mla_prolog_v3"),
         slow("deepseek_v32", SPARSE, "w8a8", "full_decode_only", "npu_mla_prolog_v3"),
         slow("deepseek_v3", {**DEEPSEEK, "q_lora_rank": None}, "w8a8", "full", "npu_kv_rmsnorm_rope_cache"),
     ],

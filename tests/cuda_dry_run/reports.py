@@ -99,7 +99,7 @@ REPORTS = {
     "deepseek_v3_fp8_cache": functools.partial(serve, "deepseek_v3", kv_cache_dtype="fp8", enforce_eager=True),
     "deepseek_v32_fp8_cache": functools.partial(serve, "deepseek_v32", kv_cache_dtype="fp8"),
     "gpt_oss": functools.partial(serve, "gpt_oss"),
-    "gpt_oss_16_bit": functools.partial(serve, "gpt_oss_16_bit"),
+    "gpt_oss_16_bit": functools.partial(serve, "gpt_oss_16_bit", enforce_eager=True),
     "planted": plant_faults,
     "cached_gain": cache_a_gain,
 }

@@ -162,6 +162,11 @@ class CudaBackend(CudaSampling):
         self.launch(launches.attend, result, query, cache, sequences, scoring, selected)
         return result
 
+    def compile_attention(self, query: Tensor, cache: KVCache, sequences: Sequences, scoring: Scoring) -> None:
+        """Compiles a layer's Triton attention, for a kernel that takes its first batch but will decline others."""
+        result = self._empty_partial(query, cache.value_size, None)
+        launches.attend(result, query, cache, sequences, scoring, only_compile=True)
+
     @kernel(Backend.attention)
     def _attention(self, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Partial:
         result = self._empty_partial(query, values.shape[2], None)
@@ -205,6 +210,9 @@ class Interpreted(HostBackend, CudaBackend):
     def versions(self) -> dict[str, str]:
         """There is no GPU."""
         return {"device": "none: Triton's interpreter", "triton": triton.__version__}
+
+    def compile_attention(self, query: Tensor, cache: KVCache, sequences: Sequences, scoring: Scoring) -> None:
+        """The interpreter compiles nothing."""
 
     def launch(self, function: Callable[..., object], *arguments: Any) -> None:
         """Each launch is a callback node, in which the interpreter may read tensors."""

@@ -99,6 +99,7 @@ def attend(
     sequences: Sequences | None,
     scoring: Scoring,
     selected: Tensor | None = None,
+    only_compile: bool = False,
 ) -> None:
     """Attention into `result`. Without `sequences`, the cache's only block holds the keys of one request."""
     tokens, heads, _ = query.shape
@@ -126,7 +127,7 @@ def attend(
     splits = max(min(BUSY_PROGRAMS // max(busy * cache.heads, 1), longest // KEYS_WORTH_A_SPLIT, MOST_SPLITS), 1)
     out, lse = result.out, result.lse
     parts = part_lse = lse
-    if splits > 1:
+    if splits > 1 and not only_compile:
         parts, part_lse = lse.new_empty(tokens, heads, splits, cache.value_size), lse.new_empty(tokens, heads, splits)
     # One block's stride grows with the keys, and would outgrow int32. The kernel does not need it.
     key_strides, value_strides = (x.stride() if sequences is not None else (0, *x.stride()[1:]) for x in (keys, values))
@@ -150,9 +151,10 @@ def attend(
             *(cache.value_size, sizes["VALUE_LANES"], MOST_SPLITS, SPLITS_JOINED_AT_ONCE),
         )
 
-    launch(tiling, tiles)
-    if splits > 1:
-        join(tokens)
+    if not only_compile:
+        launch(tiling, tiles)
+        if splits > 1:
+            join(tokens)
     codings = keys.dtype, values.dtype, *(coding and coding.variant for coding in (key_coding, value_coding))
     layer = *sizes.values(), *codings, query.device, query.dtype, out.dtype, tables[-1] is None, selected is None
     if layer not in _compiled:  # a launch on an empty grid compiles and loads a kernel, and runs nothing

@@ -9,6 +9,7 @@ from vllm.utils.torch_utils import canonicalize_singleton_dim_strides
 from vllm.v1.attention.backends import fa_utils
 from vllm.v1.attention.ops import flashmla
 
+from runner_backends.cuda import CudaBackend
 from runner_backends.cuda.vllm_adapter.conditions import HALF_TYPES, capability, is_aligned, is_latent
 from runner_backends.cuda.vllm_adapter.lengths import Queries, once_per_pass, queries_of, requests_of_tokens
 from runner_strategies import Backend, KVCache, Partial, Scoring, Sequences
@@ -57,6 +58,14 @@ def takes_mask(sequences: Sequences, scoring: Scoring) -> bool:
     if sequences.visible is not None:
         return sequences.max_query_len is not None and sequences.max_query_len <= LONGEST_QUERY_BY_TOKEN
     return scoring.causal or not scoring.window
+
+
+def prepare_for_prefill(
+    backend: CudaBackend, query: Tensor, cache: KVCache, sequences: Sequences, scoring: Scoring
+) -> None:
+    """Under `visible`, long queries go to Triton, and start-up may run none."""
+    if sequences.visible is not None:
+        backend.compile_attention(query, cache, sequences, scoring)
 
 
 def has_deepseek_sizes(cache: KVCache, scoring: Scoring) -> bool:
@@ -156,7 +165,7 @@ class FlashAttention:
 
     def _paged(
         self,
-        backend: Backend,
+        backend: CudaBackend,
         query: Tensor,
         cache: KVCache,
         sequences: Sequences,
@@ -165,6 +174,7 @@ class FlashAttention:
         selected: None = None,
         out: Tensor | None = None,
     ) -> Partial:
+        prepare_for_prefill(backend, query, cache, sequences, scoring)
         queries, out = queries_of(sequences, len(query)), output_for(backend, query, cache, out)
         _, lse = fa_utils.flash_attn_varlen_func(
             q=query[: queries.tokens],
@@ -220,7 +230,7 @@ def _takes_latent(
 
 
 def _flash_attention_latent(
-    backend: Backend,
+    backend: CudaBackend,
     query: Tensor,
     cache: KVCache,
     sequences: Sequences,
@@ -230,6 +240,7 @@ def _flash_attention_latent(
     out: Tensor | None = None,
 ) -> Partial:
     """FlashAttention 3 takes the rope parts as query and key, and adds the product of `q_v` with the values."""
+    prepare_for_prefill(backend, query, cache, sequences, scoring)
     queries, out = queries_of(sequences, len(query)), output_for(backend, query, cache, out)
     query, entries = query[: queries.tokens], by_slot(cache.keys)
     _, lse = fa_utils.flash_attn_varlen_func(
@@ -262,7 +273,7 @@ def _schedule(queries: Queries, heads: int) -> Any:
 
 
 def _flashmla_dense(
-    backend: Backend,
+    backend: CudaBackend,
     query: Tensor,
     cache: KVCache,
     sequences: Sequences,
@@ -271,6 +282,7 @@ def _flashmla_dense(
     selected: None = None,
     out: Tensor | None = None,
 ) -> Partial:
+    prepare_for_prefill(backend, query, cache, sequences, scoring)
     queries, out = queries_of(sequences, len(query)), output_for(backend, query, cache, out)
     _, lse = flashmla.flash_mla_with_kvcache(
         q=query[: queries.tokens].unsqueeze(1),

@@ -9,6 +9,7 @@ from torch import Tensor
 from vllm.v1.attention.backends import fa_utils
 from vllm.v1.attention.ops import flashmla
 
+from runner_backends.cuda import CudaBackend
 from runner_backends.cuda.caches import head_scales
 from runner_backends.cuda.vllm_adapter import attention
 from runner_backends.cuda.vllm_adapter.conditions import FP8
@@ -60,7 +61,7 @@ def _takes_heads(
 
 
 def _flash_attention_fp8(
-    backend: Backend,
+    backend: CudaBackend,
     query: Tensor,
     cache: KVCache,
     sequences: Sequences,
@@ -69,6 +70,7 @@ def _flash_attention_fp8(
     selected: None = None,
     out: Tensor | None = None,
 ) -> Partial:
+    attention.prepare_for_prefill(backend, query, cache, sequences, scoring)
     queries, out = queries_of(sequences, len(query)), attention.output_for(backend, query, cache, out)
     key_scales, value_scales = (scales.expand(len(queries.kv_lens), -1) for scales in _scales(cache))
     _, lse = fa_utils.flash_attn_varlen_func(
@@ -107,7 +109,7 @@ def _schedule(queries: Queries, heads: int) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _flashmla_fp8(
-    backend: Backend,
+    backend: CudaBackend,
     query: Tensor,
     cache: KVCache,
     sequences: Sequences,
@@ -116,6 +118,7 @@ def _flashmla_fp8(
     selected: None = None,
     out: Tensor | None = None,
 ) -> Partial:
+    backend.compile_attention(query, cache, sequences, scoring)  # Triton has the longer queries
     queries, latents = queries_of(sequences, len(query)), cache.values
     division, splits, query_scale = _schedule(queries, query.shape[1])
     result, lse = flashmla.flash_mla_with_kvcache_fp8(

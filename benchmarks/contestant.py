@@ -4,12 +4,14 @@ It also runs in a peer's environment, where runner-core is not installed.
 """
 
 import json
+import math
 import os
 import runpy
 import sys
 import time
 from functools import cache, partial
 from pathlib import Path
+from statistics import fmean
 
 THROUGHPUT = Path(__file__).parents[1] / "runner_core/bridge/commands/throughput.py"
 
@@ -42,6 +44,15 @@ class Vllm:
         params = SamplingParams(**{"temperature": 0, "ignore_eos": True, "detokenize": False, **sampling})
         outputs = self.llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params, use_tqdm=False)
         return [list(output.outputs[0].token_ids) for output in outputs]
+
+    def perplexity(self, prompts):
+        """Of all tokens but the first of each prompt."""
+        from vllm import SamplingParams
+
+        params = SamplingParams(max_tokens=1, prompt_logprobs=0, detokenize=False)
+        outputs = self.llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params, use_tqdm=False)
+        pairs = (zip(output.prompt_token_ids[1:], output.prompt_logprobs[1:], strict=True) for output in outputs)
+        return math.exp(-fmean(found[token].logprob for pair in pairs for token, found in pair))
 
     def stats(self):
         return self.llm.collective_rpc("runner_stats")[0]

@@ -50,7 +50,8 @@ def test_inputs_are_rounded_as_the_library_rounds_them(scheme):
     layout = {"mxfp4": "mxfp4-pack-quantized", "mxfp8": "mxfp8-quantized", "nvfp4": "nvfp4-pack-quantized"}
     ours = scheme_for(settings.weights, settings.input_activations, layout.get(scheme, "naive-quantized"))
     tensors = {
-        name: getattr(layer, name, torch.ones(1)).to(stored.dtype).view(1, 1, 1) for name, stored in ours.tensors.items()
+        name: getattr(layer, name, torch.ones(1)).to(stored.dtype).view(1, 1, 1)
+        for name, stored in ours.tensors.items()
     }
     x = torch.randn(1, 50, 128, generator=torch.Generator().manual_seed(0)).mul(2)
     x = x.bfloat16().float() if scheme.startswith("mx") else x  # these fall exactly on the edge between two scales

@@ -1,54 +1,27 @@
 """`quantize` and `--quantization fp8` give the results of a checkpoint whose weights were rounded beforehand."""
 
-from functools import cache
-
 import pytest
 import torch
 
-from runner_plugins.formats.online import Int4
-from runner_strategies import Weight
 from support.checkpoints import tiny
 from support.drafters import served
 from support.engines import engine, refused
 from support.families import tiny_checkpoint
 from support.marks import slow
+from support.online import rounded_beforehand, to_4_bits, to_8_bits
 from support.oracle import assert_matches, assert_rounds_like, prompts, reference_model
-from support.quantized import quantized, rewritten
-
-KEPT = "mlp.gate.", "router", "kv_b_proj", "indexer.wk", "weights_proj"
-TABLES = "embed_tokens", "lm_head"
-
-
-def _to_8_bits(weight, dtype=torch.int8):
-    scales = weight.abs().amax(-1, keepdim=True) / (448 if dtype.is_floating_point else 127)
-    return ((weight / scales).to(dtype).float() if dtype.is_floating_point else (weight / scales).round()) * scales
-
-
-def _to_4_bits(weight, group=32):
-    """By the plugin's own choice of scales, which the test below judges."""
-    scheme = Int4.scheme({"group_size": group}, "proj")
-    found = scheme.converters["weight"](weight, weight.shape)
-    return Weight(found["weight"][None], found["weight_scale"][None], (1, group), bits=4, encoding="offset").dequantized()
-
-
-ROUNDINGS = {"int8": _to_8_bits, "int4": _to_4_bits, "fp8": lambda weight: _to_8_bits(weight, torch.float8_e4m3fn)}
-
-
-@cache
-def rounded_beforehand(checkpoint, format, tables=True):
-    def change(tensors):
-        for name, weight in tensors.items():
-            if any(table in name for table in TABLES):
-                tensors[name] = _to_8_bits(weight) if tables else weight
-            elif weight.dim() > 1 and not any(part in name for part in KEPT):
-                tensors[name] = ROUNDINGS[format](weight)
-
-    return rewritten(checkpoint, change)
+from support.quantized import quantized
 
 
 @pytest.mark.parametrize(
     ("name", "format"),
-    [("llama_mqa", "int8"), ("mtp-sfa", "int4"), slow("llama_mqa", "int4"), slow("mtp-mla", "int8"), slow("eagle", "int4")],
+    [
+        ("llama_mqa", "int8"),
+        ("mtp-sfa", "int4"),
+        slow("llama_mqa", "int4"),
+        slow("mtp-mla", "int8"),
+        slow("eagle", "int4"),
+    ],
 )
 def test_by_the_profile(name, format):
     pair, profile = served(name)
@@ -83,7 +56,7 @@ def test_int8_rounds_its_inputs_on_request():
     rounding = reference_model.__wrapped__(restored)
     for layer in rounding.model.modules():
         if isinstance(layer, torch.nn.Linear):
-            layer.register_forward_pre_hook(lambda _, inputs: _to_8_bits(inputs[0][0])[None])
+            layer.register_forward_pre_hook(lambda _, inputs: to_8_bits(inputs[0][0])[None])
     with engine(tiny("llama"), {"weights": {"quantize": "int8", "activations": "checkpoint"}}) as e:
         assert_rounds_like(rounding, restored, e.generate(prompts(3, 9, 20)))
 
@@ -94,8 +67,8 @@ def test_int4_errs_less_than_scaling_by_the_largest_weight(inputs):
     weight[0] = 0
     groups = weight.split(32, dim=1)
     plain = torch.cat([(g / (s := g.abs().amax(1, keepdim=True).clamp(min=1e-9) / 7)).round() * s for g in groups], 1)
-    assert (_to_4_bits(weight) - weight).norm() < 0.9 * (plain - weight).norm()
-    assert not _to_4_bits(weight)[0].any()
+    assert (to_4_bits(weight) - weight).norm() < 0.9 * (plain - weight).norm()
+    assert not to_4_bits(weight)[0].any()
 
 
 @pytest.mark.parametrize(
@@ -114,3 +87,9 @@ def test_what_cannot_be_done_is_refused(format, flags, message):
 
 def test_a_quantised_checkpoint_is_not_quantised_again():
     refused("is quantised already", quantized(tiny("llama"), "w8a8")[0], {"weights": {"quantize": "int4"}})
+
+
+def test_gpt_oss_in_16_bits_runs_but_cannot_be_quantised():
+    with engine(tiny("gpt_oss"), {"graph": {"mode": "none"}}) as e:
+        assert_matches(tiny("gpt_oss"), e.generate(prompts(3, 40)))
+    refused("gpt-oss loads its experts in MXFP4 or in 16 bits", tiny("gpt_oss"), {"weights": {"quantize": "int8"}})

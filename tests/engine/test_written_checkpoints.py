@@ -13,13 +13,12 @@ from support.drafters import eagle, eagle3, record_drafts
 from support.engines import engine, greedy, refused
 from support.marks import slow_but
 from support.oracle import assert_matches, assert_rounds_like, prompts
-from support.quantized import rewritten
 from support.transfers import connector, decode_profile
 from support.written import NAMES, fixture, reference, restored, source
 from support.written.files import read_json
 
 FEW_GRAPHS = {"graph": {"sizes": [2], "token_sizes": [64]}}
-WITH_CACHE_SCALES = [name for name in NAMES if name.endswith(("_fak", "_smooth", "_kv"))]
+WITH_CACHE_SCALES = [name for name in NAMES if name.endswith(("_fak", "_smooth", "_cache"))]
 WITH_ROUNDED_INPUTS = [name for name in NAMES if name.startswith("modelslim") or "fp" in name]
 MTP = {"strategies": {"proposer": "mtp"}, "plugins": {"mtp": {"tokens": 2, "adaptive": False}}}
 
@@ -30,7 +29,7 @@ def assert_native(name, stats):
     assert stats["graph_callbacks"] == 0 or read_json(name).get("attention_bias")
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [name for name in NAMES if name != "gptq_llama_act_order"])
 def test_equal_to_the_dequantised_checkpoint(name):
     with engine(fixture(name), FEW_GRAPHS) as e:
         outputs = e.generate(prompts(3, 70))
@@ -42,6 +41,10 @@ def test_equal_to_the_dequantised_checkpoint(name):
     assert_native(name, stats)
 
 
+def test_gptqs_reordered_groups_are_refused():
+    refused("desc_act", fixture("gptq_llama_act_order"))
+
+
 def test_naming_the_models_type_turns_a_checkpoints_cache_off():
     with engine(fixture("modelslim_qwen3_smooth"), FEW_GRAPHS, dtype="float16", kv_cache_dtype="float16") as e:
         assert {pages.dtype for pages in e.worker._pages} == {torch.float16}
@@ -50,7 +53,9 @@ def test_naming_the_models_type_turns_a_checkpoints_cache_off():
 @pytest.mark.parametrize("name", slow_but(WITH_ROUNDED_INPUTS, "modelslim_deepseek", "modelslim_qwen3_flatquant"))
 def test_the_checkpoints_own_rounding_of_inputs(name):
     """The texts are short, since one value that rounds the other way changes all that follows it."""
-    with engine(fixture(name), {"graph": {"sizes": [8], "token_sizes": [64]}, "weights": {"activations": "checkpoint"}}) as e:
+    with engine(
+        fixture(name), {"graph": {"sizes": [8], "token_sizes": [64]}, "weights": {"activations": "checkpoint"}}
+    ) as e:
         outputs = e.generate(prompts(2, 3, 4, 5, 6, 7), greedy(3))
         stats = e.stats
     assert_rounds_like(reference(name, rounds_inputs=True), reference(name), outputs)
@@ -128,8 +133,11 @@ def test_mtps_rotation():
 
 
 def test_an_eagle3_head_reads_a_rotated_target_as_it_would_the_original():
-    head = rewritten(eagle3().options["model"], eagle_aux_hidden_state_layer_ids=[0, 1, 2])
-    profile = {"strategies": {"proposer": "eagle3"}, "plugins": {"eagle3": {"model": head, "tokens": 1, "adaptive": False}}}
+    head = eagle3().options["model"]
+    profile = {
+        "strategies": {"proposer": "eagle3"},
+        "plugins": {"eagle3": {"model": head, "tokens": 1, "adaptive": False}},
+    }
     name = "modelslim_qwen3_quarot"
     rotated, original = (drafts_of(model, profile, count=20) for model in (fixture(name), source(name)))
     alike = [rotated[history] == original[history] for history in rotated.keys() & original.keys()]
@@ -141,11 +149,13 @@ def test_a_head_that_needs_what_quarot_has_lost_is_refused():
     refused("QuaRot has changed the target's last hidden state", fixture("modelslim_qwen3_quarot"), eagle().profile())
 
 
-@pytest.mark.parametrize("name", slow_but(["modelslim_qwen3_mixed", "awq_llama", "gptq_llama_4bit"], "awq_llama"))
+@pytest.mark.parametrize("name", slow_but(["modelslim_qwen3_mixed", "awq_llama", "gptq_llama"], "awq_llama"))
 def test_a_quantised_draft_model(name):
     def drafts(draft):
         options = {"model": draft, "tokens": 2, "adaptive": False}
-        return drafts_of(eagle().target, {"strategies": {"proposer": "draft_model"}, "plugins": {"draft_model": options}})
+        return drafts_of(
+            eagle().target, {"strategies": {"proposer": "draft_model"}, "plugins": {"draft_model": options}}
+        )
 
     assert drafts(fixture(name)) == drafts(restored(name))
 

@@ -16,10 +16,13 @@ METHOD = """# Compatibility
 
 `make matrix` writes this page. It ran {runs} combinations through vLLM {vllm} on the `cpu` backend, with tiny random
 float32 models and up to two ranks. **Yes** means transformers' tokens, its logprobs within 1e-3, and counters that
-show graphs, drafts, cache hits and transfers taking place where they were on.
+show graphs, drafts, cache hits and transfers taking place where they were on. For quantised weights, transformers gets
+the dequantised ones. For an 8-bit KV cache it gets a cache that rounds, and the median error of the logprobs must be
+under a quarter of that against a cache that does not.
 
 There is one run for each attention, proposer and parallelism. Graph mode, update strategy, PD (through a file
-connector), async scheduling, chunking and the prefix cache vary between them, so that every pair of values occurs.
+connector), async scheduling, chunking, the prefix cache, the KV cache's type (the model's, FP8 or int8) and the weights
+({weights}) vary between them, so that every pair of values occurs.
 {equal} runs were equal, and they cover {covered} of the {all} pairs.
 """
 
@@ -45,7 +48,14 @@ def page(results):
     layouts = AXES["parallelism"]
     covered = len(set().union(*map(pairs_of, equal)))
     lines = [
-        METHOD.format(runs=len(results), vllm=version("vllm"), equal=len(equal), covered=covered, all=len(every_pair)),
+        METHOD.format(
+            weights=", ".join(AXES["weights"]),
+            runs=len(results),
+            vllm=version("vllm"),
+            equal=len(equal),
+            covered=covered,
+            all=len(every_pair),
+        ),
         f"| Attention | Proposer | {' | '.join(layouts)} |",
         "|---" * (2 + len(layouts)) + "|",
     ]

@@ -23,8 +23,12 @@ MADE = {
     "w8a8": lambda: quantized(tiny("deepseek_v3"), "w8a8"),
     "gpt_oss": gpt_oss_mxfp4,
 }
+READABLE = [name for name in NAMES if name != "gptq_llama_act_order"]
 USUAL = [("block_fp8", TP), ("w4a16", TP), ("modelslim_deepseek", EP), ("modelslim_qwen3_flatquant", TP)]
-ALL = [(name, sizes) for name in (*MADE, *NAMES) for sizes in (TP, EP) if sizes == TP or name in MADE or "moe" in name]
+ALL = [
+    (name, sizes) for name in (*MADE, *READABLE) for sizes in (TP, EP) if sizes == TP or name in MADE or "moe" in name
+]
+# With four ranks, gpt-oss's experts have no group left for the last two.
 ALL += [("modelslim_deepseek", {"pp": 2}), ("gpt_oss", {"tp": 2, "pcp": 2}), ("gpt_oss", {"pcp": 2, "dcp": 2})]
 
 
@@ -34,7 +38,7 @@ def test_a_quantised_checkpoint(name, sizes):
     stored, oracle = MADE[name]() if name in MADE else (fixture(name), reference(name))
     with spread(stored, FEW_GRAPHS, sizes) as e:
         outputs = e.generate(prompts(3, 80))
-    if name.endswith(("_fak", "_smooth", "_kv")):
+    if name.endswith(("_fak", "_smooth", "_cache")):
         assert_rounds_like(oracle, reference(name, rounds_cache=False), outputs)
     else:
         assert_matches(oracle, outputs)

@@ -55,7 +55,11 @@ def scheme_of(name):
 
 def _observe(layer):
     """Sets a layer's scales from its least and largest weights, and returns the weight that they give."""
-    weights, inputs, weight = layer.quantization_scheme.weights, layer.quantization_scheme.input_activations, layer.weight
+    weights, inputs, weight = (
+        layer.quantization_scheme.weights,
+        layer.quantization_scheme.input_activations,
+        layer.weight,
+    )
     blocks = weight.view(1, -1) if weights.strategy == "tensor" else weight.view(*layer.weight_scale.shape, -1)
     unit = generate_gparam(weight.min(), weight.max()) if hasattr(layer, "weight_global_scale") else None
     scale, zero = calculate_qparams(blocks.amin(-1), blocks.amax(-1), weights, unit)

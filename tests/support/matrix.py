@@ -4,13 +4,18 @@ import random
 import re
 import tempfile
 from contextlib import ExitStack
+from functools import cache
 from itertools import combinations, product
 
 from support import drafters
 from support.checkpoints import tiny
+from support.compressed import compressed
 from support.engines import greedy
-from support.oracle import assert_matches, prompts
+from support.online import rounded_beforehand
+from support.oracle import assert_matches, assert_rounds_like, prompts
+from support.quantized import WHOLE_GROUPS, as_modelslim, quantized
 from support.ranks import apart, spread
+from support.rounded_cache import with_rounded_cache
 from support.transfers import connector, decode_profile
 
 LAYOUTS = {
@@ -22,6 +27,16 @@ LAYOUTS = {
     "PCP": {"pcp": 2},
     "PCP + DCP": {"pcp": 2, "dcp": 2},
 }
+# Each takes a checkpoint, and gives what is served and its dequantised twin.
+WEIGHTS = {
+    "unquantised": lambda model: (model, model),
+    "block FP8": lambda model: quantized(model, "block_fp8"),
+    "ModelSlim W8A8": as_modelslim,
+    "W4A16": lambda model: compressed(model, "w4a16_zero_points"),
+    "NVFP4": lambda model: compressed(model, "nvfp4"),
+    "int4 while loading": lambda model: (model, rounded_beforehand(model, "int4")),
+}
+CANDIDATES = 200  # for each cell
 AXES = {
     "attention": ["gqa", "mla", "sfa"],
     "proposer": ["none", "ngram", "mtp", "eagle", "eagle3", "draft_model"],
@@ -32,6 +47,8 @@ AXES = {
     "async": [False, True],
     "chunking": [False, True],
     "prefix cache": [False, True],
+    "weights": list(WEIGHTS),
+    "KV cache": ["auto", "fp8", "int8_per_token_head"],
 }
 EQUAL = "equal"
 
@@ -40,12 +57,12 @@ def pairs_of(cell):
     return set(combinations(cell.items(), 2))
 
 
+@cache
 def cells():
     """One for each triple of the first three axes. The other axes take the values that add most new pairs."""
     rng, seen, chosen = random.Random(0), set(), []
     for triple in product(*list(AXES.values())[:3]):
-        others = list(product(*list(AXES.values())[3:]))
-        rng.shuffle(others)
+        others = (tuple(map(rng.choice, list(AXES.values())[3:])) for _ in range(CANDIDATES))
         candidates = (dict(zip(AXES, triple + rest, strict=True)) for rest in others)
         chosen.append(max(candidates, key=lambda cell: len(pairs_of(cell) - seen)))
         seen |= pairs_of(chosen[-1])
@@ -55,10 +72,11 @@ def cells():
 def _models(attention, proposer):
     """The target, the same as transformers loads it, and the proposer's options."""
     family = {"gqa": "qwen3_moe", "mla": "deepseek_v3", "sfa": "deepseek_v32"}[attention]
+    changes = {} if attention == "gqa" else WHOLE_GROUPS
     if proposer == "mtp":
-        pair = drafters.mtp("glm4_moe" if attention == "gqa" else family)
+        pair = drafters.mtp("glm4_moe" if attention == "gqa" else family, **changes)
         return pair.target, pair.oracle, {}
-    changes = {"num_key_value_heads": 1} if attention == "gqa" else {}  # so that two tensor ranks share it
+    changes = {"num_key_value_heads": 1} if attention == "gqa" else changes  # so that two tensor ranks share it
     target = tiny(family, num_hidden_layers=8 if proposer == "eagle3" else 2, **changes)
     if proposer in ("none", "ngram"):
         return target, target, {"min_match": 1} if proposer == "ngram" else {}
@@ -78,10 +96,14 @@ def outcome(cell):
     target, oracle, options = _models(cell["attention"], proposer)
     profile = {"strategies": {"graph_update": cell["update"]}, "graph": {"mode": cell["graph mode"], "sizes": [1, 4]}}
     profile["graph"]["token_sizes"] = [16, 64]
+    target, oracle = WEIGHTS[cell["weights"]](target)[0], WEIGHTS[cell["weights"]](oracle)[1]
+    if cell["weights"] == "int4 while loading":
+        profile["weights"] = {"quantize": "int4"}
     if proposer != "none":
         profile["strategies"]["proposer"] = proposer
         profile["plugins"] = {proposer: {**options, "tokens": 2, "adaptive": False}}
     flags = {
+        "kv_cache_dtype": cell["KV cache"],
         "async_scheduling": cell["async"],
         "enable_prefix_caching": cell["prefix cache"],
         "enable_chunked_prefill": cell["chunking"],
@@ -103,7 +125,10 @@ def outcome(cell):
             raise
         outputs = e.generate(inputs, greedy(8)) + e.generate(inputs[2:], greedy(3))
         stats = e.on_ranks("runner_stats")
-    assert_matches(oracle, outputs)
+    if cell["KV cache"] == "auto":
+        assert_matches(oracle, outputs)
+    else:
+        assert_rounds_like(with_rounded_cache(oracle, cell["KV cache"]), oracle, outputs)
     assert cell["attention"] in stats[0]["plugins"]
     assert (outputs[0].num_cached_tokens == 32, outputs[3].num_cached_tokens > 0) == (cell["PD"], cell["prefix cache"])
     assert any(own["graph_replays"] for own in stats) == (cell["graph mode"] != "none")

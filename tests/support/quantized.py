@@ -42,7 +42,9 @@ UNKNOWN_FORMAT = {"quant_method": "quark"}
 
 def _quantize(name, weight, format):
     """The stored tensors, and the weight that they stand for."""
-    rows, columns = weight.shape if format in BY_TENSOR else (BLOCK, BLOCK) if "block" in format else (1, weight.shape[1])
+    rows, columns = (
+        weight.shape if format in BY_TENSOR else (BLOCK, BLOCK) if "block" in format else (1, weight.shape[1])
+    )
     largest = torch.nn.functional.max_pool2d(weight.abs()[None], (rows, columns), ceil_mode=True)[0]
     scales = largest / (448 if "fp8" in format else 127)
     spread = scales.repeat_interleave(rows, 0).repeat_interleave(columns, 1)[: len(weight), : weight.shape[1]]
@@ -105,3 +107,21 @@ def gpt_oss_mxfp4():
 
     settings = {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "lm_head"]}
     return rewritten(source, store, quantization_config=settings), rewritten(source, lambda t: t.update(restored))
+
+
+@cache
+def as_modelslim(checkpoint):
+    """W8A8_DYNAMIC in ModelSlim's layout, for models of which no fixture from its own writer exists."""
+    stored, restored = quantized(checkpoint, "w8a8")
+    description = {"version": "1.0.0"}
+
+    def add_offsets(tensors):
+        for name in list(tensors):
+            layer = name.rpartition(".")[0]
+            description[name] = "W8A8_DYNAMIC" if f"{layer}.weight_scale" in tensors else "FLOAT"
+            if name.endswith("weight_scale"):
+                tensors[f"{layer}.weight_offset"] = torch.zeros_like(tensors[name])
+
+    folder = without_keys(rewritten(stored, add_offsets), "quantization_config")
+    (Path(folder) / "quant_model_description.json").write_text(json.dumps(description))
+    return folder, restored

@@ -24,8 +24,3 @@ class GptOssMxfp4(WeightFormat):
     def scheme(cls, settings: Mapping[str, Any], layer: str) -> WeightScheme | None:
         stored = {"weight": TWO_IN_A_BYTE, "weight_scale": scales_in((1, GROUP), torch.uint8)}
         return WeightScheme(stored, _read) if ".experts." in layer else None
-
-    @classmethod
-    def block_size(cls, settings: Mapping[str, Any]) -> int:
-        """vLLM's class for the model divides the experts among ranks itself, in whole groups."""
-        return GROUP

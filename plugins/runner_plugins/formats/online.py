@@ -1,6 +1,6 @@
 """Quantising a 16-bit checkpoint while it loads. Each matrix is rounded whole, so all rank layouts get the same."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -21,13 +21,15 @@ ROUNDED_AT_ONCE = 1 << 18  # weights; their float32 copies stay in the processor
 INT4_STEPS = 7.0, 7.5, 8.0, 8.5, 9.0  # into how many steps a group's largest weight may be divided
 
 
-def _in_slabs(round_rows: Any, weight: Tensor, _: tuple[int, int]) -> Tensors:
+def _in_slabs(round_rows: Callable[[Tensor], tuple[Tensor, Tensor]], weight: Tensor, _: tuple[int, int]) -> Tensors:
     """A converter that rounds some rows at a time, and so needs little memory."""
     if expect_type(weight, *WIDE_FLOATS).dim() != 2:
         raise ValueError(f"it has the shape {list(weight.shape)}, and should be a matrix")
-    slabs = weight.split(len(weight) if weight.is_meta else max(ROUNDED_AT_ONCE // weight.shape[1], 1))
-    values, scales = zip(*(round_rows(slab.float()) for slab in slabs), strict=True)
-    return {"weight": torch.cat(values), "weight_scale": torch.cat(scales)}
+    values, scales = (part.new_empty(len(weight), part.shape[1]) for part in round_rows(weight[:1].float()))
+    step = len(weight) if weight.is_meta else max(ROUNDED_AT_ONCE // weight.shape[1], 1)
+    for rows in (slice(first, first + step) for first in range(0, len(weight), step)):
+        values[rows], scales[rows] = round_rows(weight[rows].float())
+    return {"weight": values, "weight_scale": scales}
 
 
 def _to_8_bits(dtype: torch.dtype, rows: Tensor) -> tuple[Tensor, Tensor]:

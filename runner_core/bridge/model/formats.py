@@ -17,7 +17,8 @@ from vllm.model_executor.models.utils import WeightsMapper
 from runner_core import registry
 from runner_core.blame import blamed
 from runner_core.bridge.adapters import from_adapter
-from runner_core.bridge.model.stored_weights import StoredExperts, StoredLinear
+from runner_core.bridge.model.stored_experts import experts_method
+from runner_core.bridge.model.stored_weights import StoredLinear
 from runner_core.profile.structure import canonical
 from runner_strategies import WeightScheme, common_scheme, stored_names
 
@@ -69,7 +70,7 @@ class ReadByPlugin:
 
     def get_quant_method(self, layer: nn.Module, prefix: str) -> Any:
         if isinstance(layer, RoutedExperts):
-            return (scheme := self.checked_scheme(layer, prefix)) and StoredExperts(scheme, layer)
+            return (scheme := self.checked_scheme(layer, prefix)) and experts_method(scheme, layer)
         if isinstance(layer, VocabParallelEmbedding):
             asks = self.plugin().quantizes_tables
             return StoredLinear(scheme) if asks and (scheme := self.checked_scheme(layer, prefix)) else None

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExperts
 from vllm.model_executor.layers.linear import LinearMethodBase, register_weight_loader_v2_supported_method
 from vllm.model_executor.parameter import BlockQuantScaleParameter, ChannelQuantScaleParameter, ModelWeightParameter
 from vllm.model_executor.utils import set_weight_attrs
@@ -17,7 +16,7 @@ from vllm.model_executor.utils import set_weight_attrs
 from runner_core.bridge.model.stored_matrix import Shape, StoredMatrix
 from runner_core.bridge.model.stored_shapes import outputs_by_part, parts_in, shard_id_in, whole_shape
 from runner_core.bridge.model.unused_tensors import mark_used
-from runner_strategies import Refusal, StoredTensor, WeightScheme
+from runner_strategies import StoredTensor, WeightScheme
 
 # By what one element covers, in vLLM's words: the class of a linear layer's parameter, and the axes that ranks divide.
 PARAMETERS: dict[str, tuple[type, dict[str, int]]] = {
@@ -25,10 +24,9 @@ PARAMETERS: dict[str, tuple[type, dict[str, int]]] = {
     "group": (ModelWeightParameter, {"output_dim": 0, "input_dim": 1}),
     "block": (BlockQuantScaleParameter, {"output_dim": 0, "input_dim": 1}),
 }
-PROJECTIONS = {"w1": "gate", "w3": "up", "w2": "down"}
 
 
-def _strategy(tensor: StoredTensor) -> str:
+def strategy_of(tensor: StoredTensor) -> str:
     if tensor.outputs != 1:
         return "block"
     return "channel" if tensor.inputs is None else "group"
@@ -103,9 +101,9 @@ class StoredLinear(StoredMethod, LinearMethodBase):
         self.matrices, self._load = {"weight": matrix}, extra["weight_loader"]
         layer.logical_widths, layer.orig_dtype, layer.weight_block_size = output_partition_sizes, params_dtype, None
         for name in self._scheme.tensors:
-            if _strategy(tensor := matrix.held(name)) == "block":
+            if strategy_of(tensor := matrix.held(name)) == "block":
                 layer.weight_block_size = [tensor.outputs, tensor.inputs]
-            kind, axes = PARAMETERS[_strategy(tensor)]
+            kind, axes = PARAMETERS[strategy_of(tensor)]
             data, load = (
                 torch.empty(matrix.shape_of(name), dtype=tensor.dtype),
                 partial(self._fill, layer, matrix, name),
@@ -156,90 +154,3 @@ class StoredLinear(StoredMethod, LinearMethodBase):
     def tie_weights(self, layer: Any, embed_tokens: Any) -> Any:
         """A quantised output layer has tensors of its own."""
         return layer
-
-
-class StoredExperts(StoredMethod, FusedMoEMethodBase):
-    def __init__(self, scheme: WeightScheme, layer: RoutedExperts) -> None:
-        FusedMoEMethodBase.__init__(self, layer.moe_config)
-        self._scheme, self._loaded = scheme, set()
-
-    def create_weights(
-        self,
-        layer: Any,
-        num_experts: int,
-        hidden_size: int,
-        intermediate_size_per_partition: int,
-        params_dtype: torch.dtype,
-        **extra: Any,
-    ) -> None:
-        if self._scheme.whole:
-            raise Refusal(
-                f"the experts of {layer.layer_name} need {self._scheme.whole[0]}, which only a linear layer can have"
-            )
-        inner, ranks, scheme = intermediate_size_per_partition, layer.moe_config.tp_size, self._scheme
-        gate_up = StoredMatrix(scheme=scheme, parts=(inner, inner), inputs=hidden_size, prefix="w13_")
-        share = layer.moe_config.tp_rank, ranks
-        down = StoredMatrix(scheme=scheme, parts=(hidden_size,), inputs=inner, input_share=share, prefix="w2_")
-        self.matrices, self._load = {"w13_weight": gate_up, "w2_weight": down}, extra["weight_loader"]
-        for matrix in (gate_up, down):
-            for name in scheme.tensors:
-                data = torch.empty(num_experts, *matrix.shape_of(name), dtype=matrix.held(name).dtype)
-                layer.register_parameter(matrix.prefix + name, parameter := nn.Parameter(data, requires_grad=False))
-                load = partial(self._fill, layer, matrix, name)
-                set_weight_attrs(parameter, {"weight_loader": load, "quant_method": _strategy(matrix.held(name))})
-            self._add_placeholders(layer, matrix, self._fill)
-            if layer.moe_config.has_bias:
-                bias = nn.Parameter(torch.empty(num_experts, sum(matrix.parts), dtype=params_dtype), False)
-                layer.register_parameter(matrix.prefix + "bias", bias)
-                set_weight_attrs(bias, {"weight_loader": self._load})
-
-    def _fill(
-        self,
-        layer: Any,
-        matrix: StoredMatrix,
-        source: str,
-        param: Tensor,
-        loaded_weight: Tensor,
-        weight_name: str,
-        shard_id: str | None,
-        expert_id: int,
-        return_success: bool = False,
-    ) -> bool:
-        if shard_id is None:
-            return self._fill_all(layer, matrix, source, loaded_weight)
-        if layer.expert_map is not None and layer.expert_map[expert_id] < 0:
-            return False
-        shape = whole_shape(layer, shard_id)
-        for name, tensor in converted(matrix.scheme, source, loaded_weight, shape).items():
-            tensor = matrix.fitted(name, tensor, shape)
-            # vLLM chooses how to divide a tensor by its name. Under this one, it follows the parameter's strategy.
-            self._load(self._destination(layer, matrix, name, tensor), tensor, "scale", shard_id, expert_id)
-            self._loaded.add((matrix.prefix + name, shard_id, expert_id))
-        return True
-
-    def _fill_all(self, layer: Any, matrix: StoredMatrix, source: str, share: Tensor) -> bool:
-        """gpt-oss's class cuts out this rank's share of all experts itself."""
-        shape, experts = (sum(matrix.parts), matrix.inputs), self._local_experts(layer)
-        if len(share) != len(experts):
-            raise ValueError(f"it has {len(share)} experts for this rank, and should have {len(experts)}")
-        for index, expert in enumerate(experts):
-            for name, tensor in converted(matrix.scheme, source, share[index], shape).items():
-                self._destination(layer, matrix, name, tensor).data[index] = matrix.fitted(name, tensor, shape)
-                self._loaded |= {(matrix.prefix + name, part, expert) for part in PROJECTIONS}
-        return True
-
-    def _local_experts(self, layer: Any) -> list[int]:
-        if layer.expert_map is None:
-            return list(range(layer.moe_config.num_experts))
-        return [expert for expert, index in enumerate(layer.expert_map.tolist()) if index >= 0]
-
-    def missing(self, layer: nn.Module) -> Iterator[str]:
-        experts = self._local_experts(layer)
-        for part, projection in PROJECTIONS.items():
-            prefix = "w2_" if part == "w2" else "w13_"
-            for name in self._scheme.tensors:
-                if absent := [expert for expert in experts if (prefix + name, part, expert) not in self._loaded]:
-                    yield f"{name} (of expert {absent[0]}'s {projection} projection)"
-
-    def get_fused_moe_quant_config(self, layer: RoutedExperts) -> None:
-        """Only vLLM's own kernels would read it."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from enum import IntEnum
 from functools import partial
+from math import prod
 
 import torch
 import torch.nn.functional as F
@@ -149,7 +150,9 @@ class Layout:
         shape = len(source), -(-outputs // pair) * 2, sample.shape[1] + odd, self.panel
         if source.is_meta:
             return torch.empty(shape, dtype=sample.dtype, device="meta")
-        packed, slab = empty(*shape, dtype=integers), max(SLAB_BYTES // (pair * sample[0].nbytes), 1) * pair
+        spare = int(sample.dtype == torch.int32)  # a load of codes may reach into the next word
+        packed = empty(prod(shape) + spare, dtype=integers)[: prod(shape)].view(shape)
+        slab = max(SLAB_BYTES // (pair * sample[0].nbytes), 1) * pair
         for matrix, panels in zip(source, packed, strict=True):
             for first in range(0, outputs, slab):
                 end = min(first + slab, outputs)

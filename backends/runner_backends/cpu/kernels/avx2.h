@@ -40,7 +40,10 @@ INLINE halves to_float16(vec x) { return (halves)_mm256_cvtps_ph(x, _MM_FROUND_T
 INLINE uvec load_unsigned(const char *source) { return (uvec)_mm256_cvtepu8_epi32(_mm_loadl_epi64((void *)source)); }
 
 INLINE uvec from_e2m1(uvec codes) {
-    return (uvec)_mm256_shuffle_epi8(_mm256_setr_epi8(E2M1_TABLE, E2M1_TABLE), (__m256i)codes);
+    static const char values[] = {E2M1_TABLE, E2M1_TABLE};
+    const char *table = values;
+    OPAQUE(table); /* a tile has no register to keep it in */
+    return (uvec)_mm256_shuffle_epi8(_mm256_loadu_si256((const void *)table), (__m256i)codes);
 }
 
 #define ADD_PAIR_PRODUCTS(sum, a, b) \

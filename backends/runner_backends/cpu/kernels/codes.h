@@ -70,9 +70,6 @@ INLINE uvec load_zero_points(const Scaling *s, i64 panel, i64 segment, int half)
     return load_unsigned(source + half * LANES);
 }
 
-/* Hides a value from the compiler, which would otherwise precompute more from it than there are registers for. */
-#define OPAQUE(value) __asm__ volatile("" : "+r"(value))
-
 /* The addresses of a tile's input rows, in few registers. */
 typedef struct {
     const char *fourth[3]; /* every fourth row */

@@ -10,15 +10,27 @@
 /* With subnormal codes, the inputs are multiplied by the first factor and the sums by the second. */
 static const float INPUT_GAIN = 0x1p90f, OUTPUT_GAIN = 0x1p59f;
 
-/* The masks of the codes in the lower three bytes of a word: low nibbles, high nibbles and whole bytes. */
-static const uint32_t MASKS[3][3] = {{0xf, 0xf00, 0xf0000}, {0xf0, 0xf000, 0xf00000}, {0xff, 0xff00, 0xff0000}};
+/* A quad is four consecutive codes: a word of bytes, or half a word of nibbles. FP4 codes are first turned into bytes,
+   and their quads are the even and the odd inputs of a word. Returns which input of its word a code belongs to. */
+INLINE int input_of(i64 kind, int quad, int code) { return kind == E2M1 ? 2 * code + quad : 4 * quad + code; }
 
-/* Returns the code in this byte of each word. `half` picks the low or the high nibble. */
-INLINE vec code_of(const i64 kind, const int subnormal, const uint32_t masks[3][3], uvec words, const int half,
-                   const int byte) {
-    if (byte < 3) words &= masks[kind == NIBBLES ? half : 2][byte];
-    else if (kind == NIBBLES && !half) words = words >> 24 & masks[0][0];
-    else words >>= kind == NIBBLES ? 28 : 24;
+/* Returns how far up an input's code lies once it is masked. A subnormal number has only 24 bits, so a second quad of
+   nibbles is loaded from two bytes further on. The top code of a word is otherwise shifted down. */
+INLINE int shift_of(i64 kind, int subnormal, int input) {
+    if (kind == NIBBLES) return 4 * (input % (subnormal ? 4 : 7));
+    return 8 * ((kind == E2M1 ? input / 2 : input % 4) % 3);
+}
+
+/* The masks for each shift, in steps of 4 bits. They are loaded for each use, which keeps registers free. */
+enum { LOW_NIBBLES = 5 };
+static const uint32_t NIBBLE_MASKS[] = {0xf, 0xf0, 0xf00, 0xf000, 0xf0000, 0xf00000, 0xf000000};
+static const uint32_t BYTE_MASKS[] = {0xff, 0, 0xff00, 0, 0xff0000, [LOW_NIBBLES] = 0x0f0f0f0f};
+
+INLINE vec code_of(const i64 kind, const int subnormal, const uint32_t *masks, uvec words, const int quad,
+                   const int code) {
+    const int shift = shift_of(kind, subnormal, input_of(kind, quad, code));
+    if (code == 3 && !shift) words >>= kind == NIBBLES ? 28 : 24;
+    else words &= masks[shift / 4];
     if (subnormal) return (vec)words;
     return __builtin_convertvector((ivec)words, vec);
 }
@@ -26,11 +38,8 @@ INLINE vec code_of(const i64 kind, const int subnormal, const uint32_t masks[3][
 void prepare_floats(const Quantization *q, i64 matrix, float *row, i64 size, i64 span, float *out, Segment segments[]) {
     if (q->rounding.type) round_row(&q->rounding, matrix, row, size);
     const int subnormal = subnormals_are_fast();
-    /* How far up in its word each input's code lies. The top byte's codes would reach into the exponent, so `code_of`
-       shifts them down. */
-    const ivec byte = q->kind == BYTES ? LANE_NUMBERS & 3 : LANE_NUMBERS >> 1 & 3;
-    const ivec places = (8 * byte + (LANE_NUMBERS & 1) * (q->kind == NIBBLES ? 4 : 0)) & (byte != 3);
-    const vec gains = (vec)((127 - places) << 23) * (subnormal ? INPUT_GAIN : 1);
+    vec gains;
+    for (int i = 0; i < LANES; i++) gains[i] = (subnormal ? INPUT_GAIN : 1) / (1 << shift_of(q->kind, subnormal, i % 8));
     const float unit = (q->zero_points.data ? 1 : q->offset) * (subnormal ? 1 / OUTPUT_GAIN : 1);
     const i64 padded = round_up(span, codes_in_word(q->kind));
     for (i64 start = 0; start < size; start += span, out += padded) {
@@ -44,10 +53,68 @@ void prepare_floats(const Quantization *q, i64 matrix, float *row, i64 size, i64
     }
 }
 
+#if defined(__AVX2__) && !defined(__AVX512F__)
+/* `add_quad` for one row and two panels of subnormal nibbles, which is how a request decodes. It needs every register,
+   which the compiler does not manage, and Zen 3 is fastest when masks and products come in twos. */
+#define HAS_QUAD_OF_ONE_ROW 1
+#define ONE_CODE(offset) \
+    "vbroadcastss " #offset "(%[masks]), %%ymm12; vbroadcastss " #offset "(%[x]), %%ymm13\n" \
+    "vpand %%ymm8, %%ymm12, %%ymm14; vpand %%ymm9, %%ymm12, %%ymm15\n" \
+    "vfmadd231ps %%ymm14, %%ymm13, %0; vfmadd231ps %%ymm15, %%ymm13, %1\n" \
+    "vpand %%ymm10, %%ymm12, %%ymm14; vpand %%ymm11, %%ymm12, %%ymm15\n" \
+    "vfmadd231ps %%ymm14, %%ymm13, %2; vfmadd231ps %%ymm15, %%ymm13, %3\n"
+#define ADD_QUAD_OF_ONE_ROW(total, inputs, words, second_panel) \
+    __asm__ volatile("vmovdqu (%[w]), %%ymm8; vmovdqu 32(%[w]), %%ymm9\n" \
+                     "vmovdqu (%[w], %[apart]), %%ymm10; vmovdqu 32(%[w], %[apart]), %%ymm11\n" \
+                     ONE_CODE(0) ONE_CODE(4) ONE_CODE(8) ONE_CODE(12) \
+                     : "+x"(total[0][0]), "+x"(total[0][1]), "+x"(total[1][0]), "+x"(total[1][1]) \
+                     : [x] "r"(inputs), [w] "r"(words), [apart] "r"(second_panel), [masks] "r"(NIBBLE_MASKS) \
+                     : "xmm8", "xmm9", "xmm10", "xmm11", "xmm12", "xmm13", "xmm14", "xmm15")
+#else
+#define HAS_QUAD_OF_ONE_ROW 0
+#define ADD_QUAD_OF_ONE_ROW(total, inputs, words, second_panel) ((void)0)
+#endif
+
+/* Adds the products of one quad of the words at `right`. */
+INLINE void add_quad(const int rows, const int panels, const i64 kind, const int subnormal, const int quad,
+                     const Rows *left, const char *right, i64 right_panel, Columns total[]) {
+    if (kind == NIBBLES && subnormal) right += 2 * quad;
+    if (HAS_QUAD_OF_ONE_ROW && kind == NIBBLES && subnormal && rows == 1) {
+        ADD_QUAD_OF_ONE_ROW(total, left->fourth[0] + 4 * quad * sizeof(float), right, right_panel);
+        return;
+    }
+    const uint32_t *masks = kind == NIBBLES ? NIBBLE_MASKS : BYTE_MASKS;
+    /* With this many sums, no registers are left for the words. They are read from memory for each code. */
+    const int crowded = rows * panels > TILE_ROWS * 2 / 3;
+    uvec decoded[2][2];
+    OPAQUE(masks);
+    if (kind == E2M1) {
+        UNROLL for (int i = 0; i < 2 * panels; i++) {
+            const uvec words = ((const uvec *)(right + i / 2 * right_panel))[i % 2];
+            decoded[i / 2][i % 2] = from_e2m1(words >> 4 * quad & masks[LOW_NIBBLES]);
+        }
+        right = (const char *)decoded, right_panel = sizeof decoded[0];
+    }
+    UNROLL for (int code = 0; code < 4; code++) {
+        if (crowded) OPAQUE(right);
+        UNROLL for (int panel = 0; panel < panels; panel++) {
+            const uvec *words = (const uvec *)(right + panel * right_panel);
+            Columns codes;
+            UNROLL for (int h = 0; h < 2; h++) codes[h] = code_of(kind, subnormal, masks, words[h], quad, code);
+            Rows inputs = *left;
+            if (crowded && panel) OPAQUE(inputs.fourth[0]);
+            UNROLL for (int row = 0; row < rows; row++) {
+                const vec x = (vec)broadcast(&inputs, row, input_of(kind, quad, code));
+                UNROLL for (int h = 0; h < 2; h++) ADD_PRODUCT(total[row * panels + panel][h], x, codes[h]);
+            }
+        }
+    }
+}
+
 /* Adds `together` consecutive segments of `words` words to `sums`. The const arguments must be literals at the call. */
 INLINE void add_segments(const int rows, const int panels, const int together, const i64 kind, const int subnormal,
                          const Product *p, const Scaling *s, i64 first, i64 words, Columns sums[]) {
-    const int halves = codes_in_word(kind) / 4;
+    const int quads = codes_in_word(kind) / 4;
     Columns total[2][TILE_ROWS];
     UNROLL for (int g = 0; g < together; g++) {
         UNROLL for (int i = 0; i < rows * panels; i++)
@@ -61,40 +128,21 @@ INLINE void add_segments(const int rows, const int panels, const int together, c
                     UNROLL for (int row = 0; row < rows; row++) total[g][row * panels + panel][h] *= zero;
                 }
     const i64 before = first * s->words, ahead_step = p->ahead_step * together;
-    const uint32_t(*masks)[3] = MASKS;
     const char *right[2], *ahead = p->ahead + before * p->ahead_step;
     i64 right_panel = p->right_panel;
     Rows left[2];
     UNROLL for (int g = 0; g < together; g++) {
-        left[g] = rows_from(p->left + (before + g * words) * 4 * halves, p->left_row);
+        left[g] = rows_from(p->left + (before + g * words) * 4 * quads, p->left_row);
         right[g] = p->right + (before + g * words) * sizeof(Columns);
     }
     for (i64 k = words; k > 0; k--, ahead += ahead_step) {
         OPAQUE(right_panel);
         UNROLL for (int panel = 0; panel < panels; panel++)
             fetch_far(ahead + panel * right_panel, together * sizeof(Columns));
-        UNROLL for (int half = 0; half < halves; half++)
-            UNROLL for (int g = 0; g < together; g++) {
-                OPAQUE(right[g]);
-                OPAQUE(masks);
-                uvec loaded[2][2];
-                UNROLL for (int i = 0; i < 2 * panels; i++) {
-                    const uvec word = ((const uvec *)(right[g] + i / 2 * right_panel))[i % 2];
-                    loaded[i / 2][i % 2] = kind == E2M1 ? from_e2m1(word >> 4 * half & 0x0f0f0f0f) : word;
-                }
-                UNROLL for (int byte = 0; byte < 4; byte++)
-                    UNROLL for (int panel = 0; panel < panels; panel++) {
-                        Columns codes;
-                        UNROLL for (int h = 0; h < 2; h++)
-                            codes[h] = code_of(kind, subnormal, masks, loaded[panel][h], half, byte);
-                        UNROLL for (int row = 0; row < rows; row++) {
-                            const vec x = (vec)broadcast(&left[g], row, byte * halves + half);
-                            UNROLL for (int h = 0; h < 2; h++)
-                                ADD_PRODUCT(total[g][row * panels + panel][h], x, codes[h]);
-                        }
-                    }
-            }
-        UNROLL for (int g = 0; g < together; g++) advance(&left[g], rows, 4 * halves), right[g] += sizeof(Columns);
+        UNROLL for (int quad = 0; quad < quads; quad++)
+            UNROLL for (int g = 0; g < together; g++)
+                add_quad(rows, panels, kind, subnormal, quad, &left[g], right[g], right_panel, total[g]);
+        UNROLL for (int g = 0; g < together; g++) advance(&left[g], rows, 4 * quads), right[g] += sizeof(Columns);
     }
     UNROLL for (int g = 0; g < together; g++)
         UNROLL for (int panel = 0; panel < panels; panel++) {

@@ -7,7 +7,7 @@
 #include "codes.h"
 #include "rows.h"
 
-/* FETCH_AHEAD is in bytes. Weights packed as TWO_BFLOAT16 do best with half of it. */
+/* FETCH_AHEAD is in bytes. Weights packed as TWO_BFLOAT16 or in codes do best with half of it. */
 enum { BLOCK_ROWS = 96, FETCH_AHEAD = 4096 };
 
 EXPORTED const i64 packing[] = {PANEL, TWO_AT_ONCE}; /* the fields of packing.Layout */
@@ -113,7 +113,7 @@ static void multiply_panels(const Linear *a, const Block *block, i64 panel, i64 
     const i64 depth = a->weight.shape[2] >> two_at_once(a), tiles = ceil_div(block->rows * panels, TILE_ROWS);
     const char *weights = at(&a->weight, block->matrix, panel, 0);
     Product p = {block->x, block->stride, 1, weights, dtype, depth, term, pairs_of(a) * depth * term};
-    if (tiles == 1 && panels == 2) p.ahead = weights + (FETCH_AHEAD >> two_at_once(a));
+    if (tiles == 1 && panels == 2) p.ahead = weights + (FETCH_AHEAD >> (two_at_once(a) || has_codes(a)));
     else p.ahead = at(&a->weight, block->matrix, next, 0);
     p.ahead_step = ceil_div(term, tiles);
     if (expands(a, block)) {
@@ -170,8 +170,9 @@ static void multiply_pair(const Linear *a, const Block *block, i64 panel) {
         for (i64 row = 0; row < block->rows; row++) __builtin_prefetch(block->out[row] + offset, 1);
     }
     /* Take both panels in one pass in two cases. With few rows, one panel has too few independent sums to hide the
-       latency of the multiply-add. With many rows it saves loads, if the weights need no conversion. */
-    const int few = 2 * block->rows <= TILE_ROWS, many = block->rows > TILE_ROWS;
+       latency of the multiply-add. With many rows it saves loads, if the weights need no conversion. With 16
+       registers, tile.c has none to spare for a second panel in a full tile. */
+    const int few = 2 * block->rows <= TILE_ROWS - (LANES == 8 && !has_codes(a)), many = block->rows > TILE_ROWS;
     if ((few || (many && two_at_once(a))) && !expands(a, block)) {
         multiply_panels(a, block, panel, 2, panel + 1, sums);
         finish(a, block, panel, sums, sums + 1, 2);

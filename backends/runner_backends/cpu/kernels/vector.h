@@ -10,6 +10,9 @@
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 
+/* Hides a value from the compiler, which would otherwise precompute more from it than there are registers for. */
+#define OPAQUE(value) __asm__ volatile("" : "+r"(value))
+
 #ifdef __AVX512F__
 enum { LANES = 16 };
 #else

@@ -110,6 +110,22 @@ def test_attention_in_16_bits(cpu, kind, dtype):
         assert_attends_alike(cpu, query, cache, sequences, Scoring(scale=0.1), 2 * torch.finfo(dtype).eps)
 
 
+@pytest.mark.parametrize("kind", ["fp8_by_token", "fp8_static"])
+def test_fp8_is_read_rightly_when_subnormal_numbers_are_flushed(cpu, kind):
+    """On AMD's processors that also switches to the way in which others read FP8."""
+    cache, sequences = filled(cache_format(kind, torch.float32, *SHAPES[0]))
+    query, blocks = randn(len(sequences.slots), 6, 64), sequences.block_table[0]
+    expected = REFERENCE.paged_attention(query, cache, sequences, Scoring(scale=0.2)).out
+    torch.set_flush_denormal(True)
+    try:
+        out = cpu.paged_attention(query, cache, sequences, Scoring(scale=0.2)).out
+        keys = cpu.read_keys(cache, blocks, 0, 131)
+    finally:
+        torch.set_flush_denormal(False)
+    torch.testing.assert_close(out, expected, atol=1e-4, rtol=1e-4)
+    assert torch.equal(keys, REFERENCE.read_keys(cache, blocks, 0, 131))
+
+
 def test_fp8_with_zero_points_and_a_part_of_another_type(cpu):
     format = cache_format("int8_static", torch.float32, *SHAPES[0])
     for keys, values in (

@@ -9,7 +9,8 @@ static void attend_run(const Attention *a, Task *t, i64 first, i64 count, const 
     float weights[AT_ONCE][RUN], fade[AT_ONCE];
     plain_dots(count, &a->keys, run->keys, run->count, query, ahead, products);
     for (i64 q = 0; q < count; q++) fade[q] = weigh(a, t, first + q, run, products[q], weights[q]);
-    add_values(a, run, count, weights, fade, ahead + run->count * a->keys.shape[3] * a->keys.item, out);
+    ahead += run->count * a->keys.shape[3] * a->keys.item;
+    add_values(a, a->values.dtype, run, count, weights[0], fade, ahead, out);
 }
 
 void attend_few(const Attention *a, Task *t) {

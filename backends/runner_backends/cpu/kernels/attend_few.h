@@ -93,13 +93,14 @@ INLINE float weigh(const Attention *a, Task *t, i64 q, const Run *run, vec *prod
     return fade;
 }
 
-/* Fades the outputs of `count` queries, and adds the run's weighted values. It prefetches as many bytes as it reads. */
-INLINE void add_values(const Attention *a, const Run *run, i64 count, float weights[][RUN], const float fade[],
-                       const char *ahead, float *out) {
+/* Fades the outputs of `count` queries, and adds the run's weighted values. `weights` is [count, RUN]. It prefetches
+   as many bytes as it reads. */
+INLINE void add_values(const Attention *a, i64 dtype, const Run *run, i64 count, const float *weights,
+                       const float fade[], const char *ahead, float *out) {
     const i64 size = a->values.shape[3], item = a->values.item, step = a->values.stride[2] * item;
     for (i64 d = 0; d < size; d += 2 * PANEL) {
         const i64 panels = MIN(2, (size - d) / PANEL);
-        const Product p = {weights[0], RUN, 1, run->values + d * item, a->values.dtype, run->count, step, PANEL * item,
+        const Product p = {weights, RUN, 1, run->values + d * item, dtype, run->count, step, PANEL * item,
                            ahead + run->count * d * item, panels * PANEL * item};
         Columns sums[TILE_ROWS];
         multiply_tile(&p, count, panels, sums);

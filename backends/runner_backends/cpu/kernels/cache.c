@@ -21,6 +21,7 @@ INLINE float *token_scale(const Part *part, Place place, i64 head) {
 
 INLINE vec load_stored(const i64 dtype, const char *source) {
     if (dtype == FLOAT8) return load_float8(source);
+    if (dtype == FLOAT8_AS_HALF) return load_float8_as_half(source);
     return from_int8(*(const bytes *)source);
 }
 
@@ -46,8 +47,10 @@ INLINE void decode_as(const i64 dtype, const Part *part, Place place, i64 head, 
 
 void decode_part(const Part *part, Place place, i64 head, float *out) {
     const Tensor *data = &part->data;
-    if (data->dtype == INT8) decode_as(INT8, part, place, head, out);
-    else if (data->dtype == FLOAT8) decode_as(FLOAT8, part, place, head, out);
+    const i64 dtype = loaded_as(data);
+    if (dtype == INT8) decode_as(INT8, part, place, head, out);
+    else if (dtype == FLOAT8) decode_as(FLOAT8, part, place, head, out);
+    else if (dtype == FLOAT8_AS_HALF) decode_as(FLOAT8_AS_HALF, part, place, head, out);
     else widen(out, at(data, place.block, head, place.offset), data->dtype, data->shape[3]);
 }
 

@@ -1,6 +1,6 @@
 /* KV caches in 8 bits. runner_strategies/cache_formats.py defines what they store. */
 #pragma once
-#include "tensor.h"
+#include "tile.h"
 
 /* A CachePart. A stored value stands for (value - zero_point) * scale. A part in the model's type has only `data`. */
 typedef struct {
@@ -13,6 +13,11 @@ typedef struct {
     Part keys, values; /* an indexer's cache has no keys' part */
     i64 is_latent;     /* whether a key is the values' part followed by the keys' part */
 } QuantizedCache;
+
+/* Returns the dtype with which to load a cache's values. A cache often holds FP8's subnormal values. */
+INLINE i64 loaded_as(const Tensor *data) {
+    return data->dtype == FLOAT8 && !subnormals_are_fast() ? FLOAT8_AS_HALF : data->dtype;
+}
 
 /* Converts one head of an entry to float32. It writes whole vectors, so `out` needs a spare one at its end. */
 void decode_part(const Part *part, Place place, i64 head, float *out);

@@ -56,6 +56,7 @@ void multiply_tile(const Product *p, i64 rows, i64 panels, Columns sums[]) {
     case BFLOAT16: return any_tile(rows, panels, BFLOAT16, p, sums);
     case FLOAT16: return any_tile(rows, panels, FLOAT16, p, sums);
     case INT8: return any_tile(rows, panels, INT8, p, sums);
+    case FLOAT8_AS_HALF: return any_tile(rows, panels, FLOAT8_AS_HALF, p, sums);
     default: return any_tile(rows, panels, FLOAT8, p, sums);
     }
 }

@@ -17,6 +17,9 @@ enum { TWO_AT_ONCE = 0 };
 #define ADD_TWO_PRODUCTS(sum, a, b) __builtin_unreachable()
 #endif
 
+/* Another for FP8 that is loaded with `from_float8_as_half`. */
+enum { FLOAT8_AS_HALF = DTYPES + 1 };
+
 /* On a processor with a bfloat16 dot product, bfloat16 weights are packed as TWO_BFLOAT16. */
 INLINE int packed_in_twos(const Tensor *weight) { return TWO_AT_ONCE && weight->dtype == BFLOAT16; }
 
@@ -38,7 +41,8 @@ typedef struct {
 } Product;
 
 INLINE i64 term_bytes(i64 dtype) {
-    return PANEL * (dtype == INT8 || dtype == FLOAT8 ? 1 : dtype == BFLOAT16 || dtype == FLOAT16 ? 2 : 4);
+    if (dtype == INT8 || dtype == FLOAT8 || dtype == FLOAT8_AS_HALF) return PANEL;
+    return PANEL * (dtype == BFLOAT16 || dtype == FLOAT16 ? 2 : 4);
 }
 
 /* Loads one row of a panel as float32. For bfloat16 and FP8, the values at even indices fill the first vector and the
@@ -50,6 +54,8 @@ INLINE void load_term(const i64 dtype, const char *term, Columns out) {
         out[1] = (vec)(pairs & 0xffff0000);
     } else if (dtype == FLOAT8) {
         from_float8(term, out);
+    } else if (dtype == FLOAT8_AS_HALF) {
+        from_float8_as_half(term, out);
     } else if (dtype == TWO_BFLOAT16) {
         out[0] = VEC(term), out[1] = VEC(term + sizeof(vec));
     } else {

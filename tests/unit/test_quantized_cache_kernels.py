@@ -139,6 +139,7 @@ def test_fp8_with_zero_points_and_a_part_of_another_type(cpu):
 @every_kind
 @pytest.mark.parametrize("shape", SHAPES[3:], ids=str)
 def test_selection_and_attention_over_it(cpu, kind, shape):
+    cpu.library.threads = 2
     cache, sequences = filled(cache_format(kind, torch.float32, *shape))
     query, gains = randn(len(sequences.slots), 9, shape[1]), randn(len(sequences.slots), 9)
     (ours, theirs), scores = torch.empty(2, len(query), 20, dtype=torch.int32), torch.empty(2, len(query), 20)

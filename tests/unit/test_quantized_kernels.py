@@ -124,6 +124,14 @@ def test_a_row_does_not_depend_on_its_batch(cpu, kind, rounds_inputs):
         assert torch.equal(cpu.linear(x[:rows], packed), whole[:rows])
 
 
+@pytest.mark.parametrize("kind", ["awq", "flatquant", "w8a8_static", "nvfp4"])
+def test_a_product_does_not_depend_on_the_threads(cpu, kind):
+    packed, x = cpu.pack(quantized_weight(kind, (1, 300, 160))), randn(200, 160)
+    alone = cpu.linear(x, packed)
+    cpu.library.threads = 3
+    assert torch.equal(cpu.linear(x, packed), alone)
+
+
 @pytest.mark.parametrize("bits", [4, None])
 @pytest.mark.parametrize("block", [(1, 2), (3, 10), (16, 24), (128, 128), (1, 1000)])
 def test_blocks_need_not_fit_words_panels_or_slabs(cpu, monkeypatch, bits, block):

@@ -94,9 +94,11 @@ def _segments_of(weight: Weight) -> tuple[int, bool]:
     return FLOAT_SEGMENT if by_output else span, False
 
 
-def _to_words(rows: Tensor, segment_bytes: int) -> Tensor:
+def _to_words(rows: Tensor, codes: Codes, segment: int) -> Tensor:
     """[outputs, bytes] -> int32 [outputs, words], in which each segment begins a new word."""
-    rows = rows.view(torch.uint8) ^ 128 if rows.dtype == torch.int8 else rows
+    rows, segment_bytes = rows.view(torch.uint8), segment // 2
+    if codes == Codes.BYTES:
+        rows, segment_bytes = rows ^ 128, segment
     if spare := -segment_bytes % WORD_BYTES:
         *whole, last = rows.split(segment_bytes, dim=1)
         rows = torch.cat([*(F.pad(segment, (0, spare)) for segment in whole), last], dim=1)
@@ -187,7 +189,7 @@ class Layout:
             output_scales = panels(output_scales[..., None], convert=Tensor.float)
         scale_type = scales.dtype if scales.dtype in SCALE_TYPES else torch.float32
         return QuantizedWeight(
-            panels(weight.values, convert=partial(_to_words, segment_bytes=segment // 2 if weight.bits else segment)),
+            panels(weight.values, convert=partial(_to_words, codes=codes, segment=segment)),
             panels(scales, convert=lambda part: part.to(scale_type), rows=weight.block[0]),
             weight.outputs,
             weight.inputs,

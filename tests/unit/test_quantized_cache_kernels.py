@@ -113,6 +113,8 @@ def test_attention_in_16_bits(cpu, kind, dtype):
 @pytest.mark.parametrize("kind", ["fp8_by_token", "fp8_static"])
 def test_fp8_is_read_rightly_when_subnormal_numbers_are_flushed(cpu, kind):
     """On AMD's processors that also switches to the way in which others read FP8."""
+    if cpu.library.instructions == "portable":
+        pytest.skip("this build converts FP8 and float16 through subnormal numbers")
     cache, sequences = filled(cache_format(kind, torch.float32, *SHAPES[0]))
     query, blocks = randn(len(sequences.slots), 6, 64), sequences.block_table[0]
     expected = REFERENCE.paged_attention(query, cache, sequences, Scoring(scale=0.2)).out

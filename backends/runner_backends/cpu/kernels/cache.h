@@ -16,7 +16,7 @@ typedef struct {
 
 /* Returns the dtype with which to load a cache's values. A cache often holds FP8's subnormal values. */
 INLINE i64 loaded_as(const Tensor *data) {
-    return data->dtype == FLOAT8 && !subnormals_are_fast() ? FLOAT8_AS_HALF : data->dtype;
+    return data->dtype == FLOAT8 && CONVERTS_HALVES && !subnormals_are_fast() ? FLOAT8_AS_HALF : data->dtype;
 }
 
 /* Converts one head of an entry to float32. It writes whole vectors, so `out` needs a spare one at its end. */

@@ -51,12 +51,12 @@ INLINE void any_tile(i64 rows, i64 panels, const i64 dtype, const Product *p, Co
 
 void multiply_tile(const Product *p, i64 rows, i64 panels, Columns sums[]) {
     if (TWO_AT_ONCE && p->dtype == TWO_BFLOAT16) return any_tile(rows, panels, TWO_BFLOAT16, p, sums);
+    if (CONVERTS_HALVES && p->dtype == FLOAT8_AS_HALF) return any_tile(rows, panels, FLOAT8_AS_HALF, p, sums);
     switch (p->dtype) {
     case FLOAT32: return any_tile(rows, panels, FLOAT32, p, sums);
     case BFLOAT16: return any_tile(rows, panels, BFLOAT16, p, sums);
     case FLOAT16: return any_tile(rows, panels, FLOAT16, p, sums);
     case INT8: return any_tile(rows, panels, INT8, p, sums);
-    case FLOAT8_AS_HALF: return any_tile(rows, panels, FLOAT8_AS_HALF, p, sums);
     default: return any_tile(rows, panels, FLOAT8, p, sums);
     }
 }

@@ -17,8 +17,13 @@ enum { TWO_AT_ONCE = 0 };
 #define ADD_TWO_PRODUCTS(sum, a, b) __builtin_unreachable()
 #endif
 
-/* Another for FP8 that is loaded with `from_float8_as_half`. */
+/* Another for FP8 that is loaded with `from_float8_as_half`. It helps only if the processor converts float16. */
 enum { FLOAT8_AS_HALF = DTYPES + 1 };
+#ifdef __F16C__
+enum { CONVERTS_HALVES = 1 };
+#else
+enum { CONVERTS_HALVES = 0 };
+#endif
 
 /* On a processor with a bfloat16 dot product, bfloat16 weights are packed as TWO_BFLOAT16. */
 INLINE int packed_in_twos(const Tensor *weight) { return TWO_AT_ONCE && weight->dtype == BFLOAT16; }

@@ -127,8 +127,16 @@ def cache_format(
     `int8_static` has a scale and a zero point for each channel, as ModelSlim's C8 does. `int8_latent` has one scale for
     the values' part and stores the keys' part as it is, as its FAKQuant does.
     """
-    sizes = {"key_size": key_size - value_size * latent, "value_size": value_size}
-    site = CacheSite(name="", dtype=dtype, asked=kind, heads=range(heads), all_heads=heads, is_latent=latent, **sizes)
+    site = CacheSite(
+        name="",
+        dtype=dtype,
+        asked=kind,
+        heads=range(heads),
+        all_heads=heads,
+        key_size=key_size - value_size * latent,
+        value_size=value_size,
+        is_latent=latent,
+    )
 
     def encoding(size: int, factor: float) -> CacheEncoding:
         steps = torch.arange(heads * size).view(heads, size)

@@ -21,8 +21,8 @@ from runner_strategies import (
 )
 
 TOLERANCES = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}  # of the largest value
-EIGHT_BIT_TOLERANCE = 6e-2  # a backend may quantise activations too
-FP8_TOLERANCE = 0.15  # in which they keep only four bits
+EIGHT_BIT_TOLERANCE = 6e-2  # where inputs are rounded, the last bit of one may decide which way
+FP8_TOLERANCE = 0.15  # the same, for inputs that keep only four bits
 
 Check = Callable[[Bench], list[Tensor]]
 
@@ -81,10 +81,17 @@ def _sparse(bench: Bench) -> list[Tensor]:
 def latent_prolog(bench: Bench, heads: int = 2, query_rank: int = 1536, eight_bit: bool = False) -> list[Tensor]:
     """A backend may reorder the rope lanes, so this compares attention over what the prolog wrote."""
     backend, cache, (sequences, positions) = bench.backend, bench.cache(1, 576, 512, True), bench.sequences()
+    down, query_up = (
+        evolve(
+            bench.weight(*shape, eight_bit=eight_bit),
+            input_quantization=InputQuantization(torch.int8) if eight_bit else None,
+        )
+        for shape in ((query_rank + 576, 1024), (heads * 192, query_rank or 1024))
+    )
     unpacked = LatentProlog(
-        down=bench.weight(query_rank + 576, 1024, eight_bit=eight_bit),
+        down=down,
         query_norm=bench.norm(query_rank) if query_rank else None,
-        query_up=bench.weight(heads * 192, query_rank or 1024, eight_bit=eight_bit),
+        query_up=query_up,
         absorb=evolve(bench.weight(512, 128, heads), use="per_head"),
         latent_norm=bench.norm(512),
         rotary=bench.rotary(64, True),
@@ -183,10 +190,16 @@ def checks_for(backend: Backend) -> dict[str, Check]:
     return {name: check for name, check in CHECKS.items() if not (check is _other_formats and overrides_products)}
 
 
+def _tolerance(format: str, dtype: torch.dtype) -> float:
+    if "fp" in format.lower() or format == "flatquant":
+        return FP8_TOLERANCE
+    return EIGHT_BIT_TOLERANCE if format == "8-bit" or "a8" in format else TOLERANCES[dtype]
+
+
 @torch.inference_mode()
 def difference(name: str, check: Check, backend: Backend, reference: Backend, dtype: torch.dtype) -> str | None:
     """How far the backend is from the reference, or None if it is close enough. A name starts with its format."""
-    tolerance = {"8-bit": EIGHT_BIT_TOLERANCE, "FP8": FP8_TOLERANCE}.get(name.split()[0], TOLERANCES[dtype])
+    tolerance = _tolerance(name.split()[0], dtype)
     results = zip(check(Bench(backend, dtype, dtype)), check(Bench(reference, torch.float32, dtype)), strict=True)
     errors = [(ours.cpu() - theirs).abs().max() / theirs.abs().max().clamp(min=1) for ours, theirs in results]
     worst = float(torch.stack(errors).max())

@@ -93,7 +93,7 @@ class CacheLayer(ABC):
     @property
     def entry_bytes(self) -> int | None:
         """What one head takes for a token under `cache_format`, or None without one."""
-        return self.cache_format and self.cache_format.key_bytes + self.cache_format.value_bytes
+        return self.cache_format.key_bytes + self.cache_format.value_bytes if self.cache_format else None
 
     def __init__(self, name: str) -> None:
         self.name = name

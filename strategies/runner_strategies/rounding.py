@@ -56,8 +56,11 @@ class InputQuantization:
         largest = E2M1_LARGEST if self.dtype == E2M1 else torch.finfo(self.dtype).max
         return -largest, largest
 
-    def rounded(self, x: Tensor, matrix: int = 0) -> Tensor:
-        """`x` in float32, after it has been quantised for one of the weight's matrices and restored."""
+    def rounded(self, x: Tensor, matrix: int | Tensor = 0) -> Tensor:
+        """`x` in float32, after it has been quantised for one of the weight's matrices and restored.
+
+        `matrix` may also be [rows, 1, 1], with one for each row of `x`.
+        """
         inputs, group = x.shape[-1], self.group or x.shape[-1]
         groups = torch.nn.functional.pad(x.float(), (0, -inputs % group)).unflatten(-1, (-1, group))
         if self.scale is None:
@@ -69,9 +72,10 @@ class InputQuantization:
             nearest = scaled.round()
         else:
             nearest = _to_e2m1(scaled) if self.dtype == E2M1 else scaled.to(self.dtype).float()
-        return ((nearest - zero) * scale).flatten(-2)[..., :inputs]
+        restored: Tensor = (nearest - zero) * scale
+        return restored.flatten(-2)[..., :inputs]
 
-    def _dynamic(self, groups: Tensor, matrix: int) -> tuple[Tensor, Tensor | float]:
+    def _dynamic(self, groups: Tensor, matrix: int | Tensor) -> tuple[Tensor, Tensor | float]:
         """Each group's scale and zero point."""
         least, largest = self.limits
         if not self.symmetric:
@@ -88,7 +92,7 @@ class InputQuantization:
         return scale, 0.0
 
 
-def _of(by_matrix: Tensor, matrix: int) -> Tensor:
+def _of(by_matrix: Tensor, matrix: int | Tensor) -> Tensor:
     return by_matrix.reshape(-1)[matrix % by_matrix.numel()]
 
 
@@ -108,8 +112,8 @@ class InputTransform:
 
     def applied(self, x: Tensor) -> Tensor:
         """[..., inputs] -> [..., the weight's inputs], in float32."""
-        return (self.left.T @ x.float().unflatten(-1, (len(self.left), -1)) @ self.right).flatten(-2)
+        return (self.left.T @ torch.unflatten(x.float(), -1, (len(self.left), -1)) @ self.right).flatten(-2)
 
     def folded_into(self, matrix: Tensor) -> Tensor:
         """The float32 matrix that does to a token what the transform and then `matrix` do."""
-        return (self.left @ matrix.unflatten(-1, (-1, len(self.right))) @ self.right.T).flatten(-2)
+        return (self.left @ torch.unflatten(matrix, -1, (-1, len(self.right))) @ self.right.T).flatten(-2)

@@ -12,6 +12,7 @@ from runner_core.bridge.commands import tiny_models
 from runner_core.conformance.bench import Bench
 from runner_core.conformance.faults import Fault, Skipped
 from runner_core.conformance.hardware.device import KernelLog
+from runner_core.conformance.hardware.formats import FORMATS
 from runner_core.conformance.hardware.operations import SERVED
 from runner_core.conformance.operations import CHECKS, difference
 from runner_core.profile.reading import load_profile
@@ -23,8 +24,6 @@ from vllm_kernels import emulated_gpu, layers, with_vllm
 
 EXPERTS = "fused_experts"
 HOPPER = {"fwd", "dense_decode_fwd", "sparse_prefill_fwd", "marlin_gemm", "grouped_topk", EXPERTS}
-# test_vllm_weights.py and test_cuda_caches.py reach these.
-FOR_ROUNDED_OPERANDS = {"Products.linear", "flash_attention_fp8", "flashmla_fp8"}
 MODELS = [
     ("Qwen3 with drafts", {"fwd", "rotary_embedding", "reshape_and_cache_flash"}),
     slow("DeepSeek V3", {"fwd", "dense_decode_fwd", EXPERTS}),
@@ -46,12 +45,12 @@ def test_the_checks_pass_and_reach_every_kernel_of_the_adapter(gpu, kernels):
     with emulated_gpu(**gpu) as calls:
         backend, reference, wrong = with_vllm(), ReferenceBackend(None), {}
         log = KernelLog(backend)
-        for name, check in (CHECKS | SERVED).items():
+        for name, check in (CHECKS | SERVED | FORMATS).items():
             with suppress(Skipped):
                 wrong[name] = difference(name, check, backend, reference, torch.bfloat16)
     assert {name: failure for name, failure in wrong.items() if failure} == {}
     assert kernels <= set(calls)
-    unreached = log.offered - log.ran - FOR_ROUNDED_OPERANDS
+    unreached = log.offered - log.ran
     assert {name for name in unreached if not name.startswith(("Cuda", "Accelerator", "register_"))} == set()
 
 

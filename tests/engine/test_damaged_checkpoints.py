@@ -149,3 +149,8 @@ GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": False, 
 )
 def test_settings_that_no_plugin_reads(settings, message):
     refused(message, rewritten(tiny("llama"), quantization_config=settings))
+
+
+def test_a_cache_scheme_without_its_scales():
+    damaged = with_tensor("compressed_llama_fp8_cache", "model.layers.1.self_attn.k_scale", lambda _: None)
+    refused("lacks k_scale for layer 1", damaged)

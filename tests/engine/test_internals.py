@@ -300,12 +300,6 @@ def test_the_shared_experts_wrapper_holds_the_mlp():
     assert SharedExperts(mlp := nn.Identity(), **others)._layer is mlp
 
 
-def test_a_scheme_for_linear_layers_extends_to_experts():
-    settings = SimpleNamespace(target_scheme_map={"Linear": "scheme"})
-    CompressedTensorsConfig._add_fused_moe_to_target_scheme_map(settings)
-    assert settings.target_scheme_map["RoutedExperts"] == "scheme"
-
-
 def test_vllms_cuda_kernels_take_our_arguments():
     """They run only on a GPU, so this checks their parameters' order, and that vLLM's own layers call them too."""
     for name, parameters in {

@@ -8,16 +8,18 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from runner_core.bridge.commands.planning import plan
 from support.checkpoints import edit_config, new_folder
 from support.drafters import eagle, eagle3, record_drafts
-from support.engines import engine, greedy, refused
+from support.engines import arguments_for, engine, greedy, refused
 from support.marks import slow_but
-from support.oracle import assert_matches, assert_rounds_like, prompts
+from support.oracle import assert_matches, assert_rounds_like, logprob_errors, prompts
 from support.transfers import connector, decode_profile
 from support.written import NAMES, fixture, reference, restored, source
 from support.written.files import read_json
 
 FEW_GRAPHS = {"graph": {"sizes": [2], "token_sizes": [64]}}
+READABLE = [name for name in NAMES if name != "gptq_llama_act_order"]
 WITH_CACHE_SCALES = [name for name in NAMES if name.endswith(("_fak", "_smooth", "_cache"))]
 WITH_ROUNDED_INPUTS = [name for name in NAMES if name.startswith("modelslim") or "fp" in name]
 MTP = {"strategies": {"proposer": "mtp"}, "plugins": {"mtp": {"tokens": 2, "adaptive": False}}}
@@ -29,7 +31,7 @@ def assert_native(name, stats):
     assert stats["graph_callbacks"] == 0 or read_json(name).get("attention_bias")
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if name != "gptq_llama_act_order"])
+@pytest.mark.parametrize("name", READABLE)
 def test_equal_to_the_dequantised_checkpoint(name):
     with engine(fixture(name), FEW_GRAPHS) as e:
         outputs = e.generate(prompts(3, 70))
@@ -39,6 +41,30 @@ def test_equal_to_the_dequantised_checkpoint(name):
     else:
         assert_matches(reference(name), outputs)
     assert_native(name, stats)
+
+
+@pytest.mark.parametrize("name", slow_but(READABLE, "modelslim_qwen3_flatquant", "awq_qwen3_moe"))
+def test_in_the_checkpoints_own_16_bit_type(name):
+    with engine(fixture(name), {"graph": {"mode": "none"}}, dtype="auto") as e:
+        assert logprob_errors(reference(name), e.generate(prompts(3, 40))).abs().median() < 0.05
+
+
+@pytest.mark.parametrize("name", slow_but(READABLE, "modelslim_deepseek_fak"))
+def test_the_plan_is_what_start_up_does(name):
+    flags = {"kv_cache_memory_bytes": 1 << 20}
+    planned = plan(arguments_for(fixture(name), FEW_GRAPHS, **flags))
+    with engine(fixture(name), FEW_GRAPHS, **flags) as e:
+        weights, cache = e.stats["memory"]["weights"], e.llm.llm_engine.vllm_config.cache_config
+    assert planned.needs.weights == pytest.approx(weights, rel=0.1)
+    assert planned.kv_tokens == pytest.approx(cache.kv_cache_size_tokens, rel=0.02)
+
+
+@pytest.mark.parametrize("name", ["modelslim_qwen3_smooth", "compressed_llama_fp8_cache", "awq_llama", "gptq_llama"])
+def test_memory_can_be_planned_before_the_weights_are_downloaded(name):
+    folder = shutil.copytree(
+        fixture(name), new_folder(), ignore=shutil.ignore_patterns("*.safetensors*"), dirs_exist_ok=True
+    )
+    assert plan(arguments_for(str(folder), FEW_GRAPHS)).refusals == []
 
 
 def test_gptqs_reordered_groups_are_refused():

@@ -34,12 +34,12 @@ def scale_for_this_rank(site: CacheSite, name: str, tensor: Tensor, size: int) -
     return for_this_rank(site, name, tensor, size)
 
 
-def fp8_cache(site: CacheSite, *, required: bool = False) -> CacheFormat | None:
+def fp8_cache(site: CacheSite) -> CacheFormat | None:
     """An FP8 cache with the checkpoint's `k_scale` and `v_scale`, if it has them. A latent uses `k_scale`."""
     keys, values = find(site, "k_scale", "kv_scale"), find(site, "v_scale", "kv_scale")
     values = keys if site.is_latent else values
     if keys is None or values is None:
-        if site.key_size and (required or keys is not None or values is not None):
+        if keys is not None or values is not None:
             raise Refusal(f"the checkpoint lacks {'k_scale' if keys is None else 'v_scale'} for {site.name}")
         return None
     return CacheFormat(

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -68,7 +68,7 @@ class Int8Options:
 class Int8(WeightFormat):
     """Quantises a 16-bit checkpoint to int8 while it loads, with a scale for each output."""
 
-    Options: Any = Int8Options
+    Options: ClassVar[type[Any]] = Int8Options
 
     @classmethod
     def settings_to_quantize(cls, options: Any) -> Mapping[str, Any]:

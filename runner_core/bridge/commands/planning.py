@@ -24,6 +24,7 @@ from runner_core.bridge.config.settings import warn_of_settings
 from runner_core.bridge.config.speculation import restore_target_length
 from runner_core.bridge.config.traits import choose_plugins
 from runner_core.bridge.model.classes import refusing_a_failed_first_pass
+from runner_core.bridge.model.format_tensors import read_side_tensors
 from runner_core.bridge.model.loading import load_models
 from runner_core.bridge.platforms import cuda as cuda_platform
 from runner_core.bridge.ranks.groups import join_groups
@@ -110,6 +111,7 @@ def _plan_memory(config: VllmConfig, selection: Selection, result: Plan) -> None
     def build(config: VllmConfig, model: Any, prefix: str = "") -> torch.nn.Module:
         with set_default_torch_dtype(model.dtype), torch.device("meta"):
             module: torch.nn.Module = initialize_model(config, model_config=model, prefix=prefix)
+        read_side_tensors(module, model.model)
         shares.append(_rank_share(module, layout))
         return module
 

@@ -3,8 +3,10 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+from safetensors import safe_open
 from torch import Tensor, nn
 from vllm.model_executor.layers.linear import ReplicatedLinear
 
@@ -49,6 +51,16 @@ def holding_side_tensors(model: nn.Module, config: ReadByPlugin, tensors: NamedT
             side_tensors_of(model)[name] = tensor.clone()
         else:
             yield name, tensor
+
+
+def read_side_tensors(model: nn.Module, checkpoint: str) -> None:
+    """For a model that is built but not loaded, since they decide its cache. Nothing is downloaded for this."""
+    if (config := config_of(model)) is None or not (pattern := config.plugin().side_tensors):
+        return
+    for path in Path(checkpoint).glob("*.safetensors"):
+        with safe_open(path, "pt") as file:
+            names = filter(re.compile(pattern).search, file.keys())
+            side_tensors_of(model).update({name: file.get_tensor(name) for name in names})
 
 
 def _restored(scheme: WeightScheme, stored: Mapping[str, Tensor], layer: Any) -> Tensor | None:

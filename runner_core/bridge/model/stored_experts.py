@@ -106,9 +106,11 @@ class GptOssExperts(StoredExperts):
             raise Refusal("vLLM's class for gpt-oss loads its experts in MXFP4 or in 16 bits, and cannot convert them")
         super().__init__(scheme, layer)
 
-    def maybe_roundup_sizes(self, hidden_size: int, width: int, *_: Any, **__: Any) -> tuple[int, int]:
+    def maybe_roundup_sizes(
+        self, hidden_size: int, intermediate_size_per_partition: int, *_: Any, **__: Any
+    ) -> tuple[int, int]:
         group = max(tensor.inputs or 1 for tensor in self._scheme.tensors.values())
-        return hidden_size, -(-width // group) * group
+        return hidden_size, -(-intermediate_size_per_partition // group) * group
 
     def _unpadded(self, layer: Any, matrix: StoredMatrix) -> StoredMatrix:
         config = layer.moe_config

@@ -70,6 +70,6 @@ def check_unquantized(layer: nn.Module) -> None:
     """Makes the loaders of a layer's unquantised weights check their shape and type."""
     names = ("w13_weight", "w2_weight") if type(layer) is RoutedExperts else ("weight",)
     for name in names if type(layer) in (*PLAIN_LAYERS, RoutedExperts) else ():
-        parameter: Any = layer._parameters.get(name)
+        parameter: Any = getattr(layer, name, None)
         if hasattr(parameter, "weight_loader"):
             parameter.weight_loader = partial(_load_checked, layer, parameter.weight_loader)

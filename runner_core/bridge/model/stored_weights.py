@@ -60,7 +60,9 @@ class StoredMethod:
         """vLLM hands a tensor to the parameter of its name, so a tensor that fills none needs an empty one."""
         for name in dict.fromkeys([*matrix.scheme.converters, *matrix.scheme.ignored, *matrix.scheme.whole]):
             if name not in matrix.scheme.tensors:
-                layer.register_parameter(matrix.prefix + name, empty := nn.Parameter(torch.empty(0), False))
+                layer.register_parameter(
+                    matrix.prefix + name, empty := nn.Parameter(torch.empty(0, dtype=torch.float32), False)
+                )
                 set_weight_attrs(empty, {"weight_loader": partial(load, layer, matrix, name)})
 
     def _destination(self, layer: nn.Module, matrix: StoredMatrix, name: str, tensor: Tensor) -> nn.Parameter:

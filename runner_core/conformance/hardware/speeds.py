@@ -6,14 +6,14 @@ from functools import partial
 from statistics import median
 
 import torch
-from attrs import frozen
+from attrs import evolve, frozen
 from torch import Tensor
 
 from runner_core.conformance.bench import Bench
 from runner_core.conformance.hardware.device import require_fp8, wait_for
 from runner_core.conformance.hardware.operations import BLOCKS, FEW_LATENT, FP8, GQA, LATENT
 from runner_core.conformance.hardware.sampling import host_choice
-from runner_strategies import Backend, Routing, Scoring, Weight
+from runner_strategies import Backend, InputQuantization, Routing, Scoring, Weight
 
 ROUND_SECONDS, ROUNDS, MOST_REPEATS = 0.05, 3, 200
 COPY = "copy"
@@ -76,7 +76,9 @@ def _weight(bench: Bench, shape: tuple[int, int, int], dtype: torch.dtype | None
         return Weight(values.mul_(0.01))
     block = BLOCKS if dtype == FP8 else (1, shape[2])
     scales = torch.full((shape[0], shape[1] // block[0], shape[2] // block[1]), 1e-3, device=values.device)
-    return Weight(values.mul_(10).to(dtype), scales, block)
+    rounding = InputQuantization(dtype, group=BLOCKS[1] if dtype == FP8 else None)
+    weight = Weight(values.mul_(10).to(dtype), scales, block, input_quantization=rounding)
+    return evolve(weight, input_quantization=bench.backend.input_rounding(weight))  # as a served model would
 
 
 def _linear(bench: Bench, tokens: int, dtype: torch.dtype | None = None) -> Work:

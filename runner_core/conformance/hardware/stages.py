@@ -16,6 +16,7 @@ from runner_core.conformance.cases import Case
 from runner_core.conformance.faults import Fault, Skipped
 from runner_core.conformance.hardware import collectives, speeds
 from runner_core.conformance.hardware.device import Device, KernelLog, require_fp8, wait_for
+from runner_core.conformance.hardware.formats import FORMATS
 from runner_core.conformance.hardware.operations import SERVED
 from runner_core.conformance.hardware.report import Finding, Outcome, versions
 from runner_core.conformance.hardware.sampling import SAMPLER
@@ -29,7 +30,7 @@ from runner_strategies import Group
 TIMEOUT_SECONDS = 900  # for one check, which may have to compile
 NO_VLLM = "vLLM is not installed"
 MODELS = "Qwen3 with drafts", "DeepSeek V3", "DeepSeek V3 in FP8"
-OPERATIONS = CHECKS | SERVED | SAMPLER
+OPERATIONS = CHECKS | SERVED | FORMATS | SAMPLER
 
 # These functions run in a child process.
 
@@ -141,7 +142,7 @@ class HardwareCheck:
         kernel_sets = {"": True, ", without vLLM's kernels": False} if self._with_adapter else {"": False}
         for suffix, with_adapter in kernel_sets.items():
             for dtype in backend.dtypes:
-                for name in (*checks_for(backend), *(SERVED | SAMPLER if dtype == served else ())):
+                for name in (*checks_for(backend), *(SERVED | FORMATS | SAMPLER if dtype == served else ())):
                     check = partial(_operation, name, dtype, with_adapter)
                     yield self._find(f"{name}, in {str(dtype).removeprefix('torch.')}{suffix}", check)
 

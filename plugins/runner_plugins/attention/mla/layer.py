@@ -15,7 +15,7 @@ class RopePages(CacheLayer):
     @property
     def entry_bytes(self) -> int | None:
         """The keys' part of an entry."""
-        return self.cache_format and self.cache_format.key_bytes
+        return self.cache_format.key_bytes if self.cache_format else None
 
     def bind(self, pages: Tensor) -> None:
         """Keeps the pages for the layer that attends, which is bound later."""

@@ -8,7 +8,7 @@ from runner_strategies import Weight, WeightFormat, WeightScheme
 
 def _by_output(words: Tensor) -> Tensor:
     """[n, outputs / 8] in int32 -> the codes, [outputs, n]. A word has four even outputs, and then four odd ones."""
-    return split_bytes(as_bytes(words)).unflatten(1, (-1, 2, 4)).permute(1, 3, 2, 0).flatten(0, 2)
+    return split_bytes(as_bytes(words)).view(len(words), -1, 2, 4).permute(1, 3, 2, 0).flatten(0, 2)
 
 
 def awq_scheme(group: int | None) -> WeightScheme:

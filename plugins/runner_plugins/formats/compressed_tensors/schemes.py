@@ -32,7 +32,7 @@ def _refusal(what: str, arguments: Any, layout: str) -> Refusal:
 def _block(weights: Any) -> Block | None:
     blocks = {"tensor": BY_TENSOR, "channel": (1, None), "block": tuple(weights.block_structure or ())}
     blocks |= dict.fromkeys(("group", "tensor_group"), (1, weights.group_size))
-    return blocks.get(_word(weights.strategy))  # type: ignore[return-value]
+    return blocks.get(_word(weights.strategy))
 
 
 def _rounding(

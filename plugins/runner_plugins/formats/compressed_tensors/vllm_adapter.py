@@ -1,6 +1,6 @@
 """vLLM's own config parses the settings, and matches their targets to layers."""
 
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 from vllm.model_executor.layers.fused_moe import RoutedExperts
@@ -28,13 +28,15 @@ def _check_cache(scheme: dict[str, Any]) -> None:
 
 class FormatConfig(CompressedTensorsConfig):
     quantized_tables: tuple[str, ...] = ()
+    has_cache_scales = False
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> CompressedTensorsConfig:
         # With this key, vLLM's attention layers would prepare for its own FP8 kernels.
         if cache := config.pop("kv_cache_scheme", None):
             _check_cache(cache)
-        parsed = super().from_config(config)
+        parsed = cast(FormatConfig, super().from_config(config))
+        parsed.has_cache_scales = bool(cache)
         if parsed.transform_config:
             raise Refusal("this compressed-tensors checkpoint has a transform_config, which the plugin cannot apply")
         for group in parsed.target_scheme_map.values():
@@ -46,6 +48,10 @@ class FormatConfig(CompressedTensorsConfig):
         stored = get_safetensors_params_metadata(model_name, revision=revision)
         scaled = [name.removesuffix(".weight_scale") for name in stored if name.endswith(".weight_scale")]
         self.quantized_tables = tuple(name for name in scaled if name.endswith(TABLES))
+        cache_scales = " ".join(name for name in stored if name.endswith(".k_scale"))
+        for layer in range(hf_config.get_text_config().num_hidden_layers if self.has_cache_scales and stored else 0):
+            if f".{layer}." not in cache_scales:
+                raise Refusal(f"the checkpoint {model_name} has a kv_cache_scheme, but lacks k_scale for layer {layer}")
 
     def scheme_of(self, layer: nn.Module, prefix: str) -> WeightScheme | None:
         if isinstance(layer, VocabParallelEmbedding):
@@ -53,7 +59,9 @@ class FormatConfig(CompressedTensorsConfig):
                 return None
             # Targets name the classes that transformers has for these.
             layer = object.__new__(nn.Linear if isinstance(layer, ParallelLMHead) else nn.Embedding)
-        elif isinstance(layer, RoutedExperts):
-            layer, prefix = object.__new__(nn.Linear), f"{prefix}.0.gate_proj"
-        group = self.get_scheme_dict(layer, prefix)
+        if isinstance(layer, RoutedExperts):  # targets name an expert's linear layers, or else vLLM's class
+            first = f"{prefix}.0.gate_proj"
+            group = self.get_scheme_dict(object.__new__(nn.Linear), first) or self.get_scheme_dict(layer, first)
+        else:
+            group = self.get_scheme_dict(layer, prefix)
         return _scheme(group, self.quant_format) if group else None

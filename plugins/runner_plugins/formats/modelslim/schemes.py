@@ -1,6 +1,6 @@
 """The scheme of each of ModelSlim's types of linear layer."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import torch
@@ -12,6 +12,7 @@ from runner_plugins.formats.eight_bit import BY_CHANNEL, ONE_NUMBER, Tensors, bl
 from runner_strategies import InputQuantization, InputTransform, Refusal, StoredTensor, Weight, WeightScheme
 
 Shape = tuple[int, int]
+Converter = Callable[[Tensor, Shape], Tensors]
 INT8, BY_TOKEN = StoredTensor(torch.int8), InputQuantization(torch.int8)
 STATIC_TENSORS = "deq_scale", "quant_bias", "input_scale", "input_offset"
 INT32_BY_CHANNEL = StoredTensor(torch.int32, *BY_CHANNEL)
@@ -52,7 +53,11 @@ def _static() -> WeightScheme:
         "input_scale": ONE_NUMBER,
         "input_offset": ONE_NUMBER,
     }
-    converters = {"weight": _with_row_sums, "deq_scale": _deq_scale, "input_offset": partial(_as_float, "input_offset")}
+    converters: dict[str, Converter] = {
+        "weight": _with_row_sums,
+        "deq_scale": _deq_scale,
+        "input_offset": partial(_as_float, "input_offset"),
+    }
     return WeightScheme(
         stored, _read_static, ("weight_scale", "weight_offset"), converters=converters, bias=_folded_bias
     )

@@ -44,7 +44,7 @@ class FormatConfig(QuantizationConfig):
         kinds = {kind: name for name, kind in self.description.items() if name.endswith(".weight")}
         for name in kinds.values():
             self._scheme(name.removesuffix(".weight"))
-        for name in self.description:
+        for name in self.description if stored else ():  # memory can be planned without the weights' files
             if name.endswith(("cache_scale", "cache_offset", "fa_k.scale", "rot.weight")) and name not in stored:
                 raise Refusal(f"the checkpoint {model_name} lacks the tensor {name}, which its description lists")
 

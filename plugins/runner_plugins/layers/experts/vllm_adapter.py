@@ -55,15 +55,18 @@ def _gate(layer: MoERunner, plugin: Plugin, loader: Loader) -> BackendLinear | N
 
 def _gates_first(by_output: Tensor) -> Tensor:
     """[experts, outputs, ...], from interleaved to all gates and then all up projections."""
-    return by_output.unflatten(1, (-1, 2)).transpose(1, 2).flatten(1, 2)
+    return torch.unflatten(by_output, 1, (-1, 2)).transpose(1, 2).flatten(1, 2)
 
 
 def _deinterleaved(weight: Weight) -> Weight:
     if weight.block[0] != 1:
         raise Refusal("experts with interleaved gates cannot share a scale between outputs")
-    names = "values", "scales", "zero_points", "output_scales"
+    scales, zero_points, output_scales = (
+        None if part is None else _gates_first(part)
+        for part in (weight.scales, weight.zero_points, weight.output_scales)
+    )
     return evolve(
-        weight, **{name: _gates_first(found) for name in names if (found := getattr(weight, name)) is not None}
+        weight, values=_gates_first(weight.values), scales=scales, zero_points=zero_points, output_scales=output_scales
     )
 
 

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import torch
 from attrs import evolve
 from torch import Tensor
 

@@ -125,7 +125,7 @@ def _flatquant(inputs: int, has_right: bool) -> WeightScheme:
         weight, left, clip = scheme.read(tensors), tensors["left_trans"], tensors["clip_ratio"]
         if not left.numel():  # memory is being planned
             return evolve(weight, input_quantization=InputQuantization(torch.int8, bits=4))
-        right = tensors["right_trans"] if has_right else torch.eye(inputs // len(left), device=left.device)
+        right = tensors["right_trans"] if has_right else torch.eye(inputs // len(left)).to(left)
         if any(side.shape != (len(side), len(side)) for side in (left, right)):
             raise Refusal(f"left_trans and right_trans must be square, not {list(left.shape)} and {list(right.shape)}")
         rounding = InputQuantization(torch.int8, bits=4, clip=float(clip))

@@ -76,7 +76,7 @@ class Library:
             raise Refusal(f'this processor has no {instructions}; set instructions = "auto" under [plugins.cpu]')
         self.threads = threads
         self._library = _open(self.instructions)
-        self.layout = Layout(*(ctypes.c_int64 * 2).in_dll(self._library, "packing"))
+        self.layout = Layout(*(ctypes.c_int64 * 3).in_dll(self._library, "packing"))
         self._addresses: dict[str, int] = {}
 
     def launch(self, kernel: str, *arguments: Any) -> None:

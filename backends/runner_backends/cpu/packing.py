@@ -83,11 +83,11 @@ def _codes_of(weight: Weight) -> tuple[Codes, int]:
     return Codes.NIBBLES, 8 if weight.encoding == "offset" else 0
 
 
-def _segments_of(weight: Weight) -> tuple[int, bool]:
+def _segments_of(weight: Weight, has_integers: bool) -> tuple[int, bool]:
     """How many inputs a segment has, and whether they can be multiplied as integers, which needs one scale for all."""
     rounding, span = weight.input_quantization, weight.block[1]
     by_output = span >= weight.inputs
-    if rounding is not None and rounding.dtype == torch.int8 and weight.encoding != "e2m1":
+    if has_integers and rounding is not None and rounding.dtype == torch.int8 and weight.encoding != "e2m1":
         segment = (rounding.group or INTEGER_SEGMENT) if by_output else span
         if rounding.group in (None, segment) and segment <= INTEGER_SEGMENT and (segment % 8 == 0 or not by_output):
             return segment, True
@@ -125,6 +125,8 @@ class Layout:
     """The number of outputs in a panel."""
     two_at_once: bool = field(converter=bool)
     """Whether it multiplies two bfloat16 inputs in one instruction."""
+    has_integers: bool = field(converter=bool)
+    """Whether it multiplies integers faster than floats."""
 
     def _arranged(self, rows: Tensor, operand: torch.dtype | None) -> Tensor:
         """A view of [outputs, inputs] whose order is that of the panels. `operand` is the type that tile.c loads."""
@@ -180,7 +182,7 @@ class Layout:
         return values, scales
 
     def _pack_codes(self, weight: Weight, scales: Tensor, empty: Empty) -> QuantizedWeight:
-        (codes, offset), (segment, in_integers) = _codes_of(weight), _segments_of(weight)
+        (codes, offset), (segment, in_integers) = _codes_of(weight), _segments_of(weight, self.has_integers)
         panels = partial(self._panels, outputs=weight.outputs, empty=empty)
         zero_points, output_scales = weight.zero_points, weight.output_scales
         if zero_points is not None:

@@ -46,9 +46,12 @@ INLINE uvec from_e2m1(uvec codes) {
     return (uvec)_mm256_shuffle_epi8(_mm256_loadu_si256((const void *)table), (__m256i)codes);
 }
 
+/* Each lane of a and b holds two signed 16-bit integers. Adds both products to the lane's sum. The portable build has
+   no such operation: in plain C it is slower than multiplying floats. */
 #define ADD_PAIR_PRODUCTS(sum, a, b) \
     __asm__ volatile("vpaddd %1, %0, %0" : "+x"(sum) : "x"(_mm256_madd_epi16((__m256i)(a), (__m256i)(b))))
 
+/* With VNNI, ADD_BYTE_PRODUCTS does the same for four unsigned bytes in a and four signed ones in b. */
 #if __GNUC__ >= 12 /* older compilers often come with an assembler that lacks AVX-VNNI */
 INLINE int has_vnni(void) { return __builtin_cpu_supports("avxvnni") != 0; }
 #define ADD_BYTE_PRODUCTS(sum, a, b) __asm__ volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b))

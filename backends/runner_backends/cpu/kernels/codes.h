@@ -10,6 +10,12 @@
 
 enum { NO_CODES, BYTES, NIBBLES, E2M1 }; /* as packing.Codes */
 
+#ifdef ADD_PAIR_PRODUCTS
+enum { HAS_INTEGERS = 1 };
+#else
+enum { HAS_INTEGERS = 0 };
+#endif
+
 /* What a quantised product has beyond a plain one. */
 typedef struct {
     i64 kind;

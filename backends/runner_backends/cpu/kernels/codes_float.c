@@ -21,7 +21,7 @@ INLINE int shift_of(i64 kind, int subnormal, int input) {
     return 8 * ((kind == E2M1 ? input / 2 : input % 4) % 3);
 }
 
-/* The masks for each shift, in steps of 4 bits. They are loaded for each use, which keeps registers free. */
+/* The masks for each shift, in steps of 4 bits. */
 enum { LOW_NIBBLES = 5 };
 static const uint32_t NIBBLE_MASKS[] = {0xf, 0xf0, 0xf00, 0xf000, 0xf0000, 0xf00000, 0xf000000};
 static const uint32_t BYTE_MASKS[] = {0xff, 0, 0xff00, 0, 0xff0000, [LOW_NIBBLES] = 0x0f0f0f0f};
@@ -87,7 +87,9 @@ INLINE void add_quad(const int rows, const int panels, const i64 kind, const int
     /* With this many sums, no registers are left for the words. They are read from memory for each code. */
     const int crowded = rows * panels > TILE_ROWS * 2 / 3;
     uvec decoded[2][2];
-    OPAQUE(masks);
+#ifdef __AVX2__
+    OPAQUE(masks); /* loading one for each use keeps registers free */
+#endif
     if (kind == E2M1) {
         UNROLL for (int i = 0; i < 2 * panels; i++) {
             const uvec words = ((const uvec *)(right + i / 2 * right_panel))[i % 2];

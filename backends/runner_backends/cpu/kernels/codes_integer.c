@@ -5,6 +5,7 @@
    terms in a word, term j holds its inputs j, j + T, and so on. */
 #include "codes.h"
 
+#ifdef ADD_PAIR_PRODUCTS
 INLINE int terms_in_word(i64 kind, int vnni) { return codes_in_word(kind) / (vnni ? 4 : 2); }
 
 INLINE uvec term_of(const i64 kind, const int vnni, uvec words, const int term) {
@@ -137,3 +138,4 @@ void multiply_integers(const Product *p, const Scaling *s, i64 rows, i64 panels,
     if (has_vnni()) (is_bytes ? bytes_with_vnni : nibbles_with_vnni)[rows][panels - 1](p, s, sums);
     else (is_bytes ? bytes_in_pairs : nibbles_in_pairs)[rows][panels - 1](p, s, sums);
 }
+#endif

@@ -10,7 +10,7 @@
 /* FETCH_AHEAD is in bytes. Weights packed as TWO_BFLOAT16 or in codes do best with half of it. */
 enum { BLOCK_ROWS = 96, FETCH_AHEAD = 4096 };
 
-EXPORTED const i64 packing[] = {PANEL, TWO_AT_ONCE}; /* the fields of packing.Layout */
+EXPORTED const i64 packing[] = {PANEL, TWO_AT_ONCE, HAS_INTEGERS}; /* the fields of packing.Layout */
 
 typedef struct {
     Tensor out;     /* [rows, matrices, outputs]; for experts [rows * fan_out, 1, outputs] */
@@ -69,7 +69,8 @@ static void multiply_codes(const Linear *a, const Block *block, i64 panel, const
     Scaling s = block->scaling;
     s.scales = at(&a->scales, block->matrix, panel, 0);
     if (q->zero_points.data) s.zero_points = at(&q->zero_points, block->matrix, panel, 0);
-    (q->in_integers ? multiply_integers : multiply_floats)(p, &s, rows, panels, sums);
+    if (HAS_INTEGERS && q->in_integers) multiply_integers(p, &s, rows, panels, sums);
+    else multiply_floats(p, &s, rows, panels, sums);
     for (i64 i = 0; q->output_scales.data && i < rows * panels; i++) {
         const i64 own_panel = panel + (i & (panels - 1)) * pairs_of(a);
         const vec *scales = (const vec *)at(&q->output_scales, block->matrix, own_panel, 0);
@@ -218,7 +219,8 @@ static void load_row(const Linear *a, const Block *block, const char *source, fl
         float *row = (float *)block->expanded;
         Segment *segments = (Segment *)(x + block->scaling.segments_at);
         widen(row, source, a->x.dtype, size);
-        (q->in_integers ? prepare_integers : prepare_floats)(q, block->matrix, row, size, a->span, x, segments);
+        if (HAS_INTEGERS && q->in_integers) prepare_integers(q, block->matrix, row, size, a->span, x, segments);
+        else prepare_floats(q, block->matrix, row, size, a->span, x, segments);
         return;
     }
     /* TWO_BFLOAT16 weights pad an odd number of inputs with one more. */

@@ -42,7 +42,11 @@ INLINE uvec extend_bytes(const char *source) {
     return (uvec)__builtin_convertvector(*(const narrow *)source, wide);
 }
 
-INLINE vec from_int8(bytes b) { return __builtin_convertvector(__builtin_convertvector(b, ivec), vec); }
+/* It widens in two steps, because GCC would otherwise take one byte at a time. */
+INLINE vec from_int8(bytes b) {
+    typedef int16_t shorts __attribute__((vector_size(2 * LANES)));
+    return __builtin_convertvector(__builtin_convertvector(__builtin_convertvector(b, shorts), ivec), vec);
+}
 
 INLINE vec from_float16(halves h) {
     uvec bits = extend_halves(h), magnitude = (bits & 0x7fff) << 13;
@@ -73,14 +77,6 @@ INLINE uvec from_e2m1(uvec codes) {
     const uvec doubled = (codes & 0x07070707) + above_four + 2 * is_seven;
     return 0x0c0c0c0c + doubled - 2 * (doubled & ((negative << 4) - negative));
 }
-
-/* Each lane of a and b holds two signed 16-bit integers. Adds both products to the lane's sum. */
-#define ADD_PAIR_PRODUCTS(sum, a, b) \
-    ((sum) += (uvec)(((ivec)((a) << 16) >> 16) * ((ivec)((b) << 16) >> 16) + ((ivec)(a) >> 16) * ((ivec)(b) >> 16)))
-
-/* Whether the processor has ADD_BYTE_PRODUCTS: the same for four unsigned bytes in a, and four signed ones in b. */
-INLINE int has_vnni(void) { return 0; }
-#define ADD_BYTE_PRODUCTS(sum, a, b) ((void)0)
 
 /* Whether this thread multiplies subnormal numbers exactly and at full speed. */
 INLINE int subnormals_are_fast(void) { return 0; }

@@ -130,11 +130,12 @@ class Layout:
 
     def _arranged(self, rows: Tensor, operand: torch.dtype | None) -> Tensor:
         """A view of [outputs, inputs] whose order is that of the panels. `operand` is the type that tile.c loads."""
+        panels = rows.view(-1, self.panel, rows.shape[1])
         if self.two_at_once and operand == torch.bfloat16:  # inputs 2k and 2k + 1 lie side by side
-            return rows.unflatten(1, (-1, 2)).unflatten(0, (-1, self.panel)).transpose(1, 2)
+            return panels.view(len(panels), self.panel, -1, 2).transpose(1, 2)
         if operand in (torch.bfloat16, FP8):  # outputs half a panel apart lie side by side
-            return rows.unflatten(0, (-1, 2, self.panel // 2)).permute(0, 3, 2, 1)
-        return rows.unflatten(0, (-1, self.panel)).transpose(1, 2)
+            return panels.view(len(panels), 2, self.panel // 2, -1).permute(0, 3, 2, 1)
+        return panels.transpose(1, 2)
 
     def _panels(
         self,

@@ -27,6 +27,7 @@ from runner_strategies.operands import (
 from runner_strategies.platform import DevicePlatform
 from runner_strategies.plugin import Plugin
 from runner_strategies.ranks import Communicator, Group, Layout, Ranks
+from runner_strategies.recurrence import Convolution, DeltaGates, GatedNorm, StateSlots, StateSpace
 from runner_strategies.rounding import InputQuantization, InputTransform
 from runner_strategies.runtime import DeviceGraph, DeviceMemory, GraphPool
 from runner_strategies.sampling import HostChoice, TokenPenalties
@@ -52,6 +53,8 @@ __all__ = [
     "CapturedGraph",
     "Choice",
     "Communicator",
+    "Convolution",
+    "DeltaGates",
     "DeviceGraph",
     "DeviceMemory",
     "DevicePlatform",
@@ -60,6 +63,7 @@ __all__ = [
     "Drafts",
     "EngineTraits",
     "ExpertMLP",
+    "GatedNorm",
     "GraphMode",
     "GraphPool",
     "Group",
@@ -101,6 +105,8 @@ __all__ = [
     "Sequences",
     "Share",
     "Speculation",
+    "StateSlots",
+    "StateSpace",
     "StoredTensor",
     "TokenPenalties",
     "Verified",

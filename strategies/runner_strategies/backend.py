@@ -13,6 +13,7 @@ from runner_strategies.errors import Refusal
 from runner_strategies.operands import KVCache, LatentProlog
 from runner_strategies.operations import Operations
 from runner_strategies.platform import DevicePlatform
+from runner_strategies.recurrent_operations import RecurrentOperations
 from runner_strategies.rounding import InputQuantization
 from runner_strategies.weights import AnyWeight, Prepare, Weight
 
@@ -20,7 +21,7 @@ Packing = Literal["never", "quantized", "always"]
 """Which weights are given to `Backend.pack`."""
 
 
-class Backend(Component, Operations):
+class Backend(Component, Operations, RecurrentOperations):
     """A device's runtime, the operations that run on it, and the layouts of its weights and caches.
 
     A subclass must set `device`, and implement `memory`, `graph_pool`, `allocate`, `upload` and `download`. All else

@@ -8,6 +8,7 @@ from itertools import product
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
@@ -153,6 +154,11 @@ def new_folder():
 def edit_config(folder, **changes):
     path = Path(folder) / "config.json"
     path.write_text(json.dumps({**json.loads(path.read_text()), **changes}))
+
+
+def rename_tensors(folder, old, new):
+    path = Path(folder) / "model.safetensors"
+    save_file({name.replace(old, new): tensor.clone() for name, tensor in load_file(path).items()}, path)
 
 
 def save(model):

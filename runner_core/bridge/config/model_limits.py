@@ -13,9 +13,15 @@ from runner_core.profile.structure import canonical
 def model_features(model: ModelConfig) -> Features:
     name = model.architecture
     yield Feature("encoder_decoder", f"the encoder-decoder model {name}", model.is_encoder_decoder)
-    yield Feature("multimodal", f"the multimodal model {name}", model.is_multimodal_model or model.uses_mrope)
+    media = f"images, audio or video for the multimodal model {name}; pass --language-model-only to serve its text"
+    if model.multimodal_config and model.multimodal_config.enable_mm_embeds:
+        media += ", and drop --enable-mm-embeds"
+    yield Feature("multimodal", media, model.supports_multimodal_inputs)
     yield Feature("pooling", f"pooling with {name}", model.runner_type == "pooling")
-    yield Feature("recurrent_layers", f"the Mamba-style model {name}", model.is_hybrid or model.is_attention_free)
+    # vLLM looks for the layers' types in the outer config only.
+    attends_only = set(getattr(model.hf_text_config, "layer_types", None) or ()) == {"full_attention"}
+    is_recurrent = (model.is_hybrid and not attends_only) or model.is_attention_free
+    yield Feature("recurrent_layers", f"the Mamba-style model {name}", is_recurrent)
     yield Feature("diffusion", f"the diffusion model {name}", model.is_diffusion)
     yield Feature("deepseek_v4", f"DeepSeek V4 ({name})", name.startswith("DeepseekV4"))
     yield from format_features(model)

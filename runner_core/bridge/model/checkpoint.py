@@ -16,6 +16,7 @@ from vllm.model_executor.layers.linear import ReplicatedLinear
 from vllm.model_executor.model_loader import get_model_loader
 
 from runner_core.bridge.model.format_tensors import config_of, holding_side_tensors, restoring_plain_layers
+from runner_core.bridge.model.multimodal import outside_towers
 from runner_core.bridge.model.stored_shapes import check_unquantized
 from runner_core.bridge.model.stored_weights import StoredLinear, StoredMethod
 from runner_core.bridge.model.truncation import damage_in
@@ -123,7 +124,7 @@ def load_marked(config: VllmConfig, model_config: ModelConfig, prefix: str = "")
     if config.load_config.load_format != "dummy":
         loader = Marking(config.load_config)
     model: nn.Module = loader.load_model(vllm_config=config, model_config=model_config, prefix=prefix)
-    report_unused(use, model_config, config)
+    report_unused(outside_towers(model, use.unused()), model_config, config)
     return model
 
 

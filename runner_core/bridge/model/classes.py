@@ -28,6 +28,7 @@ from runner_core.bridge.model.config_keys import (
     set_windows,
     tie_head,
 )
+from runner_core.bridge.model.multimodal import language_model, share_tying
 from runner_core.bridge.model.transformers_backend import check_attention_calls, refuse_dropped_settings
 from runner_strategies import Refusal
 
@@ -71,7 +72,9 @@ def _with_class(model: ModelConfig, path: str) -> ModelConfig:
     if name not in ModelRegistry.get_supported_archs():
         ModelRegistry.register_model(name, resolve_obj_by_qualname(f"vllm.model_executor.models.{path}"))
     model = copy(model)
-    model.hf_config = model.hf_text_config = copy(model.hf_config)
+    is_nested = model.hf_text_config is not model.hf_config
+    model.hf_config = copy(model.hf_config)
+    model.hf_text_config = model.hf_text_config if is_nested else model.hf_config
     model.hf_config.architectures = [name]
     return model
 
@@ -100,7 +103,7 @@ def _load_own_class(load: Load, config: VllmConfig, model: ModelConfig, prefix: 
 
 
 def _fits_llama_class(model: ModelConfig) -> bool:
-    settings = model.hf_config
+    settings = model.hf_config  # a multimodal checkpoint has another model type here
     is_shaped = settings.model_type in LLAMA_SHAPED and is_from_transformers(settings)
     return is_shaped and model.model_impl != "transformers" and not any(ignored_keys(settings))
 
@@ -125,11 +128,12 @@ def refusing_a_failed_first_pass(model: ModelConfig) -> Iterator[None]:
 
 
 def _choose_and_load(load: Load, config: VllmConfig, model: ModelConfig, prefix: str) -> nn.Module:
-    target, settings = config.model_config, model.hf_config
+    target, settings = config.model_config, model.hf_text_config
     if model is not target:  # an Eagle or MTP head, for which transformers has no model
-        if model.model == target.model and is_from_transformers(target.hf_config):
-            settings.update(keys_for_vllm(target.hf_config))
+        if model.model == target.model and is_from_transformers(target.hf_text_config):
+            settings.update(keys_for_vllm(target.hf_text_config))
         return _load_own_class(load, config, model, prefix)
+    share_tying(model)
     if model.using_transformers_backend() and not _fits_llama_class(model):
         return _load_transformers(load, config, model, prefix)
     if not is_from_transformers(settings):
@@ -147,5 +151,5 @@ def _choose_and_load(load: Load, config: VllmConfig, model: ModelConfig, prefix:
         model = _with_class(model, "llama.LlamaForCausalLM")
     module = _load_own_class(load, config, model, prefix)
     set_windows(module, settings)
-    tie_head(module, settings)
+    tie_head(language_model(module), settings)
     return module

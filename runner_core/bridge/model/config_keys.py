@@ -43,7 +43,10 @@ NEEDED = {
     "minimax_m2": "rotary_dim",
 }
 # Both libraries apply `partial_rotary_factor` in these families. In most others, only vLLM does.
-PARTIAL_ROPE = ("glm4", "glm4_moe", "glm4_moe_lite", "laguna", "mimo_v2_flash", "minimax_m2", "nemotron")
+PARTIAL_ROPE = (
+    *("glm4", "glm4_moe", "glm4_moe_lite", "laguna", "mimo_v2_flash", "minimax_m2", "nemotron"),
+    *("qwen3_5_moe_text", "qwen3_5_text", "qwen3_next"),
+)
 # vLLM's classes for these families look the activation up by name. The others hard-code their usual one.
 ANY_ACTIVATION = ("nemotron",)
 ACTIVATION_KEYS = ("hidden_act", "hidden_activation")

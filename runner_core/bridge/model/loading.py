@@ -20,6 +20,7 @@ from runner_core.bridge.model.classes import Load, load_with_right_class, tempor
 from runner_core.bridge.model.conversion import LayerConverter
 from runner_core.bridge.model.format_tensors import side_tensors_of
 from runner_core.bridge.model.formats import register_formats
+from runner_core.bridge.model.multimodal import language_model
 from runner_core.bridge.model.stages import Stage
 from runner_core.layer_owners import LayerOwners
 from runner_core.packing import distinct_bytes
@@ -132,15 +133,15 @@ def _load_draft(config: VllmConfig, selection: Selection, target: VllmModel, loa
     load = adapter_function(name, proposer, "load_draft")
     if load is None or selection.draft_attention is None or not selection.ranks.pipeline.is_last:
         return None
-    draft_config = spec.draft_model_config
+    draft_config, text_model = spec.draft_model_config, language_model(target.module)
     with single_pp_stage():
-        loaded: DraftModule = load(plugin=proposer, target=target.module, config=config, load=load_model)
+        loaded: DraftModule = load(plugin=proposer, target=text_model, config=config, load=load_model)
     refuse_missing(loaded.module, draft_config.model)
     if method := selection.engine.model.quant_method:
         format = selection.plugins[canonical(method)]
         if adapt := adapter_function(canonical(method), format, "adapt_draft"):
             tensors = side_tensors_of(target.module)
-            loaded = adapt(plugin=format, draft=loaded, target=target.module, tensors=tensors, config=config)
+            loaded = adapt(plugin=format, draft=loaded, target=text_model, tensors=tensors, config=config)
     # A limit may be None: vLLM gives a head none once it has extended its rope table to the target's length.
     max_len = min(
         limit for limit in (spec.max_model_len, spec.speculator_config.max_model_len, target.max_len) if limit

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm, LayerNorm, RMSNorm
 from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbedding, RotaryEmbeddingBase
 from vllm.model_executor.layers.rotary_embedding.deepseek_scaling_rope import DeepseekScalingRotaryEmbedding
+from vllm.model_executor.layers.rotary_embedding.mrope import MRotaryEmbedding
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 
 from runner_core.bridge.model.stored_weights import StoredMethod
@@ -15,8 +16,10 @@ from runner_core.packing import Packer
 from runner_core.selection import Selection
 from runner_strategies import AnyWeight, Norm, Origin, Refusal, Rotary, Weight
 
-# Scaled variants of rope share these, and differ only in their table.
-STANDARD_ROTATIONS = (RotaryEmbedding.forward_native, DeepseekScalingRotaryEmbedding.forward_native)
+# Scaled variants of rope share these, and differ only in their table. M-RoPE's axes are equal for text.
+STANDARD_ROTATIONS = tuple(
+    kind.forward_native for kind in (RotaryEmbedding, DeepseekScalingRotaryEmbedding, MRotaryEmbedding)
+)
 
 
 def _read_unquantized(parameters: Mapping[str, Tensor]) -> Weight:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_MAPPING, AutoModel, AutoModelForCausalLM
 from vllm.config import ModelConfig, VllmConfig
 from vllm.distributed import get_pp_group
 from vllm.distributed.utils import get_pp_indices
@@ -105,23 +105,30 @@ def _is_for_this_module(name: str, model: ModelConfig, config: VllmConfig) -> bo
     return layer not in mtp_layers and not name.startswith(("mtp", "model.mtp"))
 
 
-def _parameters_in_transformers(model: ModelConfig) -> set[str]:
-    """Returns the names of the parameters in transformers' own class for this model, if it has one."""
-    if type(model.hf_config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        return set()
+def _from_layer(name: str) -> str:
+    """A multimodal checkpoint's names begin in many ways, so they are compared from the decoder layer on."""
+    return name[found.start(1) :] if (found := LAYER.search(name)) else name
+
+
+def _used_in_transformers(names: Sequence[str], model: ModelConfig) -> list[str]:
+    """Returns the names that are parameters of transformers' own class for this text model, if it has one."""
+    settings = model.hf_text_config
+    builder: Any = AutoModelForCausalLM if type(settings) in MODEL_FOR_CAUSAL_LM_MAPPING else AutoModel
+    if builder is AutoModel and type(settings) not in MODEL_MAPPING:
+        return []
     with torch.device("meta"):
-        original = AutoModelForCausalLM.from_config(deepcopy(model.hf_config))  # type: ignore[no-untyped-call]
-    return {name for name, _ in original.named_parameters()}
+        parameters = {_from_layer(name) for name, _ in builder.from_config(deepcopy(settings)).named_parameters()}
+    return sorted(name for name in names if _from_layer(name) in parameters)
 
 
-def report_unused(use: TensorUse, model: ModelConfig, config: VllmConfig) -> None:
+def report_unused(unused: Sequence[str], model: ModelConfig, config: VllmConfig) -> None:
     """Raises `Refusal` for an unused tensor that transformers would compute with, and warns of any other."""
-    unused = [name for name in use.unused() if not NOT_NEEDED.search(name) and _is_for_this_module(name, model, config)]
+    unused = [name for name in unused if not NOT_NEEDED.search(name) and _is_for_this_module(name, model, config)]
     if getattr(model.hf_config, "tie_word_embeddings", False):
-        unused = [name for name in unused if name != "lm_head.weight"]
+        unused = [name for name in unused if not name.endswith("lm_head.weight")]
     if not unused:
         return
     # A mistake in a draft model cannot change the output, so it gets only the warning.
-    if model.runner_type != "draft" and (needed := sorted(_parameters_in_transformers(model).intersection(unused))):
+    if model.runner_type != "draft" and (needed := _used_in_transformers(unused, model)):
         raise Refusal(f"vLLM's class for {model.architecture} would drop {listed(needed)} of {model.model}")
     warn(f"the model has no place for these tensors of {model.model}, so they are unused: {listed(unused)}")

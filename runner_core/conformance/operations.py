@@ -13,6 +13,7 @@ from runner_strategies import (
     Activation,
     Backend,
     Choice,
+    ExpertMLP,
     InputQuantization,
     LatentProlog,
     Lengths,
@@ -105,7 +106,9 @@ def latent_prolog(bench: Bench, heads: int = 2, query_rank: int = 1536, eight_bi
 def _rows(bench: Bench) -> list[Tensor]:
     backend, x, norm = bench.backend, bench.noise(5, 256), bench.norm(256)
     results = [backend.normalize(x, norm), *backend.add_normalize(x, bench.noise(5, 256), norm)]
-    results += [backend.activate(x, activation, gated=True) for activation in Activation]
+    results += [backend.activate(x, activation, gated=True) for activation in Activation if not activation.extensions]
+    results += [backend.add(x, bench.noise(5, 256))]
+    results += [backend.apply_gate(x, bench.noise(5, size), sigmoid) for size, sigmoid in ((1, False), (256, True))]
     for interleaved in (False, True):
         heads = bench.noise(5, 2, 128)
         backend.rotate(heads, torch.arange(5, device=backend.device) * 70, bench.rotary(64, interleaved))
@@ -124,6 +127,22 @@ def _products(bench: Bench, eight_bit: bool) -> list[Tensor]:
         backend.linear(x, bench.prepare(weight(96, 256)), bench.noise(96).float()),
         backend.gated_linear(x, bench.prepare(weight(96, 256)), None, Activation.SILU),
         backend.experts(x, *routed, gate_up, down, bench.noise(9, 256)),
+    ]
+
+
+def _custom_experts(bench: Bench) -> list[Tensor]:
+    backend, x, prepare = bench.backend, bench.noise(9, 256), bench.prepare
+    routed = backend.route(bench.noise(9, 4).float(), Routing(top_k=2))
+    kinds = [
+        ExpertMLP(alpha=1.702, limit=1.0, up_offset=1.0, gate_up_bias=bench.noise(4, 128).float()),
+        ExpertMLP(activation=Activation.GELU_TANH, down_bias=bench.noise(4, 256).float()),
+        ExpertMLP(limit=0.3, limits_activated=True),
+        ExpertMLP(activation=Activation.RELU2, gated=False),
+    ]
+    first = prepare(bench.weight(128, 256, 4))
+    return [backend.activate(x, Activation.RELU2, gated) for gated in (False, True)] + [
+        backend.custom_experts(x, *routed, first, prepare(bench.weight(256, 64 if mlp.gated else 128, 4)), None, mlp)
+        for mlp in kinds
     ]
 
 
@@ -176,6 +195,7 @@ CHECKS: dict[str, Check] = {
     "norms, activations and rope": _rows,
     "linear layers and experts": partial(_products, eight_bit=False),
     "8-bit linear layers and experts": partial(_products, eight_bit=True),
+    "experts with biases, limits and other activations": _custom_experts,
     "4-bit weights and rounded inputs": _other_formats,
     "sampling": _sampling,
     "the peaks of logits that hold NaN or infinity": _peaks,
@@ -186,8 +206,9 @@ def checks_for(backend: Backend) -> dict[str, Check]:
     """`CHECKS`, without those that this backend is never asked to do."""
     # A backend that overrides these methods predates such weights, and cannot decline them. It is never given one.
     products: list[Callable[..., Any]] = [Backend.linear, Backend.experts, Backend.embed]
+    newer = _other_formats, _custom_experts
     overrides_products = any(map(backend.overrides, products))
-    return {name: check for name, check in CHECKS.items() if not (check is _other_formats and overrides_products)}
+    return {name: check for name, check in CHECKS.items() if not (check in newer and overrides_products)}
 
 
 def _tolerance(format: str, dtype: torch.dtype) -> float:

@@ -1,8 +1,8 @@
 """How a call to an operation reaches a backend's kernel, or else the operation's portable default."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import cached_property, wraps
-from inspect import signature
+from inspect import getattr_static, signature
 from typing import Any, TypeVar, cast
 
 from attrs import evolve, frozen
@@ -11,6 +11,21 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Operation = Callable[..., Any]  # a function that `operation` has decorated
 Condition = Callable[..., object]
 _Test = Callable[[tuple[Any, ...], dict[str, Any]], object]  # of a call's arguments and keywords
+
+
+class Extensible:
+    """An operand that has gained features since kernels were first written for it.
+
+    A kernel gets such an operand only if it names each of the operand's `extensions` under `honours`. So a kernel that
+    knows nothing of a feature is passed over, and so is a method that overrides the operation.
+    """
+
+    __slots__ = ()
+
+    @property
+    def extensions(self) -> frozenset[str]:
+        """The names of the newer features that this operand uses."""
+        return frozenset()
 
 
 @frozen
@@ -41,15 +56,20 @@ def operation(default: Function) -> Function:
     return cast(Function, dispatch)
 
 
-def kernel(implements: Operation, when: Condition | None = None) -> Callable[[Function], Function]:
+def kernel(
+    implements: Operation, when: Condition | None = None, honours: Collection[str] = ()
+) -> Callable[[Function], Function]:
     """Marks a backend's method as its kernel for an operation, such as `Backend.linear`.
 
     The method has the operation's parameters and defaults, but a name of its own. `when` says which operands it
     accepts. It names the parameters that it needs, as in `lambda weight: weight.scales is None`, and `backend` names
     the first. A subclass's kernels are tried before those of its bases, and one class's in the order of their
     definition. If none accepts the operands, the portable default runs.
+
+    `honours` names the `extensions` of a `Scoring`, an `ExpertMLP` or an `Activation` that the kernel implements. It is
+    never given an operand with any other.
     """
-    accepts = _test_of(implements, when)
+    accepts = _test_of(implements, when, honours)
 
     def mark(method: Function) -> Function:
         vars(method).setdefault("kernel_for", []).append((implements, when, accepts))
@@ -58,9 +78,41 @@ def kernel(implements: Operation, when: Condition | None = None) -> Callable[[Fu
     return mark
 
 
-def _test_of(implements: Operation, when: Condition | None) -> _Test | None:
+def _test_of(implements: Operation, when: Condition | None, honours: Collection[str] = ()) -> _Test | None:
     if not getattr(implements, "is_operation", False):
         raise TypeError(f"{implements!r} is not an operation, so it can have no kernel")
+    test = _condition_test(implements, when)
+    for at, parameter in enumerate(signature(implements).parameters.values()):
+        if isinstance(parameter.annotation, type) and issubclass(parameter.annotation, Extensible):
+            test = _extensions_test(at, parameter.name, frozenset(honours), test)
+    return test
+
+
+def _extensions_test(at: int, name: str, honoured: frozenset[str], then: _Test | None) -> _Test:
+    def accepts(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> object:
+        operand = arguments[at] if at < len(arguments) else keywords.get(name)
+        if isinstance(operand, Extensible) and not operand.extensions <= honoured:
+            return False
+        return then is None or then(arguments, keywords)
+
+    return accepts
+
+
+def _guarded(override: Any, implements: Operation, accepts: _Test) -> Callable[..., Any]:
+    """A method that overrides an operation cannot decline, so operands with extensions go around it."""
+
+    @wraps(implements, updated=())
+    def guarded(backend: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        if not accepts((backend, *arguments), keywords):
+            return implements(backend, *arguments, **keywords)
+        bound = override.__get__(backend, type(backend)) if hasattr(type(override), "__get__") else override
+        return bound(*arguments, **keywords)
+
+    vars(guarded)["is_guarded"] = True
+    return guarded
+
+
+def _condition_test(implements: Operation, when: Condition | None) -> _Test | None:
     if when is None:
         return None
     parameters = list(signature(implements).parameters.values())
@@ -100,20 +152,31 @@ class KernelTable:
         for name, method in vars(cls).items():
             if _marks(method) and getattr(getattr(super(cls, cls), name, None), "is_operation", False):
                 raise TypeError(f"the kernel {cls.__name__}.{name} would hide the operation of that name; rename it")
+        operations = [item for base in cls.__mro__ for item in vars(base).items() if hasattr(item[1], "is_operation")]
+        for name, implements in operations:
+            method = getattr_static(cls, name)
+            if method is not implements and not hasattr(method, "is_guarded") and (test := _test_of(implements, None)):
+                setattr(cls, name, _guarded(method, implements, test))
 
     @cached_property
     def portable_operations(self) -> set[Operation]:
         """The operations whose portable default has run on this backend."""
         return set()
 
-    def add_kernel(self, implements: Operation, function: Callable[..., Any], when: Condition | None = None) -> None:
+    def add_kernel(
+        self,
+        implements: Operation,
+        function: Callable[..., Any],
+        when: Condition | None = None,
+        honours: Collection[str] = (),
+    ) -> None:
         """Adds a kernel to this backend, ahead of those it has. Adding the same one again only moves it ahead.
 
-        `function` takes the backend and then the operands. `when` is as for `kernel`.
+        `function` takes the backend and then the operands. `when` and `honours` are as for `kernel`.
         """
         table = self._kernels_by_operation
         others = [old for old in table.get(implements, ()) if (old.run, old.when) != (function, when)]
-        table[implements] = [_Kernel(function, when, _test_of(implements, when)), *others]
+        table[implements] = [_Kernel(function, when, _test_of(implements, when, honours)), *others]
 
     def wrap_kernels(self, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
         """Replaces each kernel that it has now with `wrap(kernel)`, such as to note or time its calls."""

@@ -1,17 +1,24 @@
 """The records that operations take and return. `T` in a shape is the number of tokens."""
 
 from enum import IntEnum
+from functools import cached_property
 from typing import Protocol
 
 import torch
+import torch.nn.functional as F
 from attrs import evolve, field, frozen
 from torch import Tensor
 
 from runner_strategies.batch import Lengths, Sequences
+from runner_strategies.dispatch import Extensible
 from runner_strategies.weights import AnyWeight
 
 
-class Activation(IntEnum):
+def _in_use(**features: object) -> frozenset[str]:
+    return frozenset(name for name, is_used in features.items() if is_used)
+
+
+class Activation(Extensible, IntEnum):
     """An MLP's activation function."""
 
     SILU = 0
@@ -20,6 +27,21 @@ class Activation(IntEnum):
     """The exact GELU."""
     GELU_TANH = 2
     """GELU's approximation by tanh."""
+    RELU2 = 3
+    """`relu(x) ** 2`."""
+
+    @cached_property
+    def extensions(self) -> frozenset[str]:
+        """`relu2` for that one. A kernel gets it only if it names that under `honours`."""
+        return _in_use(relu2=self is Activation.RELU2)
+
+    def of(self, x: Tensor) -> Tensor:
+        """The activation of each value, in plain torch."""
+        if self is Activation.SILU:
+            return F.silu(x)
+        if self is Activation.RELU2:
+            return F.relu(x).square()
+        return F.gelu(x, approximate="tanh" if self is Activation.GELU_TANH else "none")
 
 
 @frozen(eq=False)
@@ -263,7 +285,7 @@ class Routing:
 
 
 @frozen(eq=False, kw_only=True)
-class ExpertMLP:
+class ExpertMLP(Extensible):
     """How experts differ from plain SwiGLU. Between their two products is `activation(gate) * (up + up_offset)`."""
 
     activation: Activation = Activation.SILU
@@ -278,6 +300,32 @@ class ExpertMLP:
     """[experts, outputs] in float32: the bias of the first product, whose first half is the gate."""
     down_bias: Tensor | None = None
     """[experts, outputs] in float32: the bias of the second product."""
+    gated: bool = True
+    """If not, the first product has no second half, and only the activation lies between the products."""
+    limits_activated: bool = False
+    """Whether `limit` clamps the gate after its activation, not before."""
+
+    @cached_property
+    def extensions(self) -> frozenset[str]:
+        """Those of `ungated`, `limits_activated` and `relu2` that apply. A kernel names them under `honours`."""
+        return self.activation.extensions | _in_use(ungated=not self.gated, limits_activated=self.limits_activated)
+
+    def between_products(self, both: Tensor) -> Tensor:
+        """The second product's input, in plain torch, from the first one's output."""
+        gate, up = both.chunk(2, dim=-1) if self.gated else (both, None)
+        if self.limit and not self.limits_activated:
+            gate = gate.clamp(max=self.limit)
+        if self.activation == Activation.SILU and self.alpha != 1:
+            gate = gate * torch.sigmoid(self.alpha * gate)
+        else:
+            gate = self.activation.of(gate)
+        if self.limit and self.limits_activated:
+            gate = gate.clamp(max=self.limit)
+        if up is None:
+            return gate
+        if self.limit:
+            up = up.clamp(-self.limit, self.limit)
+        return gate * (up + self.up_offset if self.up_offset else up)
 
 
 @frozen(eq=False)

@@ -126,6 +126,16 @@ class Operations(Runtime, KernelTable):
         return out
 
     @operation
+    def apply_gate(self, x: Tensor, gate: Tensor, sigmoid: bool) -> Tensor:
+        """[T, size] times `gate`, or times its sigmoid. `gate` is [T, size] or [T, 1], in any type of float."""
+        return (x * (gate.float().sigmoid() if sigmoid else gate)).to(x.dtype)
+
+    @operation
+    def add(self, x: Tensor, other: Tensor) -> Tensor:
+        """The sum of two tensors of [T, size], which have one type."""
+        return x + other
+
+    @operation
     def rotate(self, x: Tensor, positions: Tensor, rotary: Rotary) -> None:
         """Rope on the leading part of each head of [T, heads, size], in place.
 

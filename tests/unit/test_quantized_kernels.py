@@ -92,6 +92,8 @@ def test_experts_in_a_graph(cpu, kind, rounds_inputs):
         ExpertMLP(alpha=1.702, limit=0.7, up_offset=1.0, gate_up_bias=randn(4, 76), down_bias=randn(4, 70)),
         ExpertMLP(activation=Activation.GELU_TANH, down_bias=randn(4, 70)),
         ExpertMLP(activation=Activation.GELU, limit=1.0),
+        ExpertMLP(limit=0.3, limits_activated=True),
+        ExpertMLP(activation=Activation.RELU2, gated=False, gate_up_bias=randn(4, 76)),
     ],
 )
 def test_custom_experts_in_a_graph(cpu, kind, mlp):
@@ -100,7 +102,7 @@ def test_custom_experts_in_a_graph(cpu, kind, mlp):
         quantized_weight(kind, shape, rounds_inputs=False)
         if kind in WEIGHT_KINDS
         else Weight(randn(*shape, dtype=kind) / 8)
-        for shape in ((4, 76, 70), (4, 70, 38))
+        for shape in ((4, 76, 70), (4, 70, 38 if mlp.gated else 76))
     ]
     packed = [cpu.pack(weight) for weight in weights]
     ours = replayed(cpu, lambda: cpu.custom_experts(x, *choices, *packed, None, mlp))

@@ -61,6 +61,14 @@ def _clamped_gate(out, gate, up, limit, alpha, beta):
 
 
 @operator("_C")
+def relu_squared(out, x):
+    assert (out.dtype, out.shape) == (x.dtype, x.shape)
+    assert out.is_contiguous()
+    assert x.is_contiguous()
+    call_on_host(lambda out, x: out.copy_(x.float().relu().square()), out, x)
+
+
+@operator("_C")
 def silu_and_mul_with_clamp(out, x, limit, alpha=1.0, beta=0.0):
     assert out.dtype == x.dtype
     assert out.is_contiguous()

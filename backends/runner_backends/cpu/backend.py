@@ -63,10 +63,22 @@ class CpuBackend(ProductKernels, AttentionKernels):
         summed = self.empty(*x.shape, dtype=x.dtype)
         return self._launch_norm(x, summed, residual, norm), summed
 
-    @kernel(Backend.activate)
+    @kernel(Backend.activate, honours=["relu2"])
     def _activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
         out = self.empty(*x.shape[:-1], x.shape[-1] // (1 + gated), dtype=x.dtype)
         self.library.launch("activate", out.flatten(0, -2), x.flatten(0, -2), activation)
+        return out
+
+    @kernel(Backend.apply_gate)
+    def _apply_gate(self, x: Tensor, gate: Tensor, sigmoid: bool) -> Tensor:
+        out = self.empty(*x.shape, dtype=x.dtype)
+        self.library.launch("apply_gate", out, x, gate, sigmoid)
+        return out
+
+    @kernel(Backend.add)
+    def _add(self, x: Tensor, other: Tensor) -> Tensor:
+        out = self.empty(*x.shape, dtype=x.dtype)
+        self.library.launch("add_rows", out, x, other)
         return out
 
     @kernel(Backend.rotate)

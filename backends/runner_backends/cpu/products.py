@@ -117,7 +117,7 @@ class ProductKernels(HostBackend):
     def _linear_per_head(self, x: Tensor, weight: PackedWeight, out: Tensor) -> None:
         self._multiply(out, x, weight, None)
 
-    @kernel(Backend.gated_linear, when=_is_packed)
+    @kernel(Backend.gated_linear, when=_is_packed, honours=["relu2"])
     def _gated_linear(self, x: Tensor, weight: PackedWeight, bias: Tensor | None, activation: Activation) -> Tensor:
         return self._multiply_and_gate(x.shape[0], x, weight, bias, activation, UNSORTED, x.dtype)[:, 0]
 
@@ -162,7 +162,7 @@ class ProductKernels(HostBackend):
         self._multiply(outputs, inner, down, None, sorting=sorting)
         return self._combine(x, outputs, weights, ids, shared)
 
-    @kernel(Backend.custom_experts, when=_are_packed)
+    @kernel(Backend.custom_experts, when=_are_packed, honours=["relu2", "ungated", "limits_activated"])
     def _custom_experts(
         self,
         x: Tensor,
@@ -174,9 +174,11 @@ class ProductKernels(HostBackend):
         mlp: ExpertMLP,
     ) -> Tensor:
         sorting, rows = self._sort_by_expert(ids, len(down.values)), ids.numel()
-        both, inner = (self.empty(rows, 1, gate_up.outputs // parts, dtype=torch.float32) for parts in (1, 2))
+        both, inner = (
+            self.empty(rows, 1, gate_up.outputs // parts, dtype=torch.float32) for parts in (1, 1 + mlp.gated)
+        )
         self._multiply(both, x[:, None], gate_up, mlp.gate_up_bias, sorting=sorting)
-        gate = mlp.activation, float(mlp.alpha), float(mlp.limit), float(mlp.up_offset)
+        gate = mlp.activation, mlp.limits_activated, float(mlp.alpha), float(mlp.limit), float(mlp.up_offset)
         self.library.launch("gate_experts", inner[:, 0], both[:, 0], ids.flatten(), *gate)
         outputs = self.empty(rows, 1, down.outputs, dtype=x.dtype)
         self._multiply(outputs, inner, down, mlp.down_bias, sorting=sorting)

@@ -373,7 +373,7 @@ class NpuBackend(NpuSampling):
     ) -> Tensor:
         return self._custom_experts(x, weights, ids, gate_up, down, shared, experts.SWIGLU)
 
-    @kernel(Backend.custom_experts)
+    @kernel(Backend.custom_experts, honours=["relu2", "ungated", "limits_activated"])
     def _custom_experts(
         self,
         x: Tensor,

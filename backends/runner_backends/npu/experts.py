@@ -102,6 +102,8 @@ def _grouped(
 
 def _activated(both: Tensor, mlp: ExpertMLP) -> Tensor:
     """What lies between the two products. It may overwrite `both`."""
+    if mlp.extensions:  # no fused operator has these
+        return mlp.between_products(both)
     if mlp.activation == Activation.SILU and (mlp.alpha != 1 or mlp.limit or mlp.up_offset):
         settings = {"alpha": mlp.alpha, "limit": mlp.limit or torch.finfo(both.dtype).max, "bias": mlp.up_offset}
         return cast(Tensor, torch.ops.npu.npu_clipped_swiglu(both, **settings, interleaved=False))

@@ -15,6 +15,7 @@ from transformers import MODEL_MAPPING
 from vllm.config import ModelConfig, VllmConfig
 from vllm.logger import init_logger
 from vllm.model_executor.custom_op import op_registry_oot
+from vllm.model_executor.layers.fused_moe import config as moe_settings
 from vllm.model_executor.layers.quantization import _CUSTOMIZED_METHOD_TO_QUANT_CONFIG
 from vllm.model_executor.models import ModelRegistry
 from vllm.platforms import current_platform
@@ -48,6 +49,7 @@ GENERIC_ON_CUDA = {
 # The process-wide entries that change while a model is built. vLLM's transformers backend sets the last itself.
 CHANGED_WHILE_BUILDING: list[tuple[Any, str]] = [
     (op_registry_oot, "MultiHeadLatentAttentionWrapper"),
+    (vars(moe_settings), "current_platform"),
     (os.environ, "VLLM_MLA_DISABLE"),
 ]
 

@@ -16,6 +16,7 @@ from runner_core.bridge.model.stored_weights import StoredMethod, converted, str
 from runner_strategies import Refusal, WeightScheme
 
 PROJECTIONS = {"w1": "gate", "w3": "up", "w2": "down"}
+UNGATED_PROJECTIONS = {"w1": "up", "w2": "down"}
 
 
 class StoredExperts(StoredMethod, FusedMoEMethodBase):
@@ -37,7 +38,8 @@ class StoredExperts(StoredMethod, FusedMoEMethodBase):
                 f"the experts of {layer.layer_name} need {self._scheme.whole[0]}, which only a linear layer can have"
             )
         inner, ranks, scheme = intermediate_size_per_partition, layer.moe_config.tp_size, self._scheme
-        gate_up = StoredMatrix(scheme=scheme, parts=(inner, inner), inputs=hidden_size, prefix="w13_")
+        parts = (inner, inner) if layer.moe_config.is_act_and_mul else (inner,)
+        gate_up = StoredMatrix(scheme=scheme, parts=parts, inputs=hidden_size, prefix="w13_")
         share = layer.moe_config.tp_rank, ranks
         down = StoredMatrix(scheme=scheme, parts=(hidden_size,), inputs=inner, input_share=share, prefix="w2_")
         self.matrices, self._load = {"w13_weight": gate_up, "w2_weight": down}, extra["weight_loader"]
@@ -85,7 +87,7 @@ class StoredExperts(StoredMethod, FusedMoEMethodBase):
 
     def missing(self, layer: nn.Module) -> Iterator[str]:
         experts = self._local_experts(layer)
-        for part, projection in PROJECTIONS.items():
+        for part, projection in (PROJECTIONS if self.moe.is_act_and_mul else UNGATED_PROJECTIONS).items():
             prefix = "w2_" if part == "w2" else "w13_"
             for name in self._scheme.tensors:
                 if absent := [expert for expert in experts if (prefix + name, part, expert) not in self._loaded]:

@@ -1,10 +1,9 @@
 """A mixture of experts."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from runner_strategies.operands import Activation, ExpertMLP, Routing
+from runner_strategies.operands import ExpertMLP, Routing
 from runner_strategies.portable.layers import product
 from runner_strategies.weights import Weight
 
@@ -28,21 +27,9 @@ def route(weights: Tensor, ids: Tensor, logits: Tensor, routing: Routing) -> Non
         ids.copy_(routing.local_ids[ids])
 
 
-def gate_of(both: Tensor, mlp: ExpertMLP) -> Tensor:
-    """What lies between an expert's products: [..., 2 * width] -> [..., width]."""
-    gate, up = both.chunk(2, dim=-1)
-    if mlp.limit:
-        gate, up = gate.clamp(max=mlp.limit), up.clamp(-mlp.limit, mlp.limit)
-    if mlp.activation != Activation.SILU:
-        gate = F.gelu(gate, approximate="tanh" if mlp.activation == Activation.GELU_TANH else "none")
-    else:
-        gate = F.silu(gate) if mlp.alpha == 1 else gate * torch.sigmoid(mlp.alpha * gate)
-    return gate * (up + mlp.up_offset if mlp.up_offset else up)
-
-
 def _expert(x: Tensor, gate_up: Weight, down: Weight, mlp: ExpertMLP, expert: int, dtype: torch.dtype) -> Tensor:
     first, second = (None if bias is None else bias[expert] for bias in (mlp.gate_up_bias, mlp.down_bias))
-    return product(gate_of(product(x, gate_up, expert, dtype, first), mlp), down, expert, dtype, second)
+    return product(mlp.between_products(product(x, gate_up, expert, dtype, first)), down, expert, dtype, second)
 
 
 def experts_on_host(

@@ -52,11 +52,7 @@ def add_normalize(out: Tensor, summed: Tensor, x: Tensor, residual: Tensor, norm
 
 def activate(out: Tensor, x: Tensor, activation: Activation) -> None:
     """It is gated if `x` is twice as wide as `out`."""
-    gate, up = x[..., : out.shape[-1]].float(), x[..., out.shape[-1] :]
-    if activation == Activation.SILU:
-        gate = F.silu(gate)
-    else:
-        gate = F.gelu(gate, approximate="tanh" if activation == Activation.GELU_TANH else "none")
+    gate, up = activation.of(x[..., : out.shape[-1]].float()), x[..., out.shape[-1] :]
     out.copy_(gate * up if up.numel() else gate)
 
 

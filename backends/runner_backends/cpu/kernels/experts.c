@@ -94,26 +94,29 @@ KERNEL(combine_experts, Combine) {
 }
 
 typedef struct {
-    Tensor out, x; /* float32: [rows, width] and [rows, 2 * width] */
+    Tensor out, x; /* float32: [rows, width] and [rows, 2 * width], or [rows, width] if not gated */
     Tensor ids;    /* [rows] */
-    i64 activation;
+    i64 activation, limits_activated;
     double alpha, limit, up_offset;
 } Gate;
 
 /* What lies between the two products of an ExpertMLP. */
 KERNEL(gate_experts, Gate) {
-    const i64 size = a->out.shape[1], padded = round_up(size, LANES);
+    const i64 size = a->out.shape[1], padded = round_up(size, LANES), gated = a->x.shape[1] > size;
     const float limit = a->limit ? a->limit : INFINITY, alpha = a->alpha, up_offset = a->up_offset;
+    const float before = a->limits_activated ? INFINITY : limit, after = a->limits_activated ? limit : INFINITY;
     float *row = scratch(2 * padded), *up = row + padded;
     EACH_ROW(token, a->x.shape[0]) {
         if (integer(&a->ids, token, 0) < 0) continue;
         widen(row, at(&a->x, token, 0, 0), FLOAT32, size);
-        widen(up, at(&a->x, token, size, 0), FLOAT32, size);
+        if (gated) widen(up, at(&a->x, token, size, 0), FLOAT32, size);
         for (i64 i = 0; i < size; i += LANES) {
-            vec gate = clamp(VEC(row + i), -INFINITY, limit);
+            vec gate = clamp(VEC(row + i), -INFINITY, before);
             if (a->activation == SILU) gate *= vsigmoid(alpha * gate);
             else gate = activated(a->activation, gate);
-            VEC(row + i) = gate * (clamp(VEC(up + i), -limit, limit) + up_offset);
+            gate = clamp(gate, -INFINITY, after);
+            if (gated) gate *= clamp(VEC(up + i), -limit, limit) + up_offset;
+            VEC(row + i) = gate;
         }
         narrow(at(&a->out, token, 0, 0), row, FLOAT32, size);
     }

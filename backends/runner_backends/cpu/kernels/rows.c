@@ -44,6 +44,39 @@ KERNEL(activate, Activate) {
 }
 
 typedef struct {
+    Tensor out, x, gate; /* the gate has a value for each of a row's, or one for the whole row */
+    i64 sigmoid;
+} ApplyGate;
+
+KERNEL(apply_gate, ApplyGate) {
+    const i64 size = a->x.shape[1], padded = round_up(size, LANES), gates = a->gate.shape[1];
+    float *row = scratch(2 * padded), *gate = row + padded;
+    EACH_ROW(token, a->x.shape[0]) {
+        widen(row, at(&a->x, token, 0, 0), a->x.dtype, size);
+        widen(gate, at(&a->gate, token, 0, 0), a->gate.dtype, gates);
+        for (i64 i = 0; a->sigmoid && i < gates; i += LANES) VEC(gate + i) = vsigmoid(VEC(gate + i));
+        for (i64 i = 0; gates == 1 && i < size; i += LANES) VEC(row + i) *= gate[0];
+        for (i64 i = 0; gates > 1 && i < size; i += LANES) VEC(row + i) *= VEC(gate + i);
+        narrow(at(&a->out, token, 0, 0), row, a->out.dtype, size);
+    }
+}
+
+typedef struct {
+    Tensor out, x, other;
+} Add;
+
+KERNEL(add_rows, Add) {
+    const i64 size = a->x.shape[1], padded = round_up(size, LANES);
+    float *row = scratch(2 * padded), *other = row + padded;
+    EACH_ROW(token, a->x.shape[0]) {
+        widen(row, at(&a->x, token, 0, 0), a->x.dtype, size);
+        widen(other, at(&a->other, token, 0, 0), a->other.dtype, size);
+        for (i64 i = 0; i < size; i += LANES) VEC(row + i) += VEC(other + i);
+        narrow(at(&a->out, token, 0, 0), row, a->out.dtype, size);
+    }
+}
+
+typedef struct {
     Tensor out, x;
 } Cast;
 

@@ -37,11 +37,12 @@ INLINE void rotate_row(float *restrict row, const float *restrict angles, i64 si
     }
 }
 
-enum { SILU, GELU, GELU_TANH }; /* as runner_strategies.Activation */
+enum { SILU, GELU, GELU_TANH, RELU2 }; /* as runner_strategies.Activation */
 
 INLINE vec activated(i64 activation, vec x) {
     if (activation == SILU) return x * vsigmoid(x);
     if (activation == GELU_TANH) return x * vsigmoid(1.59576912f * (x + 0.044715f * x * x * x));
+    if (activation == RELU2) return x * clamp(x, 0, INFINITY);
     for (int i = 0; i < LANES; i++) x[i] *= 0.5f * (1 + erff(x[i] * 0.707106781f));
     return x;
 }

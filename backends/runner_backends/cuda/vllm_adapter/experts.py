@@ -67,6 +67,12 @@ def _suits_fused_experts(weight: Weight) -> bool:
 
 def _activated(backend: Backend, both: Tensor, mlp: ExpertMLP) -> Tensor:
     """What lies between the two products. It may overwrite `both`."""
+    if mlp.activation == Activation.RELU2 and not (mlp.gated or mlp.limit):
+        out = backend.empty(*both.shape, dtype=both.dtype)
+        torch.ops._C.relu_squared(out, both.contiguous())
+        return out
+    if mlp.extensions:
+        return mlp.between_products(both)
     if mlp.activation == Activation.SILU and (mlp.alpha, mlp.limit, mlp.up_offset) != (1, 0, 0):
         out = backend.empty(len(both), both.shape[1] // 2, dtype=both.dtype)
         options = map(float, (mlp.limit or torch.inf, mlp.alpha, mlp.up_offset))
@@ -174,7 +180,8 @@ class FusedExperts:
     def add_kernels(self, backend: Backend) -> None:
         """They take unquantised weights, those that `suits` accepts, and those that are packed for Marlin."""
         backend.add_kernel(Backend.experts, self._experts, when=self._takes)
-        backend.add_kernel(Backend.custom_experts, self._experts, when=self._takes)
+        honours = "relu2", "ungated", "limits_activated"
+        backend.add_kernel(Backend.custom_experts, self._experts, when=self._takes, honours=honours)
 
     def suits(self, weight: Weight) -> bool:
         """Whether the Triton kernel multiplies this 8-bit weight, and rounds the input as the weight says."""

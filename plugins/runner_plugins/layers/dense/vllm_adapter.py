@@ -1,12 +1,13 @@
 """Converts vLLM's common layers. Its linear layers stay in charge of sharding, and only get a new `quant_method`."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, cast
 
 import torch
 from attrs import evolve
 from torch import Tensor, nn
-from vllm.model_executor.layers.activation import GELU, GeluAndMul, GELUTanh, NewGELU, SiluAndMul
+from vllm.model_executor.layers.activation import GELU, GeluAndMul, GELUTanh, NewGELU, ReLUSquaredActivation, SiluAndMul
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
@@ -18,7 +19,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 
 from runner_graph import all_gather, all_reduce
 from runner_plugins.layers.modules import BackendActivation, BackendLinear, BackendNorm, BackendRotary
-from runner_strategies import Activation, Group, Loader, Plugin
+from runner_strategies import Activation, Backend, Group, Loader, Plugin
 
 # In these, `act_fn` gets the result of `gate_up_proj` unchanged, and nothing else reads it.
 GATED_MLPS = {f"{family}MLP" for family in ("Llama", "Mistral", "Qwen3", "Qwen3Moe", "Gemma2", "Gemma3", "DeepseekV2")}
@@ -29,6 +30,7 @@ ACTIVATIONS: dict[type, tuple[Activation, bool]] = {
     GELU: (Activation.GELU, False),
     GELUTanh: (Activation.GELU_TANH, False),
     NewGELU: (Activation.GELU_TANH, False),
+    ReLUSquaredActivation: (Activation.RELU2, False),
 }
 
 
@@ -87,6 +89,12 @@ def _embed_shard(layer: Any, group: Group, ids: Tensor) -> Tensor:
     return all_reduce(rows, group) if layer.reduce_results else rows
 
 
+def _router_logits(layer: Any, linear: BackendLinear, x: Tensor) -> Tensor | tuple[Tensor, None]:
+    """On a GPU, vLLM's router multiplies by its own weight, which we have taken."""
+    logits = linear.forward(x, dtype=layer.out_dtype)
+    return (logits, None) if layer.return_bias else logits
+
+
 def _with_weight(plugin: Plugin, layer: Any, loader: Loader) -> nn.Module | None:
     if (weight := loader.shared_weight(layer)) is None:
         return None
@@ -100,6 +108,8 @@ def _with_weight(plugin: Plugin, layer: Any, loader: Loader) -> nn.Module | None
         layer.quant_method = GatheringMethod(linear, plugin.ranks.tensor)
     else:
         layer.quant_method = LinearMethod(linear)
+    if type(layer).__name__ == "GateLinear" and not layer.skip_bias_add:
+        layer.forward = partial(_router_logits, layer, linear)
     if isinstance(layer, VocabParallelEmbedding) and layer.tp_size > 1:
         layer.forward = partial(_embed_shard, layer, plugin.ranks.tensor)  # type: ignore[method-assign]
     converted: nn.Module = layer
@@ -114,6 +124,17 @@ def _fuse_gate(mlp: Any) -> None:
         mlp.act_fn = nn.Identity()
 
 
+def _gated_output(backend: Backend, mlp: Callable[[Tensor], Tensor], gate: nn.Module, x: Tensor) -> Tensor:
+    return backend.apply_gate(mlp(x), gate(x)[0], sigmoid=True)
+
+
+def _convert_output_gate(backend: Backend, mlp: Any) -> None:
+    """Qwen's shared expert is scaled by the sigmoid of one more linear layer, which its MLP applies in plain torch."""
+    if (gate := getattr(mlp, "expert_gate", None)) is not None:
+        mlp.expert_gate, mlp.output_gate = None, gate
+        mlp.forward = partial(_gated_output, backend, mlp.forward, gate)
+
+
 def convert_layer(plugin: Plugin, layer: Any, loader: Loader, **_: Any) -> nn.Module | None:
     if isinstance(layer, LinearBase | VocabParallelEmbedding) or type(layer) is nn.Linear:
         return _with_weight(plugin, layer, loader)
@@ -125,6 +146,8 @@ def convert_layer(plugin: Plugin, layer: Any, loader: Loader, **_: Any) -> nn.Mo
         return BackendRotary(plugin.backend, loader.rotary(layer), layer.head_size)
     if type(layer) in ACTIVATIONS:
         activation, gated = ACTIVATIONS[type(layer)]
+        if activation.extensions and plugin.backend.overrides(Backend.activate):
+            return None  # such a backend predates this activation, and may lack what the portable default needs
         is_tanh = getattr(layer, "approximate", None) == "tanh"
         return BackendActivation(plugin.backend, Activation.GELU_TANH if is_tanh else activation, gated)
     if isinstance(layer, LogitsProcessor):
@@ -132,6 +155,7 @@ def convert_layer(plugin: Plugin, layer: Any, loader: Loader, **_: Any) -> nn.Mo
     elif type(layer).__name__ in GATED_MLPS:
         loader.convert_children(layer)
         _fuse_gate(layer)
+        _convert_output_gate(plugin.backend, layer)
     else:
         return None
     changed_in_place: nn.Module = layer

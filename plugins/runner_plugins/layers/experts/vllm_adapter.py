@@ -1,21 +1,51 @@
 """vLLM's mixture-of-experts layer, on the backend."""
 
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from attrs import evolve
 from torch import Tensor, nn
+from vllm.model_executor.layers.fused_moe import config as moe_settings
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+from vllm.platforms import current_platform
 
 from runner_graph import all_gather, all_reduce, reduce_scatter
 from runner_plugins.layers.modules import BackendLinear
-from runner_strategies import ExpertMLP, Group, Loader, Plugin, Refusal, Routing, Weight
+from runner_strategies import Activation, ExpertMLP, Group, Loader, Plugin, Refusal, Routing, Weight
 
 RUNNERS = ("MoERunner", "TransformersMoERunner")
 TOP_K_ROUTERS = ("FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter")
 INTERLEAVED = "swigluoai"  # gpt-oss's, whose gate and up projections take turns in the outputs
-ACTIVATIONS = {"silu": ExpertMLP(), INTERLEAVED: ExpertMLP(alpha=1.702, limit=7.0, up_offset=1.0)}
+PLAIN = {"silu": Activation.SILU, "gelu": Activation.GELU, "gelu_tanh": Activation.GELU_TANH, "relu2": Activation.RELU2}
+ACTIVATIONS = {
+    **{name: ExpertMLP(activation=activation) for name, activation in PLAIN.items()},
+    **{f"{name}_no_mul": ExpertMLP(activation=activation, gated=False) for name, activation in PLAIN.items()},
+    INTERLEAVED: ExpertMLP(alpha=1.702, limit=7.0, up_offset=1.0),
+    "swigluoai_uninterleave": ExpertMLP(),
+    "swiglustep": ExpertMLP(limit=7.0, limits_activated=True),
+}
+# The layer's settings that vLLM reads for each activation, by the field that they set.
+SETTINGS = {
+    "silu": {"limit": "swiglu_limit"},
+    "swiglustep": {"limit": "swiglu_limit"},
+    "swigluoai_uninterleave": {"limit": "swiglu_limit", "alpha": "swiglu_alpha", "up_offset": "swiglu_beta"},
+}
+SIGMOID_OF_TOP_K = "Llama4MoE.custom_routing_function"  # which `Routing` can say, so it need not run as plain torch
+
+
+class _AsCpu:
+    """The platform, for the one module of vLLM that allows experts without a gate only on vLLM's own platforms."""
+
+    def is_cpu(self) -> bool:
+        return True
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(current_platform, name)
+
+
+def register(**_: Any) -> None:
+    vars(moe_settings)["current_platform"] = _AsCpu()  # the bridge puts the real one back once the model is built
 
 
 def _refuse_unsupported(layer: MoERunner) -> None:
@@ -25,10 +55,11 @@ def _refuse_unsupported(layer: MoERunner) -> None:
         router: router not in (*TOP_K_ROUTERS, "CustomRoutingRouter"),
         f"{routed.scoring_func} scoring": routed.scoring_func not in ("softmax", "sigmoid"),
         f"the activation {routed.activation.value}": routed.activation.value not in ACTIVATIONS,
-        "a limit on SwiGLU": routed.activation.value == "silu" and routed.swiglu_limit,
-        "router weights on the input": routed.apply_router_weight_on_input,
-        "a gate on the shared experts": layer.shared_expert_gate,
-        "a transform around the experts": layer.routed_input_transform or layer.routed_output_transform,
+        "shared experts that are fused with them": routed.expert_map_manager.num_fused_shared_experts,
+        "a router inside a transform of their input": layer.gate and layer.routed_input_transform,
+        "substitutes for some of them": type(routed).__name__ == "SubstitutedRoutedExperts",
+        "a table of experts for each token": getattr(routed, "hash_indices_table", None) is not None,
+        "a transform that adds the shared experts": getattr(layer.routed_output_transform, "accumulates_residual", 0),
     }
     if found := [name for name, asked in unsupported.items() if asked]:
         raise Refusal(f"the experts of {layer.layer_name} use {', '.join(found)}, which runner-core does not support")
@@ -40,8 +71,17 @@ def convert_layer(plugin: Plugin, layer: nn.Module, loader: Loader, **_: Any) ->
     _refuse_unsupported(layer)
     if type(layer).__name__ == "TransformersMoERunner":
         return PreroutedExperts(layer, plugin, loader)
-    kind = BackendExperts if type(layer.router).__name__ in TOP_K_ROUTERS else CustomRoutedExperts
-    return kind(layer, plugin, loader)
+    is_top_k = type(layer.router).__name__ in TOP_K_ROUTERS or _is_sigmoid_of_top_k(layer)
+    return (BackendExperts if is_top_k else CustomRoutedExperts)(layer, plugin, loader)
+
+
+def _is_sigmoid_of_top_k(layer: MoERunner) -> bool:
+    return getattr(layer.routed_experts.custom_routing_function, "__qualname__", None) == SIGMOID_OF_TOP_K
+
+
+def _first(result: Tensor | tuple[Tensor, Any]) -> Tensor:
+    """vLLM's linear layers also return a bias, which they have added already."""
+    return result[0] if isinstance(result, tuple) else result
 
 
 def _gate(layer: MoERunner, plugin: Plugin, loader: Loader) -> BackendLinear | None:
@@ -72,12 +112,14 @@ def _deinterleaved(weight: Weight) -> Weight:
 
 def _mlp(routed: Any) -> ExpertMLP | None:
     """None for plain SwiGLU."""
-    activation, has_bias = routed.activation.value, routed.moe_config.has_bias
-    if not has_bias:
-        return None if activation == "silu" else ACTIVATIONS[activation]
+    activation = routed.activation.value
+    given = {field: value for field, key in SETTINGS.get(activation, {}).items() if (value := getattr(routed, key))}
+    mlp = evolve(ACTIVATIONS[activation], **given)
+    if not routed.moe_config.has_bias:
+        return None if activation == "silu" and not given else mlp
     gate_up, down = routed.w13_bias.data.float(), routed.w2_bias.data.float()
     gate_up = _gates_first(gate_up) if activation == INTERLEAVED else gate_up
-    return evolve(ACTIVATIONS[activation], gate_up_bias=gate_up, down_bias=down)
+    return evolve(mlp, gate_up_bias=gate_up, down_bias=down)
 
 
 class BackendExperts(nn.Module):
@@ -89,6 +131,11 @@ class BackendExperts(nn.Module):
         self.backend = plugin.backend
         self.shared = layer.shared_experts and loader.convert(layer.shared_experts._layer)
         self.gate = _gate(layer, plugin, loader)
+        self.to_latent, self.from_latent = (
+            None if transform is None else loader.convert(transform)
+            for transform in (layer.routed_input_transform, layer.routed_output_transform)
+        )
+        self.one = torch.ones(1, 1, device=plugin.backend.device) if routed.apply_router_weight_on_input else None
         mark = partial(evolve, all_experts=routed.expert_map is None)
         gate_up = loader.take_weight(routed, "w13_weight").derive(mark)
         if routed.activation.value == INTERLEAVED:
@@ -102,7 +149,7 @@ class BackendExperts(nn.Module):
         grouped = routed.use_grouped_topk
         self.routing = Routing(
             top_k=routed.top_k,
-            sigmoid=routed.scoring_func == "sigmoid",
+            sigmoid=routed.scoring_func == "sigmoid" or _is_sigmoid_of_top_k(layer),
             bias=None if bias is None else bias.data.float(),
             groups=(grouped and routed.num_expert_group) or 1,
             top_groups=(grouped and routed.topk_group) or 1,
@@ -115,35 +162,65 @@ class BackendExperts(nn.Module):
         with_own_tokens = [ranks.experts] if config.is_sequence_parallel else [ranks.prefill_context, ranks.data]
         self.token_groups = [group for group in with_own_tokens if group.size > 1]
         self.sum_group = Group() if config.is_sequence_parallel or config.skip_final_all_reduce else ranks.tensor
+        # A transform that is not linear needs the sum over all ranks.
+        is_linear = getattr(layer.routed_output_transform, "reduce_commutative", False)
+        self.latent_sum_group = Group() if config.is_sequence_parallel or is_linear else ranks.tensor
+        self.is_first_rank = self.latent_sum_group.rank == 0
 
     def forward(self, hidden_states: Tensor, router_logits: Tensor) -> Tensor:
-        all_tokens = self._gathered(hidden_states)
-        logits = self.gate(all_tokens, dtype=torch.float32) if self.gate else self._gathered(router_logits).float()
-        return self._mix(hidden_states, all_tokens, *self.backend.route(logits, self.routing))
+        inputs = self._inputs(hidden_states)
+        if self.gate:
+            logits = self.gate(inputs, dtype=torch.float32)
+        elif (logits := self._gathered(router_logits)).dtype != torch.float32:
+            logits = self.backend.cast(logits, torch.float32)
+        return self._mix(hidden_states, inputs, *self.backend.route(logits, self.routing))
+
+    def _inputs(self, local_tokens: Tensor) -> Tensor:
+        """What the routed experts read, for the tokens of all ranks."""
+        return self._gathered(local_tokens if self.to_latent is None else _first(self.to_latent(local_tokens)))
 
     def _gathered(self, rows: Tensor) -> Tensor:
         for group in self.token_groups:
             rows = all_gather(rows, group).flatten(0, 1)
         return rows
 
-    def _mix(self, local_tokens: Tensor, all_tokens: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
-        """The result for this rank's tokens. `weights` and `ids` cover the tokens of all ranks."""
+    def _experts(self, inputs: Tensor, weights: Tensor, ids: Tensor, shared: Tensor | None) -> Tensor:
+        operands = inputs, weights, ids, self.gate_up, self.down, shared
+        return self.backend.experts(*operands) if self.mlp is None else self.backend.custom_experts(*operands, self.mlp)
+
+    def _routed(self, inputs: Tensor, weights: Tensor, ids: Tensor, shared: Tensor | None) -> Tensor:
+        if self.one is None:
+            return self._experts(inputs, weights, ids, shared)
+        # The router weights each expert's input, so a token's experts cannot share one. Llama 4 chooses only one.
+        total = shared
+        for weight, chosen in zip(weights.split(1, dim=1), ids.split(1, dim=1), strict=True):
+            weighted = self.backend.apply_gate(inputs, weight, sigmoid=False)
+            total = self._experts(weighted, self.one.expand(len(inputs), 1), chosen.contiguous(), total)
+        return cast(Tensor, total)
+
+    def _mix(self, local_tokens: Tensor, inputs: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
+        """The result for this rank's tokens. `inputs`, `weights` and `ids` cover the tokens of all ranks."""
         shared = None if self.shared is None else self.shared(local_tokens)
         if shared is not None and self.output_scale != 1:
             shared *= self.output_scale
-        fused = None if self.token_groups else shared
-        operands = all_tokens, weights, ids, self.gate_up, self.down, fused
-        out = self.backend.experts(*operands) if self.mlp is None else self.backend.custom_experts(*operands, self.mlp)
+        fused = None if self.token_groups or self.from_latent is not None else shared
+        out = self._routed(inputs, weights, ids, fused)
         for group in reversed(self.token_groups):
             out = reduce_scatter(out.unflatten(0, (group.size, -1)), group)
-        return all_reduce(out.add_(shared) if shared is not None and fused is None else out, self.sum_group)
+        if self.from_latent is not None:
+            out = _first(self.from_latent(all_reduce(out, self.latent_sum_group)))
+            if not self.is_first_rank:  # every rank has the whole result now, and the last sum must count it once
+                out = torch.zeros_like(out)
+        if shared is not None and fused is None:
+            out = self.backend.add(out, shared)
+        return all_reduce(out, self.sum_group)
 
     def _mix_chosen(self, local_tokens: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
         """For experts that the model's own code has chosen for this rank's tokens."""
         weights, ids = self._gathered(weights.float().contiguous()), self._gathered(ids.long().contiguous())
         if (local_ids := self.routing.local_ids) is not None:
             ids = local_ids[ids].long()
-        return self._mix(local_tokens, self._gathered(local_tokens), weights, ids)
+        return self._mix(local_tokens, self._inputs(local_tokens), weights, ids)
 
 
 class CustomRoutedExperts(BackendExperts):

@@ -1,24 +1,149 @@
 """Text from multimodal checkpoints, without their towers."""
 
+import base64
+import io
+import os
+
+import openai
 import pytest
+import torch
+from PIL import Image
+from transformers import AutoModelForImageTextToText, AutoTokenizer
 from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbeddingBase
+from vllm.model_executor.models.utils import StageMissingLayer
 
-from support.engines import engine, greedy, refused
-from support.multimodal import MULTIMODAL, tiny_multimodal
+from runner_core.cli import main
+from support.checkpoints import rename_tensors
+from support.engines import FEW_GRAPHS, engine, greedy, load_class_here, refused
+from support.forking import ForkedServer
+from support.marks import slow
+from support.multimodal import MULTIMODAL, SMOLVLM, TOWER, multimodal_checkpoint, multimodal_model, tiny_multimodal
 from support.oracle import assert_matches, prompts
+from support.processes import BIN, runner_core
+from support.ranks import apart, spread
 
-TEXT_ONLY = {"language_model_only": True, "skip_tokenizer_init": False}
-ONE_GRAPH = {"graph": {"sizes": [2], "token_sizes": [64]}}
+TOKENIZER = {"skip_tokenizer_init": False}
+TEXT_ONLY = {"language_model_only": True, **TOKENIZER}
+TWO_GRAPHS = {"graph": {"sizes": [2], "token_sizes": [64]}}
+EAGER = {"graph": {"mode": "none"}}
+IMAGE = Image.new("RGB", (32, 32))
 
 
-@pytest.mark.parametrize("family", MULTIMODAL)
+def assert_no_tower_is_held(module):
+    """vLLM keeps a tower that it leaves out behind a placeholder, where `parameters` does not look."""
+    towers = [layer.module for layer in module.modules() if isinstance(layer, StageMissingLayer)]
+    assert towers
+    assert all(tensor.is_meta for tower in towers for tensor in tower.parameters())
+    held = [name for name, _ in module.named_parameters()]
+    assert held
+    assert all(name.startswith(("language_model.", "model.text_model.", "lm_head.")) for name in held)
+
+
+@pytest.mark.parametrize("family", [name if name in ("qwen3_5", "gemma3") else slow(name) for name in MULTIMODAL])
 def test_text_is_right_and_no_tower_is_held(family, caplog):
     model, checkpoint = tiny_multimodal(family)
-    with engine(checkpoint, ONE_GRAPH, **TEXT_ONLY) as e:
+    with engine(checkpoint, TWO_GRAPHS, **TEXT_ONLY) as e:
         assert_matches(model, e.generate(prompts(5, 75), greedy(4)))
-        assert not any(isinstance(layer, RotaryEmbeddingBase) for layer in e.worker.get_model().modules())
+        assert_no_tower_is_held(module := e.worker.get_model())
+        assert not any(isinstance(layer, RotaryEmbeddingBase) for layer in module.modules())  # the backend rotates
     assert "unused" not in caplog.text
 
 
-def test_the_refusal_names_the_flag():
-    refused("pass --language-model-only", tiny_multimodal("qwen3_vl")[1], skip_tokenizer_init=False)
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_limits_of_zero_do_as_well_and_the_outer_config_ties_the_head(is_tied):
+    model = multimodal_model("smolvlm", {"tie_word_embeddings": not is_tied}, tie_word_embeddings=is_tied)
+    with engine(multimodal_checkpoint(model), EAGER, limit_mm_per_prompt={"image": 0}, **TOKENIZER) as e:
+        assert_matches(model, e.generate(prompts(9), greedy(4)))
+        assert_no_tower_is_held(e.worker.get_model())
+
+
+@pytest.mark.parametrize(
+    ("flags", "advice"),
+    [
+        ({}, "pass --language-model-only"),
+        ({"limit_mm_per_prompt": {"image": 0}}, "pass --language-model-only"),  # videos are still allowed
+        ({"language_model_only": True, "enable_mm_embeds": True}, "drop --enable-mm-embeds"),
+    ],
+)
+def test_the_refusal_names_the_flag(flags, advice):
+    refused(advice, tiny_multimodal("qwen3_5")[1], **flags, **TOKENIZER)
+
+
+def test_the_text_models_tensors_are_still_checked():
+    checkpoint = multimodal_checkpoint(multimodal_model("smolvlm"))
+    rename_tensors(checkpoint, "text_model.norm.", "vision_model.norm.")
+    refused("lacks tensors for model.text_model.norm.weight", checkpoint, **TEXT_ONLY)
+
+
+def test_a_key_that_the_text_model_would_ignore_is_refused():
+    checkpoint = multimodal_checkpoint(multimodal_model("smolvlm", {"hidden_act": "gelu"}))
+    refused("hidden_act=gelu", checkpoint, **TEXT_ONLY, model_impl="vllm")
+
+
+def test_an_image_fails_alone():
+    model, checkpoint = tiny_multimodal("qwen3_5")
+    with engine(checkpoint, EAGER, **TEXT_ONLY) as e:
+        e.add("text", prompts(9)[0], greedy(4))
+        e.step()
+        with pytest.raises(ValueError, match="not available for text-only models"):
+            e.generate([{"prompt": "What is this?", "multi_modal_data": {"image": IMAGE}}])
+        assert_matches(model, e.drain())
+
+
+def test_serve_answers_text_and_rejects_an_image():
+    _, checkpoint = tiny_multimodal("qwen3_5")
+    load_class_here("Qwen3_5ForConditionalGeneration")
+    IMAGE.save(png := io.BytesIO(), "png")
+    url = f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
+    flags = "--language-model-only", "--enforce-eager", "--dtype", "float32", "--max-num-seqs", "2"
+    with ForkedServer(BIN / "runner-core", "serve", checkpoint, *flags) as server:
+
+        def ask(part):
+            messages = [{"role": "user", "content": [part]}]
+            return server.client.chat.completions.create(model=checkpoint, messages=messages, max_tokens=1)
+
+        server.wait()
+        with pytest.raises(openai.BadRequestError, match="At most 0 image"):
+            ask({"type": "image_url", "image_url": {"url": url}})
+        assert ask({"type": "text", "text": "Hello"}).usage.completion_tokens == 1
+
+
+def test_explain_counts_no_tower(capsys, monkeypatch):
+    monkeypatch.setattr(os, "environ", os.environ.copy())  # the command sets variables
+    load_class_here("SmolVLMForConditionalGeneration")
+    lines = []
+    for width in (48, 1 << 16):
+        checkpoint = multimodal_checkpoint(
+            multimodal_model("smolvlm", vision_config=TOWER | {"intermediate_size": width})
+        )
+        assert main(["explain", checkpoint, "--language-model-only"]) == 0
+        lines.append([line for line in capsys.readouterr().out.splitlines() if "weights" in line])
+    assert lines[0] == lines[1] != []
+    assert main(["explain", checkpoint]) != 0
+    assert "--language-model-only" in "".join(capsys.readouterr())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sizes", [{"tp": 2}, {"pp": 2}], ids=["tp", "pp"])
+@apart
+def test_several_ranks(sizes):
+    model, checkpoint = tiny_multimodal("qwen3_vl")
+    with spread(checkpoint, TWO_GRAPHS, sizes, **TEXT_ONLY) as e:
+        assert_matches(model, e.generate(prompts(5, 75), greedy(4)))
+
+
+@pytest.mark.slow
+def test_the_real_smolvlm():
+    model = AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=torch.float32, attn_implementation="eager")
+    prompt = AutoTokenizer.from_pretrained(SMOLVLM).encode("The capital of France is")
+    with engine(SMOLVLM, FEW_GRAPHS, **TEXT_ONLY) as e:
+        assert_matches(model.eval(), e.generate([prompt], greedy(8)))
+        assert_no_tower_is_held(e.worker.get_model())
+
+
+@pytest.mark.slow
+def test_generate_with_the_real_smolvlm():
+    question = "What is the capital of France?"
+    result = runner_core("generate", question, "--model", SMOLVLM, "--max-tokens", "12", "--language-model-only")
+    assert result.returncode == 0, result.stderr
+    assert "Paris" in result.stdout

@@ -64,6 +64,8 @@ def multimodal_checkpoint(model):
     if model.config.model_type == "kimi_k25":
         edit_config(folder, architectures=["KimiK25ForConditionalGeneration"])  # as published
         rename_tensors(folder, "language_model.model.blocks.", "language_model.model.layers.")
+        rename_tensors(folder, "model.mm_projector.", "mm_projector.")
+        rename_tensors(folder, "model.vision_tower.", "vision_tower.")
         (Path(folder) / "preprocessor_config.json").write_text(json.dumps({"media_proc_cfg": KIMI_PROCESSOR}))
     return folder
 

@@ -7,6 +7,7 @@ from torch import Tensor
 from runner_backends.cpu.attention import AttentionKernels
 from runner_backends.cpu.library import Instructions, Library
 from runner_backends.cpu.products import ProductKernels
+from runner_backends.cpu.recurrence import RecurrentKernels
 from runner_graph import HostGraphPool
 from runner_strategies import Activation, Backend, Choice, GraphPool, Norm, Packing, Rotary, kernel
 
@@ -21,7 +22,7 @@ class CpuOptions:
     """Which build of the kernels runs. `auto` takes the fastest that the processor supports."""
 
 
-class CpuBackend(ProductKernels, AttentionKernels):
+class CpuBackend(ProductKernels, AttentionKernels, RecurrentKernels):
     """C kernels on packed weights, with graphs that replay in one native call."""
 
     Options = CpuOptions

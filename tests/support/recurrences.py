@@ -115,7 +115,9 @@ class Case:
 def assert_same(case, actual, expected, tolerance=None):
     """Compares results and pages. NaN must be where it was, so no other block has been written."""
     (result, pages), (wanted, wanted_pages) = actual, expected
-    assert result.dtype == wanted.dtype and result.shape == wanted.shape and result.isfinite().all()
+    assert result.dtype == wanted.dtype
+    assert result.shape == wanted.shape
+    assert result.isfinite().all()
     for ours, theirs in ((result[: case.tokens], wanted[: case.tokens]), (pages, wanted_pages)):
         step = tolerance or max(torch.finfo(ours.dtype).eps, 5e-5)
         largest = max(float(theirs.nan_to_num().abs().max()), 1e-3)

@@ -84,7 +84,8 @@ def test_nan_in_one_request_reaches_no_other(cpu, kind):
         if isinstance(operand, torch.Tensor) and len(operand) == case.tokens:
             operand[:40] = torch.nan
     result = getattr(cpu, OPERATIONS[kind])(*arguments)
-    assert result[:40].isnan().all() and torch.equal(result[40:], case.run(cpu)[0][40:])
+    assert result[:40].isnan().all()
+    assert torch.equal(result[40:], case.run(cpu)[0][40:])
 
 
 def test_the_thread_keeps_its_subnormal_numbers(cpu):

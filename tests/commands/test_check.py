@@ -28,7 +28,7 @@ def test_without_vllm_it_skips_the_model_and_does_the_rest():
     assert (result.returncode, result.stdout.splitlines()[-1]) == (0, "cpu: passed"), result.stdout
     assert "| collectives | 4 | 0 | 0 |" in result.stdout
     assert "- model: all: skipped: vLLM is not installed" in result.stdout
-    assert re.search(r"\| GQA decode \|.* GB/s \| \d+% \| CpuBackend.paged_attention \|", result.stdout)
+    assert re.search(r"\| GQA decode \|.* GB/s \| \d+% \| AttentionKernels.paged_attention \|", result.stdout)
 
 
 @pytest.mark.slow

@@ -83,7 +83,7 @@ def test_bench(command):
     ("arguments", "message"),
     [
         (["generate", "hi", "--model", "{tiny}", "--enable-lora"], "runner-core does not support LoRA (--enable-lora)"),
-        (["serve", "{tiny}", "--kv-cache-dtype", "fp8"], "runner-core does not support a KV cache in fp8"),
+        (["serve", "{tiny}", "--kv-cache-dtype", "fp8_e5m2"], "runner-core does not support a KV cache in fp8_e5m2"),
         (["explain", "{tiny}", "--no-such-flag"], "unrecognized arguments: --no-such-flag"),
         (["explain", "{tiny}", "--max-model-len", "99999"], "User-specified max_model_len (99999) is greater"),
         (["explain", "{empty}"], "Invalid repository ID or local directory"),

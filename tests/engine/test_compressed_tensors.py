@@ -36,7 +36,10 @@ def test_a_quantised_output_layer(scheme):
     stored, restored = compressed(tiny("llama", intermediate_size=96), scheme, plain=("embed_tokens",))
     with engine(stored) as e:
         assert_matches(restored, e.generate(prompts(3, 40)))
-        assert e.worker.get_model().lm_head.quant_method.linear.operand.values.itemsize == 1
+        head = e.worker.get_model().lm_head.quant_method.linear.operand
+        assert (
+            head.values.nbytes <= head.outputs * head.inputs * (4 if "w4" in scheme else 8) // 8 * 1.25
+        )  # with padding
 
 
 @pytest.mark.parametrize("scheme", ["w8a8_static", "fp8_static", "mxfp4", "mxfp8", "nvfp4"])

@@ -30,7 +30,7 @@ def test_a_4_bit_format_gives_the_results_of_its_dequantised_form(family):
         weight = e.worker.get_model().model.layers[0].self_attn.o_proj.quant_method.linear.operand
         assert weight.values.nbytes == weight.outputs * weight.inputs // 2
         assert {"grouped_int4"} < set(e.stats["plugins"])
-        assert "linear" in e.stats["portable_operations"]
+        assert "linear" not in e.stats["portable_operations"]
         assert e.stats["graph_replays"] > 0
 
 
@@ -38,7 +38,7 @@ def test_a_4_bit_format_gives_the_results_of_its_dequantised_form(family):
 def test_a_missing_tensor_of_the_format_is_named(tensor):
     name = f"model.layers.1.self_attn.k_proj.{tensor}"
     broken = rewritten(grouped_int4(tiny("llama"))[0], lambda tensors: tensors.pop(name))
-    refused(rf"lacks tensors for .*qkv_proj.{tensor} \(from", broken)
+    refused(rf"lacks tensors for .*qkv_proj.{tensor} \(its part k\)", broken)
 
 
 def test_fused_layers_that_are_stored_differently_are_refused():

@@ -96,7 +96,7 @@ def test_an_attention_plugin_that_does_not_fit_the_model_is_refused():
 def test_preparing_weights_twice_is_harmless_and_both_paths_share_them():
     with engine(tiny("deepseek_v3")) as e:
         selection = e.runner.selection
-        loader = VllmLoader(selection.backend, "always")
+        loader = VllmLoader(selection)
         layers = mla_adapter.attach(selection.plugins["mla"], e.worker.get_model(), loader, e.worker.vllm_config)
         assert layers == e.runner.target.model.layers
         assert all(layer.weights.expansion.query_up is layer.weights.prolog.query_up for layer in layers)

@@ -5,7 +5,7 @@ import torch
 
 from support.checkpoints import tiny
 from support.drafters import served
-from support.engines import engine, refused
+from support.engines import SAMPLER_STEPS, engine, refused
 from support.families import tiny_checkpoint
 from support.marks import slow
 from support.online import rounded_beforehand, to_4_bits, to_8_bits
@@ -27,7 +27,8 @@ def test_by_the_profile(name, format):
     pair, profile = served(name)
     with engine(pair.target, {**profile, "weights": {"quantize": format}}) as e:
         assert_matches(rounded_beforehand(pair.oracle, format), e.generate(prompts(3, 80)))
-        assert e.stats["graph_replays"] > 0 == e.stats["graph_callbacks"]
+        assert e.stats["graph_replays"] > 0
+        assert set(e.stats["portable_operations"]) <= {*SAMPLER_STEPS, "read_keys"}
         assert bool(e.stats["drafted"]) == bool(pair.proposer)
 
 

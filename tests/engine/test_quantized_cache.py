@@ -5,7 +5,7 @@ import torch
 
 from support.checkpoints import tiny
 from support.drafters import served
-from support.engines import engine, greedy, refused
+from support.engines import SAMPLER_STEPS, engine, greedy, refused
 from support.marks import slow
 from support.oracle import assert_rounds_like, prompts
 from support.quantized import quantized, rewritten
@@ -26,7 +26,8 @@ def test_with_chunks_prefix_hits_and_drafts(name, kind):
     for outputs in (first, again):
         assert_rounds_like(with_rounded_cache(pair.oracle, kind), pair.oracle, outputs)
     assert again[0].num_cached_tokens > 0
-    assert stats["graph_replays"] > 0 == stats["graph_callbacks"]
+    assert stats["graph_replays"] > 0
+    assert set(stats["portable_operations"]) <= SAMPLER_STEPS
     assert bool(stats["drafted"]) == bool(pair.proposer)
 
 

@@ -24,7 +24,7 @@ from support.quantized import rewritten
     [
         ({"enable_lora": True}, "LoRA"),
         ({"enable_prompt_embeds": True}, "prompt embeddings"),
-        ({"kv_cache_dtype": "fp8"}, "KV cache in fp8"),
+        ({"kv_cache_dtype": "fp8_e5m2"}, "KV cache in fp8_e5m2"),
         ({"enable_sleep_mode": True}, "(?i)sleep mode"),
         ({"logits_processors": ["some.module:Processor"]}, "custom logits processors"),
         ({"runner": "pooling"}, "pooling"),

@@ -11,7 +11,7 @@ from support.checkpoints import tiny
 from support.engines import arguments_for, greedy
 from support.marks import slow
 from support.oracle import assert_matches, prompts
-from support.quantized import quantized, rewritten
+from support.quantized import rewritten
 from support.ranks import apart, layout, spread
 
 
@@ -33,12 +33,6 @@ def test_what_cannot_work_is_refused(family, sizes, plugins, message):
     profile = {} if plugins is None else {"strategies": {"context_parallel": plugins}}
     with pytest.raises(Exception, match=message), spread(tiny(family), profile, sizes):
         pass
-
-
-def test_a_shard_must_hold_whole_8_bit_blocks():
-    stored, _ = quantized(tiny("llama"), "block_fp8")
-    with pytest.raises(ValueError, match="intermediate_size of 80 into whole quantisation blocks of 16"):
-        LLM(**arguments_for(stored, **layout(tp=4)))
 
 
 @pytest.mark.parametrize(

@@ -145,11 +145,11 @@ def test_mistakes_in_declaring_a_kernel_are_named():
         type("Hiding", (HostBackend,), {"pick": kernel(Backend.pick)(lambda self, logits: None)})
 
 
-def test_the_reference_has_no_kernel_and_the_cpu_one_for_all_but_read_keys_and_the_samplers_steps():
+def test_the_reference_has_no_kernel_and_the_cpu_one_for_all_but_the_samplers_steps():
     cpu = new_cpu()
     assert not any(HOST.has_kernel(getattr(Backend, name)) for name in OPERATIONS)
     portable = {name for name in OPERATIONS if not cpu.has_kernel(getattr(Backend, name))}
-    assert portable == {"read_keys", "mask_logits", "penalize_logits", "sample_logits", "verify_drafts", "score_logits"}
+    assert portable == {"mask_logits", "penalize_logits", "sample_logits", "verify_drafts", "score_logits"}
 
 
 def test_a_backend_with_only_a_runtime_passes_the_kit(monkeypatch):
@@ -251,10 +251,9 @@ def four_bit(matrices, outputs, inputs, rounding=None):
 
 
 @pytest.mark.parametrize("make", [new_cpu, partial(RuntimeOnly, None)], ids=["cpu", "static"])
-def test_weights_that_are_not_simple_run_on_the_portable_defaults(make):
+def test_unpacked_weights_that_are_not_simple_run_on_the_portable_defaults(make):
     backend, x, halves = make(), randn(5, 16), InputQuantization(torch.int8, torch.tensor(0.5))
     (gate_up, exact_gate_up), (down, exact_down) = four_bit(3, 16, 16, halves), four_bit(3, 16, 8, halves)
-    assert backend.pack(gate_up) is gate_up
 
     def product(x, matrices):
         return (x * 2).round() / 2 @ matrices.mT

@@ -1,14 +1,8 @@
-"""What a step costs beside the model's kernels, what sampling adds, and what 8-bit weights save."""
+"""What a step costs beside the model's kernels, and what sampling adds."""
 
-import shutil
-import sys
-from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 
-from huggingface_hub import snapshot_download
-
-from harness import CACHE, LARGER, NEXT_TO_NOTHING, SMALL, compare, interleaved, ours, report, run_parts
+from harness import NEXT_TO_NOTHING, SMALL, compare, interleaved, ours, report, run_parts
 
 TURNS = 7  # repeats in each round, because these runs are short and the differences are small
 
@@ -56,29 +50,5 @@ def sampling(rounds):
     compare("Temperature 0.8 with top-p 0.9", ("top-p", results["top-p"]), {"greedy": results["greedy"]})
 
 
-def _eight_bit_copy(model, format):
-    """Returns a quantised copy. As in published checkpoints, its embedding and output layer stay in 16 bits."""
-    if not (folder := CACHE / "models" / f"{Path(model).name}-{format}").exists():
-        sys.path.append(str(Path(__file__).parents[1] / "tests"))
-        from support.quantized import quantized
-
-        source = snapshot_download(model, allow_patterns=["*.json", "*.txt", "model.safetensors"])
-        shutil.move(quantized(source, format)[0], folder)
-    return folder
-
-
-def eight_bit(rounds):
-    for model in (SMALL, LARGER):
-        copies = {"int8": _eight_bit_copy(model, "w8a8"), "FP8": _eight_bit_copy(model, "w8a8_fp8"), "16-bit": model}
-        with ExitStack() as stack:
-            engines = {name: stack.enter_context(ours(copy)) for name, copy in copies.items()}
-            for engine in engines.values():
-                engine.wait()
-            results = interleaved({name: partial(_decode, e) for name, e in engines.items()}, TURNS * rounds)
-        rates = {name: figures["decode, 1"] for name, figures in results.items()}
-        rows = [[name, rate, f"{rate / rates['16-bit']:.2f}x"] for name, rate in rates.items()]
-        report(f"{model}, 1 request", ["weights", "tokens/s", "ratio"], rows)
-
-
 if __name__ == "__main__":
-    run_parts(__doc__, [step, sampling, eight_bit])
+    run_parts(__doc__, [step, sampling])

@@ -1,7 +1,7 @@
 """The part of an attention plugin that a model's layers call, and how those reach their cache."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, Protocol
 
 from attrs import define, frozen
@@ -89,6 +89,10 @@ class CacheLayer(ABC):
     """The operations on its cache. The runner sets it before `bind`."""
     cache_format: CacheFormat | None = None
     """Its site's `cache_format`, if it honours that. Its pages are then uint8, for `lay_out`."""
+    honours: Collection[str] = ()
+    """The `extensions` of a `HeadSite` that it implements. Start-up refuses it if its site has any other."""
+    can_shard: bool = True
+    """Whether decode-context ranks may each store a share of its cache. If not, each stores all of it."""
 
     @property
     def entry_bytes(self) -> int | None:

@@ -33,6 +33,7 @@ class _Kernel:
     run: Callable[..., Any]
     when: Condition | None
     accepts: _Test | None  # calls `when` with the operands that it names
+    honours: frozenset[str]
 
 
 def operation(default: Function) -> Function:
@@ -66,13 +67,13 @@ def kernel(
     the first. A subclass's kernels are tried before those of its bases, and one class's in the order of their
     definition. If none accepts the operands, the portable default runs.
 
-    `honours` names the `extensions` of a `Scoring`, an `ExpertMLP` or an `Activation` that the kernel implements. It is
-    never given an operand with any other.
+    `honours` names the `extensions` of a `Scoring`, `Routing`, `ExpertMLP` or `Activation` that the kernel implements.
+    It is never given an operand with any other.
     """
     accepts = _test_of(implements, when, honours)
 
     def mark(method: Function) -> Function:
-        vars(method).setdefault("kernel_for", []).append((implements, when, accepts))
+        vars(method).setdefault("kernel_for", []).append((implements, when, accepts, frozenset(honours)))
         return method
 
     return mark
@@ -134,7 +135,7 @@ def _condition_test(implements: Operation, when: Condition | None) -> _Test | No
     return lambda arguments, keywords: when(arguments[at] if at < len(arguments) else keywords.get(name, default))
 
 
-def _marks(method: object) -> list[tuple[Operation, Condition | None, _Test | None]]:
+def _marks(method: object) -> list[tuple[Operation, Condition | None, _Test | None, frozenset[str]]]:
     return list(getattr(method, "__dict__", {}).get("kernel_for", ()))
 
 
@@ -176,7 +177,7 @@ class KernelTable:
         """
         table = self._kernels_by_operation
         others = [old for old in table.get(implements, ()) if (old.run, old.when) != (function, when)]
-        table[implements] = [_Kernel(function, when, _test_of(implements, when, honours)), *others]
+        table[implements] = [_Kernel(function, when, _test_of(implements, when, honours), frozenset(honours)), *others]
 
     def wrap_kernels(self, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
         """Replaces each kernel that it has now with `wrap(kernel)`, such as to note or time its calls."""
@@ -186,6 +187,11 @@ class KernelTable:
     def has_kernel(self, implements: Operation) -> bool:
         """Whether some operands of this operation run natively."""
         return implements in self._kernels_by_operation or self.overrides(implements)
+
+    def honours(self, implements: Operation, extension: str) -> bool:
+        """Whether one of its kernels for this operation takes operands with this extension."""
+        kernels = () if self.overrides(implements) else self._kernels_by_operation.get(implements, ())
+        return any(extension in each.honours for each in kernels)
 
     def overrides(self, implements: Operation) -> bool:
         """Whether the backend replaces the operation's method outright, as those written for release 0.1 do."""
@@ -203,7 +209,7 @@ class KernelTable:
     def _marked_methods(self) -> Iterator[tuple[Operation, _Kernel]]:
         for base in type(self).__mro__:
             for name, method in vars(base).items():
-                for implements, when, accepts in _marks(method):
+                for implements, when, accepts, honours in _marks(method):
                     # A subclass may override a kernel as it does any method. A marked override is a kernel of its own.
                     override = getattr(type(self), name)
-                    yield implements, _Kernel(method if _marks(override) else override, when, accepts)
+                    yield implements, _Kernel(method if _marks(override) else override, when, accepts, honours)

@@ -149,7 +149,7 @@ class KVCache:
 
 
 @frozen(kw_only=True)
-class Scoring:
+class Scoring(Extensible):
     """How queries and keys become attention weights."""
 
     scale: float
@@ -160,6 +160,15 @@ class Scoring:
     """If not 0, a score becomes `soft_cap * tanh(score / soft_cap)`."""
     causal: bool = True
     """Whether the queries are the last of the keys, and see no later key."""
+    chunk: int = 0
+    """If not 0, a request's positions form chunks of this many, and a token sees only its own, as in Llama 4."""
+    alibi_slopes: Tensor | None = field(default=None, eq=id)
+    """[heads] in float32, for ALiBi. After the soft cap, a score loses this for each position that its key is back."""
+
+    @cached_property
+    def extensions(self) -> frozenset[str]:
+        """Those of `chunk` and `alibi` that apply. A kernel names them under `honours`."""
+        return _in_use(chunk=self.chunk, alibi=self.alibi_slopes is not None)
 
 
 @frozen(eq=False)
@@ -263,7 +272,7 @@ class LatentProlog:
 
 
 @frozen(eq=False, kw_only=True)
-class Routing:
+class Routing(Extensible):
     """How a token chooses its experts."""
 
     top_k: int
@@ -282,6 +291,13 @@ class Routing:
     """What the weights are multiplied by at the end."""
     local_ids: Tensor | None = None
     """[experts]: each expert's index on this rank, or -1 if another rank holds it."""
+    expert_scales: Tensor | None = None
+    """[experts] in float32: what each expert's weight is multiplied by at the end, as in Gemma 4."""
+
+    @cached_property
+    def extensions(self) -> frozenset[str]:
+        """`expert_scales`, if it has those. A kernel names that under `honours`."""
+        return _in_use(expert_scales=self.expert_scales is not None)
 
 
 @frozen(eq=False, kw_only=True)

@@ -10,13 +10,14 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from runner_strategies.attention import CacheLayer
 from runner_strategies.cache_formats import CacheFormat
+from runner_strategies.dispatch import Extensible
 from runner_strategies.operands import Norm, Rotary, Scoring
 from runner_strategies.plugin import Plugin
 from runner_strategies.weights import Prepare, Weight
 
 
 @frozen(eq=False)
-class HeadSite:
+class HeadSite(Extensible):
     """A layer that caches keys and values for each head, as in multi-head and grouped-query attention.
 
     The model calls `attend(query, keys, values, out)` on the layer made for it. All four are [T, heads, size].
@@ -30,7 +31,7 @@ class HeadSite:
     value_size: int
     """The size of one head's value."""
     scoring: Scoring
-    """Its scale, window and soft cap."""
+    """Its scale, window, chunk, soft cap and ALiBi slopes."""
     cache_format: CacheFormat | None = None
     """How its cache is to be stored, if not in the model's type. A layer that does not keep this is refused."""
     sinks: Tensor | None = None
@@ -38,6 +39,16 @@ class HeadSite:
 
     A layer that honours them keeps them as its `sinks`. Any other is refused.
     """
+    shared_kv: bool = False
+    """Whether it only reads the cache of an earlier layer, as in Gemma 4. `name` and `cache_format` are that layer's.
+
+    The layer made for it must write nothing, and its `attend` gets None for the keys and the values.
+    """
+
+    @property
+    def extensions(self) -> frozenset[str]:
+        """Those of `chunk`, `alibi` and `shared_kv` that apply. A layer that lacks one in its `honours` is refused."""
+        return self.scoring.extensions | frozenset(["shared_kv"] if self.shared_kv else [])
 
 
 @frozen(init=False)

@@ -65,7 +65,7 @@ def test_vllms_class_is_corrected_and_keeps_its_graphs_free_of_callbacks(family,
         ("qwen3", {"attention_bias": True}),
         ("ministral3", {"rope_parameters": {**ROPES["yarn"], "llama_4_scaling_beta": 0.5}}),
         ("llama4_text", {**DENSE_LLAMA_4, "interleave_moe_layer_step": 1, "moe_layers": []}),
-        ("gemma4_text", {"num_hidden_layers": 4, "layer_types": MIXED["layer_types"] * 2, "num_kv_shared_layers": 2}),
+        ("llama4_text", {**DENSE_LLAMA_4, "attention_chunk_size": 16, "layer_types": ["chunked_attention"] * 2}),
         ("phimoe", {}),  # its head has a bias, and its router is a function of its own
         ("gemma4_text", {}),  # vLLM sets --attention-backend for it
     ],
@@ -82,7 +82,7 @@ def test_experts_run_through_the_transformers_backend(family):
 @pytest.mark.parametrize(
     ("family", "changes", "flags", "message"),
     [
-        ("mixtral", {"hidden_act": "gelu"}, {}, "only plain SwiGLU.*hidden_act=gelu"),
+        ("mixtral", {"hidden_act": "relu"}, {}, "cannot run the experts.*hidden_act=relu"),
         ("deepseek_v3", {"rope_interleave": False}, {}, "rope_interleave=False"),
         ("deepseek_v3", rope("llama3"), {}, "rope_type=llama3"),
         ("gpt2", {"scale_attn_weights": False}, {}, "scale_attn_weights=False"),
@@ -107,25 +107,10 @@ def test_a_key_that_cannot_be_honoured_is_named(family, changes, flags, message)
 @pytest.mark.usefixtures("any_architecture")
 @pytest.mark.parametrize(
     ("family", "message"),
-    [("doge", "its own attention_mask"), ("jetmoe", "other KV heads"), ("minimax_m3_vl_text", "swiglu_limit=7")],
+    [("doge", "its own attention_mask"), ("jetmoe", "other KV heads")],
 )
 def test_what_the_transformers_backend_would_drop_is_named(family, message):
     refused(message, two_layers(family), EAGER)
-
-
-@pytest.mark.parametrize("implementation", ["auto", "transformers"])
-def test_llama_4_runs_within_one_chunk_only(implementation):
-    load_class_here("TransformersMoEForCausalLM")
-    checkpoint = two_layers("llama4_text", **DENSE_LLAMA_4)
-    refused("attention_chunk_size; lower --max-model-len to 128", checkpoint, model_impl=implementation)
-    assert_runs_rightly(checkpoint, model_impl=implementation)
-
-
-def test_llama_4s_temperature_is_right_or_refused():
-    load_class_here("TransformersMoEForCausalLM")
-    checkpoint = two_layers("llama4_text", **DENSE_LLAMA_4, floor_scale=8)
-    refused("attn_temperature_tuning", checkpoint, model_impl="transformers", max_model_len=128)
-    assert_runs_rightly(checkpoint)
 
 
 def test_longrope_runs_beyond_the_trained_length_with_one_set_of_factors():

@@ -8,7 +8,7 @@ from vllm.config import ModelConfig
 from vllm.model_executor.layers.fused_moe import config as moe_settings
 from vllm.platforms import current_platform
 
-from support.engines import engine, greedy
+from support.engines import engine, greedy, load_class_here
 from support.families import tiny_checkpoint
 from support.marks import slow
 from support.online import rounded_beforehand
@@ -73,6 +73,22 @@ def test_quantised_experts(name, format, monkeypatch):
 def test_on_several_ranks(name, sizes):
     with spread(checkpoint_of(name), ONE_GRAPH, sizes) as e:
         assert_matches(checkpoint_of(name), e.generate(prompts(5, 75), greedy(4)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("mixtral", {"hidden_act": "gelu"}),
+        ("qwen2_moe", {"hidden_act": "gelu_pytorch_tanh"}),
+        ("minimax_m3_vl_text", {"swiglu_limit": 0.5}),
+    ],
+)
+def test_an_activation_in_transformers_code(family, changes):
+    load_class_here("TransformersMoEForCausalLM")
+    checkpoint = tiny_checkpoint(family, num_hidden_layers=2, **changes)
+    with engine(checkpoint, ONE_GRAPH, model_impl="transformers") as e:
+        assert_matches(checkpoint, e.generate(prompts(5, 75), greedy(4)))
 
 
 def test_vllm_allows_ungated_experts_by_platform():

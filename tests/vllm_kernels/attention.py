@@ -14,13 +14,16 @@ def _named(namespace, name, arguments):
     return SimpleNamespace(**dict(zip(names, arguments, strict=True)))
 
 
-def _attend(query, keys, values, scale, left=-1, right=-1, soft_cap=0.0):
+def _attend(query, keys, values, scale, left=-1, right=-1, soft_cap=0.0, slopes=None):
     """The result, and the log-sum-exp as [heads, queries]. The window lies around the bottom right diagonal."""
     keys, values = (x.float().repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (keys, values))
     scores = torch.einsum("qhd,khd->hqk", query.float(), keys) * scale
     if soft_cap:
         scores = soft_cap * torch.tanh(scores / soft_cap)
     ahead = torch.arange(len(keys)) - torch.arange(len(keys) - len(query), len(keys))[:, None]
+    if slopes is not None:
+        assert slopes.dtype == torch.float32
+        scores = scores - slopes[:, None, None] * ahead.abs()
     scores = scores.masked_fill(((left >= 0) & (ahead < -left)) | ((right >= 0) & (ahead > right)), -torch.inf)
     lse = scores.logsumexp(-1)
     lse[lse == -torch.inf] = torch.inf  # as the kernels mark a query without keys
@@ -91,7 +94,7 @@ def varlen_fwd(*arguments):
         assert len(q) == len(starts) - 1, "for single queries, the kernel reshapes them by request"
         starts = None
     lse = torch.empty(q.shape[1], len(q), dtype=torch.float32)
-    call_on_host(_flash, call.out, lse, q, None, k, v, starts, *keys_at, (), *_scoring(call))
+    call_on_host(_flash, call.out, lse, q, None, k, v, starts, *keys_at, (), *_scoring(call), call.alibi_slopes)
     return [call.out, lse]
 
 

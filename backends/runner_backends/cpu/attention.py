@@ -22,6 +22,7 @@ from runner_strategies import (
     kernel,
 )
 
+SCORINGS = "chunk", "alibi"
 TOKENS_SCORED_AT_ONCE = 16  # by the indexer
 WIDEST_VECTOR = 16  # floats; the indexer pads each row of scores to whole vectors
 
@@ -37,6 +38,11 @@ def _is_quantized(cache: KVCache) -> bool:
 def _is_known(cache: KVCache) -> bool:
     """Any other subclass has a format that the C does not know."""
     return type(cache) in (KVCache, QuantizedCache)
+
+
+def _takes_attention(cache: KVCache, scoring: Scoring, selected: Tensor | None) -> bool:
+    """With selected keys, the C counts keys and not positions."""
+    return _is_known(cache) and (selected is None or not scoring.extensions)
 
 
 def _dense(encoding: CacheEncoding) -> CacheEncoding:
@@ -87,7 +93,7 @@ class AttentionKernels(HostBackend):
         self.library.launch("read_quantized", out, *_parts(cache), blocks[None], start)
         return out
 
-    @kernel(Backend.paged_attention, when=_is_known)
+    @kernel(Backend.paged_attention, when=_takes_attention, honours=SCORINGS)
     def _paged_attention(
         self,
         query: Tensor,
@@ -104,14 +110,14 @@ class AttentionKernels(HostBackend):
         lengths = self.lengths_for_launch(sequences.query_starts), self.lengths_for_launch(sequences.kv_lens)
         where = sequences.block_table, *lengths, sequences.visible and sequences.visible.device, selected
         how = float(scoring.scale), scoring.window, float(scoring.soft_cap), scoring.causal
-        operands = out, lse, query, cache.keys, cache.values, *where, *how
+        operands = out, lse, query, cache.keys, cache.values, *where, *how, scoring.chunk, scoring.alibi_slopes
         if isinstance(cache, QuantizedCache):
             self.library.launch("attend_quantized", *operands, *_parts(cache))
         else:
             self.library.launch("attend", *operands)
         return Partial(out, lse)
 
-    @kernel(Backend.attention)
+    @kernel(Backend.attention, honours=SCORINGS)
     def _attention(self, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Partial:
         return self._paged_attention(query, *KVCache.of_one_request(keys, values, len(query)), scoring)
 

@@ -133,11 +133,11 @@ class ProductKernels(HostBackend):
             self.library.launch("quantized_embedding", *table, weight.scales, weight.span, *_quantization(weight))
         return out
 
-    @kernel(Backend.route)
+    @kernel(Backend.route, honours=["expert_scales"])
     def _route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
         weights, ids = (self.empty(len(logits), routing.top_k, dtype=dtype) for dtype in (torch.float32, torch.int64))
         how = routing.sigmoid, routing.groups, routing.top_groups, routing.renormalize, float(routing.scale)
-        self.library.launch("route", weights, ids, logits, routing.bias, routing.local_ids, *how)
+        self.library.launch("route", weights, ids, logits, routing.bias, routing.local_ids, routing.expert_scales, *how)
         return weights, ids
 
     def _sort_by_expert(self, ids: Tensor, experts: int) -> Sorting:

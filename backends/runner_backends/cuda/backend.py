@@ -52,7 +52,9 @@ def _is_standard(cache: KVCache) -> bool:
     return type(cache) in (KVCache, QuantizedCache)
 
 
-def _takes_attention(cache: KVCache) -> bool:
+def _takes_attention(cache: KVCache, scoring: Scoring, selected: Tensor | None) -> bool:
+    if selected is not None and scoring.extensions:  # the kernel then does not know a query's position
+        return False
     return type(cache) is KVCache or (type(cache) is QuantizedCache and cache.key_part is not None)
 
 
@@ -147,7 +149,7 @@ class CudaBackend(CudaSampling):
     def _write_kv(self, cache: KVCache, keys: Tensor, values: Tensor | None, slots: Tensor) -> None:
         self.launch(launches.write_kv, cache, keys, values, slots)
 
-    @kernel(Backend.paged_attention, when=_takes_attention)
+    @kernel(Backend.paged_attention, when=_takes_attention, honours=["alibi"])
     def _paged_attention(
         self,
         query: Tensor,

@@ -106,6 +106,7 @@ def attend(
     (keys, key_coding), (values, value_coding) = stored_parts(cache)
     sizes = _attention_sizes(query, cache, scoring, sequences is not None)
     group, (few, many) = sizes["GROUP"], _tilings(sizes, query.dtype)
+    slopes = scoring.alibi_slopes
     tables: tuple[Tensor | None, ...] = (None,) * 4
     requests, longest, table_stride = 1, cache.block_size, 0
     if sequences is None:  # without a table to read, the pipeline needs a stage less
@@ -137,7 +138,7 @@ def attend(
             *(out, parts, part_lse, query, keys, values),
             *(out.stride()[:2], query.stride()[:2], key_strides, value_strides, key_coding, value_coding),
             *(*tables, selected, table_stride, 0 if selected is None else selected.stride(0)),
-            *(requests, tokens, longest, float(scoring.scale), scoring.window, int(scoring.causal)),
+            *(requests, tokens, longest, float(scoring.scale), scoring.window, int(scoring.causal), slopes),
             **sizes,
             TILE=tiling.rows,
             STEP=tiling.step,
@@ -156,7 +157,7 @@ def attend(
         if splits > 1:
             join(tokens)
     codings = keys.dtype, values.dtype, *(coding and coding.variant for coding in (key_coding, value_coding))
-    layer = *sizes.values(), *codings, query.device, query.dtype, out.dtype, tables[-1] is None, selected is None
+    layer = *sizes.values(), *codings, query.device, query.dtype, out.dtype, *(x is None for x in (tables[-1], selected, slopes))
     if layer not in _compiled:  # a launch on an empty grid compiles and loads a kernel, and runs nothing
         _compiled.add(layer)
         if selected is None:  # with it, the number of heads alone decides the tiling

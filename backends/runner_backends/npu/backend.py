@@ -363,7 +363,7 @@ class NpuBackend(NpuSampling):
         for tokens, copy, requests in widening.pieces(cache, sequences, len(query)):
             self.select_tokens(query[tokens], weights[tokens], copy, requests, out[tokens])
 
-    @kernel(Backend.route, when=experts.takes_routing)
+    @kernel(Backend.route, when=experts.takes_routing, honours=["expert_scales"])
     def _route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
         return experts.route(logits, routing)
 

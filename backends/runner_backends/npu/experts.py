@@ -40,6 +40,8 @@ def route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
     if divides:
         total = weights.sum(1, keepdim=True)
         weights = weights / (total if routing.scale == 1 else total / routing.scale)
+    if routing.expert_scales is not None:
+        weights = weights * routing.expert_scales.index_select(0, ids.flatten()).view(ids.shape)
     if routing.local_ids is not None:
         ids = routing.local_ids.index_select(0, ids.flatten()).view(ids.shape)
     return weights, ids

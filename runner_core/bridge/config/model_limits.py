@@ -46,7 +46,8 @@ def format_features(model: ModelConfig) -> Features:
 def _attention_features(config: Any, length: int) -> Features:
     """transformers does these with a mask, and vLLM's backend for it drops every mask."""
     chunk = getattr(config, "attention_chunk_size", None) or length
-    chunked = "chunked_attention" in (getattr(config, "layer_types", None) or ())
+    is_latent = getattr(config, "kv_lora_rank", None)  # a `HeadSite` describes its chunks, and a `LatentSite` cannot
+    chunked = is_latent and "chunked_attention" in (getattr(config, "layer_types", None) or ())
     advice = f"lower --max-model-len to {chunk}"
     yield Feature(
         "chunked_attention", f"chunked attention beyond attention_chunk_size; {advice}", chunked and length > chunk

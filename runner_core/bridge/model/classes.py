@@ -30,7 +30,8 @@ from runner_core.bridge.model.config_keys import (
     tie_head,
 )
 from runner_core.bridge.model.multimodal import language_model, share_tying
-from runner_core.bridge.model.transformers_backend import check_attention_calls, refuse_dropped_settings
+from runner_core.bridge.model.transformers_backend import check_attention_calls, restore_chunks, restore_temperature
+from runner_core.bridge.model.transformers_experts import expert_settings, restore_experts
 from runner_strategies import Refusal
 
 logger = init_logger("vllm.runner_core")
@@ -90,10 +91,13 @@ def _refuse_fallback(model: ModelConfig, problem: str) -> None:
 
 
 def _load_transformers(load: Load, config: VllmConfig, model: ModelConfig, prefix: str) -> nn.Module:
-    refuse_dropped_settings(model, config)
+    experts = expert_settings(model)
     # On a later pipeline stage the backend reads a tensor's version counter, which inference mode does not keep.
     with torch.inference_mode(config.parallel_config.pipeline_parallel_size == 1), torch.no_grad():
         module = load(config, _with_class(model, f"transformers.{model._get_transformers_backend_cls()}"), prefix)
+    restore_experts(module, experts)
+    restore_chunks(module)
+    restore_temperature(module)
     check_attention_calls(module)
     return module
 

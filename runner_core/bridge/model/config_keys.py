@@ -25,7 +25,6 @@ ASSUMED: dict[str, dict[str, Any]] = {
     "ernie4_5_moe": {"use_bias": False},
     "falcon": {"activation": "gelu"},
     "gemma2": {"tie_word_embeddings": True},
-    "gemma4_text": {"num_kv_shared_layers": 0},  # transformers' code hands shared keys to each layer's own cache
     "glm4_moe_lite": {"rope_interleave": True},
     "gpt2": {"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False},
     "granitemoe": {"attention_bias": False},
@@ -103,6 +102,9 @@ def ignored_keys(config: Any) -> Iterator[str]:
         step = config.interleave_moe_layer_step
         if config.moe_layers != list(range(step - 1, config.num_hidden_layers, step or 1)):
             yield f"moe_layers={config.moe_layers}"
+        kinds = zip(config.layer_types, config.no_rope_layers, strict=False)
+        if any((kind == "chunked_attention") != bool(has_rope) for kind, has_rope in kinds):
+            yield "layer_types whose chunked layers are not those with rope"
     # In vLLM such a model has rope in every layer, and in transformers in none.
     if family in ("exaone4", "exaone_moe") and config.sliding_window and "sliding_attention" not in config.layer_types:
         yield "a sliding_window that none of its layer_types uses"
@@ -131,8 +133,6 @@ def keys_for_vllm(config: Any) -> dict[str, Any]:
         if layer_types := getattr(config, "mlp_layer_types", None):
             implied["first_k_dense_replace"] = layer_types.count("dense")
         return {key: getattr(config, key, value) for key, value in implied.items()}
-    if family == "llama4_text":  # chunking changes nothing, since a context longer than one chunk is refused
-        return {"attention_chunk_size": None}
     return {}
 
 

@@ -1,63 +1,51 @@
-"""Refuses models that vLLM's transformers backend would run wrongly.
+"""Corrects or refuses the attention that vLLM's transformers backend would run wrongly.
 
-That backend replaces a model's attention and experts with vLLM's, and silently drops what those cannot do.
+That backend replaces a model's attention with vLLM's, and silently drops what that is not told about.
 """
 
-from copy import deepcopy
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import AttentionInterface, AutoModel
+from transformers import AttentionInterface
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
-from vllm.config import ModelConfig, VllmConfig
+from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.models.utils import extract_layer_index
 
 from runner_strategies import Refusal
 
 VLLM_ATTENTION, CHECKED_ATTENTION = "vllm", "runner_core"
+POSITIONS = "positions_for_temperature"
 DROPPED_ARGUMENTS = ("position_bias", "indices", "block_indices")
 
 
-def _is_swiglu(experts: Any) -> bool:
-    """Whether the experts compute standard SwiGLU, which is tested by running their activation on sample values."""
-    if getattr(experts, "has_post_expert_norm", False) or not getattr(experts, "is_concatenated", True):
-        return False
-    gate_up = torch.linspace(-50, 50, 64).view(8, 8)  # the range is wide enough to reveal a clamp
-    gate, up = gate_up.chunk(2, dim=-1)
-    if hasattr(experts, "_apply_gate"):
-        return torch.allclose(experts._apply_gate(gate_up), F.silu(gate) * up)
-    activations = [layer.act_fn for layer in experts.modules() if hasattr(layer, "act_fn")]
-    return all(torch.allclose(activation(gate), F.silu(gate)) for activation in activations)
+def restore_chunks(model: Any) -> None:
+    """Gives each chunked layer its chunk size. transformers makes chunks with a mask, which the backend drops."""
+    settings = model.text_config
+    kinds = getattr(settings, "layer_types", None) or ()
+    for layer in model.modules() if "chunked_attention" in kinds else ():
+        if isinstance(layer, Attention) and kinds[extract_layer_index(layer.layer_name)] == "chunked_attention":
+            layer.attention_chunk_size = settings.attention_chunk_size
 
 
-def _refuse_other_experts(model: ModelConfig) -> None:
-    """Refuses experts that are not SwiGLU, since the backend assumes that all are.
-
-    The backend discards the original layers, so this builds the model again on the meta device.
-    """
-    with torch.device("meta"):
-        original = AutoModel.from_config(  # type: ignore[no-untyped-call]
-            deepcopy(model.hf_config), trust_remote_code=model.trust_remote_code
-        )
-    for name, layer in original.named_modules():
-        if name.endswith(".experts") and not _is_swiglu(layer):
-            keys = [f"{key}={value}" for key, value in vars(model.hf_config).items() if "_act" in key or "glu" in key]
-            raise Refusal(f"runner-core supports only plain SwiGLU experts, unlike those of {name} ({', '.join(keys)})")
+def _pass_positions(_: nn.Module, arguments: Any, keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Llama 4's decoder layer keeps `position_ids` to itself, and hands all unknown keywords to its attention."""
+    return arguments, {**keywords, POSITIONS: keywords["position_ids"]}
 
 
-def refuse_dropped_settings(model: ModelConfig, config: VllmConfig) -> None:
-    """Raises `Refusal` for experts or attention settings that the backend would compute wrongly."""
-    if model.is_moe:
-        _refuse_other_experts(model)
-    settings = model.hf_text_config
-    # Llama 4 scales a query by its position, but here it uses the token's index in the batch instead. Below
-    # `floor_scale` the scale is 1 either way.
-    if getattr(settings, "attn_temperature_tuning", False) and not all(settings.no_rope_layers):
-        longest = max(model.max_model_len, config.scheduler_config.max_num_batched_tokens)
-        if longest >= settings.floor_scale:
-            flags = f"--max-model-len and --max-num-batched-tokens below {settings.floor_scale}"
-            raise Refusal(f"attn_temperature_tuning is wrong in vLLM's transformers backend; keep {flags}")
+def restore_temperature(model: nn.Module) -> None:
+    """Llama 4 scales a query by its position, but without transformers' cache it takes its index in the batch."""
+    for layer in model.modules():
+        attention: Any = getattr(layer, "self_attn", None)
+        if getattr(attention, "attn_temperature_tuning", False) and not attention.use_rope:
+            attention.attn_temperature_tuning = False
+            layer.register_forward_pre_hook(_pass_positions, with_kwargs=True)
+
+
+def _with_temperature(module: Any, query: Tensor, positions: Tensor) -> Tensor:
+    """`query` is [1, heads, T, size], and `positions` is [1, T]."""
+    steps = torch.div(positions.float() + 1, module.floor_scale, rounding_mode="floor")
+    return (query * (1 + module.attn_scale * steps.log1p())[..., None]).to(query.dtype)
 
 
 def _checked_attention(
@@ -73,6 +61,8 @@ def _checked_attention(
     layer: Any = module.attn
     if key.numel() != key.shape[-2] * layer.num_kv_heads * layer.head_size:
         raise Refusal(f"{type(module).__name__} has other KV heads than its num_key_value_heads says")
+    if (positions := rest.pop(POSITIONS, None)) is not None:
+        query = _with_temperature(module, query, positions)
     return ALL_ATTENTION_FUNCTIONS[VLLM_ATTENTION](module, query, key, value, attention_mask, **rest)
 
 

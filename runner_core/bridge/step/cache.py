@@ -26,6 +26,8 @@ def layer_configs(config: VllmConfig, models: Models) -> dict[str, KVCacheLayerC
     drafts = {layer.name for layer in models.draft.layers} if models.draft else set()
     owned = {layer.name: layer for model in (models.target, models.draft) if model for layer in model.layers}
     layers = get_layers_from_vllm_config(config, AttentionLayerBase)  # type: ignore[type-abstract]
+    # A layer that reads another's cache has none of its own.
+    layers = {name: layer for name, layer in layers.items() if not getattr(layer, "kv_sharing_target_layer_name", None)}
     if orphans := sorted(layers.keys() - owned.keys()):
         raise Refusal(f"no attention plugin takes {orphans[0]}, which is a {type(layers[orphans[0]]).__name__}")
     found = {name: layer.get_kv_cache_config(config) for name, layer in layers.items()}
@@ -34,7 +36,7 @@ def layer_configs(config: VllmConfig, models: Models) -> dict[str, KVCacheLayerC
             layer,
             is_draft=name in drafts,
             spec=replace(
-                _in_format(layer.spec, owned[name]), dcp_sharded=_can_shard(layers[name], config, name in drafts)
+                _in_format(layer.spec, owned[name]), dcp_sharded=_can_shard(layers[name], owned[name], config, name in drafts)
             ),
         )
         for name, layer in found.items()
@@ -53,7 +55,7 @@ def _in_format(spec: KVCacheSpec, layer: CacheLayer) -> KVCacheSpec:
     return spec
 
 
-def _can_shard(layer: AttentionLayerBase, config: VllmConfig, is_draft: bool) -> bool:
+def _can_shard(layer: AttentionLayerBase, ours: CacheLayer, config: VllmConfig, is_draft: bool) -> bool:
     """Whether decode-context ranks can each store a share of the layer's cache.
 
     A sliding window cannot, since its blocks are freed as it moves. Nor can a recurrent state, or a drafter whose
@@ -62,7 +64,7 @@ def _can_shard(layer: AttentionLayerBase, config: VllmConfig, is_draft: bool) ->
     parallel, spec = config.parallel_config, config.speculative_config
     if parallel.decode_context_parallel_size == 1:
         return True  # vLLM's default, which then means nothing
-    if getattr(layer, "sliding_window", None) or isinstance(layer, MambaBase):
+    if getattr(layer, "sliding_window", None) or isinstance(layer, MambaBase) or not ours.can_shard:
         return False
     if spec is None or not is_draft:
         return True

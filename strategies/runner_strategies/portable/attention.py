@@ -7,7 +7,7 @@ from torch import Tensor
 
 from runner_strategies.batch import Sequences
 from runner_strategies.operands import KVCache, Partial, Scoring
-from runner_strategies.portable.cache import TokenView, read_span
+from runner_strategies.portable.cache import TokenView, block_of, read_span
 
 
 def _scaled(products: Tensor, scoring: Scoring) -> Tensor:
@@ -15,10 +15,23 @@ def _scaled(products: Tensor, scoring: Scoring) -> Tensor:
     return torch.tanh(scores / scoring.soft_cap) * scoring.soft_cap if scoring.soft_cap else scores
 
 
-def _mask(positions: Tensor, visible_lens: Tensor, window: int) -> Tensor:
+def _first_visible(ends: Tensor, scoring: Scoring) -> Tensor:
+    """The first position that a token sees, if the last is the one before its end."""
+    first = (ends - scoring.window).clamp(min=0) if scoring.window else torch.zeros_like(ends)
+    return torch.maximum(first, block_of(ends - 1, scoring.chunk) * scoring.chunk) if scoring.chunk else first
+
+
+def _mask(positions: Tensor, visible_lens: Tensor, scoring: Scoring) -> Tensor:
     """[T, positions]: whether each token sees each position."""
     ends = visible_lens[:, None]
-    return (positions < ends) & (positions >= (ends - window if window else 0))
+    return (positions < ends) & (positions >= _first_visible(ends, scoring))
+
+
+def _alibi(positions: Tensor, visible_lens: Tensor, scoring: Scoring) -> Tensor | None:
+    """[T, heads, positions]: what is added to the scores."""
+    if scoring.alibi_slopes is None:
+        return None
+    return scoring.alibi_slopes[:, None] * (positions - (visible_lens[:, None] - 1))[:, None].float()
 
 
 def paged_on_host(
@@ -37,26 +50,30 @@ def paged_on_host(
             visible_lens = sequences.visible.device[tokens]
         else:
             visible_lens = torch.arange(length - count, length) + 1 if scoring.causal else torch.full((count,), length)
-        first = max(int(visible_lens[0]) - scoring.window, 0) if scoring.window else 0
+        first = 0 if selected is not None and scoring.chunk else int(_first_visible(visible_lens[0], scoring))
         positions = torch.arange(first, length)
         if selected is None:
-            mask = _mask(positions, visible_lens, scoring.window)
+            mask = _mask(positions, visible_lens, scoring)
         else:
             mask = torch.stack([torch.isin(positions, chosen) for chosen in selected[tokens]])
 
         keys, values = read_span(cache, sequences.block_table[request], first, length)
         grouped = query[tokens].float().unflatten(1, (cache.heads, -1))  # [tokens, KV heads, group, size]
         scores = _scaled(torch.einsum("thgd,shd->thgs", grouped, keys.float()), scoring)
+        if (bias := _alibi(positions, visible_lens, scoring)) is not None:
+            scores += bias.view(scores.shape)
         scores = scores.masked_fill(~mask[:, None, None], -torch.inf)
         weights = scores.softmax(-1).masked_fill(~mask[:, None, None], 0)
         result.out[tokens] = torch.einsum("thgs,shd->thgd", weights, values.float()).flatten(1, 2)
         result.lse[tokens] = scores.logsumexp(-1).flatten(1)
 
 
-def _masked(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scoring: Scoring) -> Partial:
+def _masked(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, bias: Tensor | None, scoring: Scoring) -> Partial:
     """[B, T, heads, size] over [B, keys, KV heads, size], where `mask`, [B, T, keys], allows."""
     grouped = query.float().unflatten(2, (keys.shape[2], -1))
     scores = _scaled(torch.einsum("bthgd,bshd->bthgs", grouped, keys.float()), scoring)
+    if bias is not None:
+        scores = scores + bias.reshape(scores.shape)
     scores = scores.masked_fill(~mask[:, :, None, None], -torch.inf)
     lse = scores.logsumexp(-1, keepdim=True)
     values = values.float().masked_fill(~mask.any(1)[..., None, None], 0)  # unused memory may hold NaN
@@ -69,22 +86,24 @@ def paged_static(
 ) -> Iterator[Partial]:
     """Attention over one chunk of positions after another, for the caller to merge. Each token gathers its own keys."""
     view = TokenView.of(cache, sequences, len(query))
+    visible_lens = view.visible_lens if scoring.causal or sequences.visible is not None else view.kv_lens
     if selected is None:
         positions = view.all_positions()
-        is_masked = scoring.causal or sequences.visible is not None
-        mask = _mask(positions, view.visible_lens if is_masked else view.kv_lens, scoring.window)
+        mask = _mask(positions, visible_lens, scoring)
     else:
         positions, mask = selected.long().clamp(min=0), selected >= 0
     for chunk, keys, values in view.gather_in_chunks(positions):
-        yield _masked(query[:, None], keys, values, mask[:, None, chunk], scoring)
+        bias = _alibi(positions[:, chunk], visible_lens, scoring)
+        yield _masked(query[:, None], keys, values, mask[:, None, chunk], bias, scoring)
 
 
 def unpaged_static(query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Partial:
     """Attention of one request, whose tokens share one copy of the keys."""
     index = torch.arange(len(query), device=query.device)
     visible_lens = index + (len(keys) - len(query) + 1) if scoring.causal else torch.full_like(index, len(keys))
-    mask = _mask(torch.arange(len(keys), device=query.device), visible_lens, scoring.window)
-    return _masked(query[None], keys[None], values[None], mask[None], scoring)
+    positions = torch.arange(len(keys), device=query.device)
+    mask, bias = _mask(positions, visible_lens, scoring), _alibi(positions, visible_lens, scoring)
+    return _masked(query[None], keys[None], values[None], mask[None], bias, scoring)
 
 
 def merge(result: Partial, first: Partial, second: Partial) -> None:

@@ -22,6 +22,8 @@ def route(weights: Tensor, ids: Tensor, logits: Tensor, routing: Routing) -> Non
     chosen = scores.gather(1, ids)
     if routing.renormalize:
         chosen = chosen / (chosen.sum(-1, keepdim=True) + 1e-20)
+    if routing.expert_scales is not None:
+        chosen = chosen * routing.expert_scales[ids]
     weights.copy_(routing.scale * chosen)
     if routing.local_ids is not None:
         ids.copy_(routing.local_ids[ids])

@@ -83,7 +83,8 @@ INLINE float weigh(const Attention *a, Task *t, i64 q, const Run *run, vec *prod
         const ivec key = LANE_NUMBERS + (int32_t)(run->start + i);
         const ivec visible = (key >= t->first[q]) & (key < (int32_t)MIN(t->end[q], run->start + run->count));
         if (products) VEC(weights + i) = sum_each(products + i);
-        const vec scores = scores_of(VEC(weights + i), a->scale, a->soft_cap);
+        vec scores = scores_of(VEC(weights + i), a->scale, a->soft_cap);
+        if (a->slopes.data) scores += alibi(splat(t->slope[q]), key, (ivec){0} + t->end[q]);
         VEC(weights + i) = choose(visible, scores, splat(-INFINITY));
         top = vmax(VEC(weights + i), top);
     }

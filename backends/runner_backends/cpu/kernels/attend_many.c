@@ -57,6 +57,7 @@ static void attend_panel(const Attention *a, Task *t, i64 q, const Chunk *chunk,
     const i64 last = MIN(q + PANEL, t->count) - 1, count = MIN(CHUNK, t->end[last] - chunk->start);
     if (count <= 0) return;
     const int all_visible = t->first[last] <= chunk->start && chunk->start + count <= t->end[q];
+    const int has_alibi = a->slopes.data != NULL;
     const float scale = a->scale, soft_cap = a->soft_cap;
     const i64 value_size = a->values.shape[3];
     Columns weights[CHUNK] __attribute__((aligned(64))), fade;
@@ -65,7 +66,8 @@ static void attend_panel(const Attention *a, Task *t, i64 q, const Chunk *chunk,
         const ivec first = *(ivec *)(t->first + q), end = *(ivec *)(t->end + q);
         vec top = VEC(t->top + q), total = {0};
         for (int32_t i = 0, key = chunk->start; i < count; i++, key++) {
-            const vec scores = scores_of(weights[i][h], scale, soft_cap);
+            vec scores = scores_of(weights[i][h], scale, soft_cap);
+            if (has_alibi) scores += alibi(VEC(t->slope + q), (ivec){0} + key, end);
             weights[i][h] = all_visible ? scores : choose((key >= first) & (key < end), scores, splat(-INFINITY));
             top = vmax(weights[i][h], top);
         }
@@ -91,7 +93,7 @@ void attend_many(const Attention *a, Task *t) {
     if (is_latent && !in_twos) chunk.values = chunk.keys, chunk.value_stride = chunk.key_stride;
 
     memset(queries, 0, padded * both * sizeof(float));
-    for (i64 q = t->count; q < padded; q++) t->first[q] = t->end[q] = t->top[q] = t->total[q] = 0;
+    for (i64 q = t->count; q < padded; q++) t->first[q] = t->end[q] = t->top[q] = t->total[q] = t->slope[q] = 0;
     for (i64 q = 0; q < t->count; q++) {
         const char *query = at(&a->query, t->token[q], t->head[q], 0);
         chunk.key_terms = load_left(chunk.key_type, row, query, a->query.dtype, key_size);

@@ -49,6 +49,8 @@ static void describe_task(const Attention *a, Task *t, i64 index) {
             chosen++;
         t->end[q] = a->selected.data ? chosen : MAX(end, 0);
         t->first[q] = a->window ? MAX(end - a->window, 0) : 0;
+        if (a->chunk) t->first[q] = MAX(t->first[q], (end - 1) / a->chunk * a->chunk * (end > 0));
+        if (a->slopes.data) t->slope[q] = real(&a->slopes, t->head[q], 0);
         t->top[q] = -1e30f, t->total[q] = 0;
     }
 }

@@ -15,7 +15,8 @@ typedef struct {
     double scale;
     i64 window;
     double soft_cap;
-    i64 causal;
+    i64 causal, chunk;
+    Tensor slopes; /* optional, for ALiBi: [heads] */
 } Attention;
 
 typedef struct {
@@ -25,6 +26,7 @@ typedef struct {
     /* The range of keys that each query sees. Neither bound decreases from one query to the next. */
     int32_t first[TASK_QUERIES], end[TASK_QUERIES];
     float top[TASK_QUERIES], total[TASK_QUERIES];   /* the online softmax's maximum and denominator */
+    float slope[TASK_QUERIES];                      /* set only with ALiBi */
 } Task;
 
 /* For a few queries whose head sizes are multiples of PANEL. It is memory-bound. */
@@ -40,3 +42,6 @@ void finish_query(const Attention *a, const Task *t, i64 q, float *row);
 INLINE vec scores_of(vec products, float scale, float soft_cap) {
     return soft_cap ? vtanh(products * scale / soft_cap) * soft_cap : products * scale;
 }
+
+/* ALiBi's bias of keys, for queries whose own key is the one before `end`. */
+INLINE vec alibi(vec slope, ivec key, ivec end) { return slope * __builtin_convertvector(key + 1 - end, vec); }

@@ -3,7 +3,7 @@
 #include "rows.h"
 
 typedef struct {
-    Tensor weights, ids, logits, bias, local_ids;
+    Tensor weights, ids, logits, bias, local_ids, expert_scales;
     i64 sigmoid, groups, top_groups, renormalize;
     double scale;
 } Route;
@@ -50,6 +50,7 @@ KERNEL(route, Route) {
             const i64 expert = take_largest(choice, experts);
             *(i64 *)at(&a->ids, token, i, 0) = a->local_ids.data ? integer(&a->local_ids, expert, 0) : expert;
             chosen += weights[i] = scores[expert];
+            if (a->expert_scales.data) weights[i] *= real(&a->expert_scales, expert, 0);
         }
         for (i64 i = 0; i < count; i++) weights[i] *= a->scale / (a->renormalize ? chosen + 1e-20f : 1);
     }

@@ -45,14 +45,14 @@ def _extent(starts: tl.tensor, lengths: tl.tensor, request: int, requests: int, 
     return tl.load(starts + request).to(tl.int32), end, tl.load(lengths + request, mask=real, other=0).to(tl.int32)
 
 
-@triton.jit(do_not_specialize=[*BATCH, "lse", "selected", "selected_stride", "key_count", "window", "causal"])
+@triton.jit(do_not_specialize=[*BATCH, "lse", "selected", "selected_stride", "key_count", "window", "causal", "slopes"])
 def attend(
     out: tl.tensor, parts: tl.tensor, lse: tl.tensor, query: tl.tensor, keys: tl.tensor, values: tl.tensor,
     out_strides: tl.tuple, query_strides: tl.tuple, key_strides: tl.tuple, value_strides: tl.tuple,
     key_coding: Coding, value_coding: Coding,
     table: tl.tensor, starts: tl.tensor, lengths: tl.tensor, visible_lens: tl.tensor, selected: tl.tensor,
     table_stride: int, selected_stride: int, requests: int, tokens: int, key_count: int,
-    scale: float, window: int, causal: int,
+    scale: float, window: int, causal: int, slopes: tl.tensor,
     GROUP: constexpr, BLOCK: constexpr, KEY_SIZE: constexpr, VALUE_SIZE: constexpr, SOFT_CAP: constexpr,
     LEAD: constexpr, REST: constexpr, VALUE_LANES: constexpr, LATENT: constexpr, TILE: constexpr, STEP: constexpr,
 ) -> None:  # fmt: skip
@@ -98,6 +98,8 @@ def attend(
     last = tl.minimum(last, first + share)
 
     head = kv_head * GROUP + rows % GROUP
+    if slopes is not None:
+        slope = tl.load(slopes + head, mask=live, other=0) * LOG2_E
     query += token * query_strides[0] + head * query_strides[1]
     if value_coding is None:
         query_lead = load_rows(query, live, 0, LEAD, KEY_SIZE)
@@ -147,6 +149,8 @@ def attend(
             scores = SOFT_CAP * LOG2_E * (2 * tl.sigmoid(scores * (2 * scale / SOFT_CAP)) - 1)
         else:
             scores *= scale * LOG2_E
+        if slopes is not None:
+            scores += slope[:, None] * (index[None, :] + 1 - ends[:, None])
         seen = there[None, :] & (index[None, :] >= firsts[:, None]) & (index[None, :] < ends[:, None])
         scores = tl.where(seen, scores, -float("inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))

@@ -97,6 +97,7 @@ def flash_options(version: int, scoring: Scoring, out: Tensor) -> dict[str, Any]
         "causal": scoring.causal,
         "window_size": [scoring.window - 1, 0] if scoring.window else None,
         "softcap": float(scoring.soft_cap),
+        "alibi_slopes": scoring.alibi_slopes,
         "out": out,
         "return_softmax_lse": True,
         "num_splits": _splits(version, out),
@@ -137,8 +138,9 @@ class FlashAttention:
         self._version = version
 
     def add_kernels(self, backend: Backend) -> None:
-        """Adds the paged kernel, and the one for expanded latents."""
-        backend.add_kernel(Backend.paged_attention, self._paged, when=self._takes_paged)
+        """Adds the paged kernel, and the one for expanded latents. Only version 2 has ALiBi."""
+        honours = ["alibi"] if self._version == 2 else []
+        backend.add_kernel(Backend.paged_attention, self._paged, when=self._takes_paged, honours=honours)
         backend.add_kernel(Backend.attention, self._unpaged, when=self._takes_unpaged)
 
     def _takes_sizes(self, key_size: int, value_size: int) -> bool:
@@ -159,6 +161,8 @@ class FlashAttention:
             selected is None
             and _takes_batch(query, cache, sequences, out)
             and takes_mask(sequences, scoring)
+            # Its ALiBi counts from the first key, which shifts the log-sum-exp.
+            and (scoring.alibi_slopes is None or (scoring.causal and sequences.visible is None))
             and self._takes_sizes(cache.key_size, cache.value_size)
             and cache.block_size % 16 == 0
         )

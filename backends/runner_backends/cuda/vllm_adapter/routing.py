@@ -11,7 +11,7 @@ WARP = 32  # `grouped_topk` gives each group and each chosen expert a thread of 
 
 def add_kernels(backend: Backend) -> None:
     """These run on every GPU. Groups without a bias have no kernel in vLLM."""
-    backend.add_kernel(Backend.route, _top_k, when=_takes_top_k)
+    backend.add_kernel(Backend.route, _top_k, when=_takes_top_k, honours=["expert_scales"])
     backend.add_kernel(Backend.route, _grouped_top_k, when=_takes_groups)
 
 
@@ -34,6 +34,8 @@ def _top_k(backend: Backend, logits: Tensor, routing: Routing) -> tuple[Tensor, 
         ops.topk_softmax(*operands)
         if routing.scale != 1:
             weights *= routing.scale
+    if routing.expert_scales is not None:
+        weights *= routing.expert_scales[ids]
     return weights, _on_this_rank(ids, routing)
 
 

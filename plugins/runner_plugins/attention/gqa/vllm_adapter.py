@@ -2,8 +2,10 @@
 
 from typing import Any
 
+import torch
+from attrs import evolve
 from torch import Tensor, nn
-from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.attention import Attention, ChunkedLocalAttention
 
 from runner_graph import between_pieces
 from runner_strategies import Attention as AttentionPlugin
@@ -13,35 +15,69 @@ from runner_strategies import CacheLayer, HeadSite, Loader, Refusal, Scoring
 class _Impl:
     """Stands where vLLM's `AttentionImpl` would, and calls the plugin's layer."""
 
-    def __init__(self, layer: Any, pending: object) -> None:
+    def __init__(self, layer: Any, pending: object, shared_kv: bool) -> None:
         vars(self).update(vars(pending))  # the sizes, which vLLM reads here
         self._layer = layer
+        self._shared_kv = shared_kv
 
     def forward(
         self, _: nn.Module, query: Tensor, key: Tensor, value: Tensor, *__: Any, output: Tensor, **___: Any
     ) -> None:
-        between_pieces(self._layer.attend, query, key, value, output)
+        # Gemma 3n computes keys and values even in a layer that must not store them.
+        entries = (None, None) if self._shared_kv else (key, value)
+        between_pieces(self._layer.attend, query, *entries, output)
+
+
+def _site(module: Any, plugin: AttentionPlugin, loader: Loader, earlier: dict[str, HeadSite]) -> HeadSite:
+    asked, name, sizes = dict(module.impl.asked), module.layer_name, (module.head_size, module.head_size_v)
+    soft_cap, slopes = asked.pop("logits_soft_cap", 0.0), asked.pop("alibi_slopes", None)
+    sinks = asked.pop("sinks").data.float() if "sinks" in asked else None
+    owner = asked.pop("kv_sharing", None)
+    if type(module) not in (Attention, ChunkedLocalAttention) or module.attn_type != "decoder":
+        asked[type(module).__name__] = module.attn_type
+    if asked:
+        raise Refusal(f"{name} uses {', '.join(asked)}, which the gqa plugin does not support")
+    if slopes is not None:
+        slopes = torch.as_tensor(slopes, dtype=torch.float32, device=plugin.backend.device)
+    chunk = getattr(module, "attention_chunk_size", 0)
+    scoring = Scoring(
+        scale=module.impl.scale,
+        window=module.sliding_window or 0,
+        soft_cap=soft_cap,
+        chunk=chunk if chunk < plugin.engine.max_model_len else 0,
+        alibi_slopes=slopes,
+    )
+    if owner is None:
+        return HeadSite(name, *sizes, scoring, loader.cache_format(name, *sizes, heads=module.num_kv_heads), sinks)
+    if owner not in earlier:
+        raise Refusal(f"{name} shares the KV cache of {owner}, so one attention plugin must take both")
+    # The scheduler frees the blocks that the owner has no more use for.
+    if (earlier[owner].scoring.window, earlier[owner].scoring.chunk) != (scoring.window, scoring.chunk):
+        raise Refusal(f"{name} shares the KV cache of {owner}, which has another window")
+    return evolve(earlier[owner], scoring=scoring, sinks=sinks, shared_kv=True)
+
+
+def _refuse_ignored(site: HeadSite, layer: CacheLayer, name: str, plugin: AttentionPlugin) -> None:
+    ignored = sorted(site.extensions.difference(layer.honours))
+    if site.sinks is not None and getattr(layer, "sinks", None) is None:
+        ignored.append("sinks")
+    if ignored:
+        raise Refusal(f"{name} uses {', '.join(ignored)}, which {type(plugin).__name__} does not support")
 
 
 def attach(plugin: AttentionPlugin, model: nn.Module, loader: Loader, **_: Any) -> list[CacheLayer]:
     layers: list[CacheLayer] = []
+    sites: dict[str, HeadSite] = {}
     for module in model.modules():
         if not isinstance(module, Attention):
             continue
-        asked = dict(module.impl.asked)  # type: ignore[attr-defined]
-        soft_cap = asked.pop("logits_soft_cap", 0.0)
-        sinks = asked.pop("sinks").data.float() if "sinks" in asked else None
-        if type(module) is not Attention or module.attn_type != "decoder":
-            asked[type(module).__name__] = module.attn_type
-        if asked:
-            raise Refusal(f"{module.layer_name} uses {', '.join(asked)}, which the gqa plugin does not support")
-        scoring = Scoring(scale=module.impl.scale, window=module.sliding_window or 0, soft_cap=soft_cap)
-        name, sizes = module.layer_name, (module.head_size, module.head_size_v)
-        cache_format = loader.cache_format(name, *sizes, heads=module.num_kv_heads)
-        made = plugin.make_layers(HeadSite(name, *sizes, scoring, cache_format, sinks), loader.prepare)
-        if sinks is not None and getattr(made[0], "sinks", None) is None:
-            raise Refusal(f"{name} uses sinks, which {type(plugin).__name__} does not support")
-        module.impl = _Impl(made[0], module.impl)  # type: ignore[assignment]
+        sites[module.layer_name] = site = _site(module, plugin, loader, sites)
+        made = plugin.make_layers(site, loader.prepare)
+        _refuse_ignored(site, made[0], module.layer_name, plugin)
+        # Chunks and ALiBi depend on positions, which a shard numbers anew. vLLM also frees the blocks of past chunks.
+        if site.scoring.extensions or isinstance(module, ChunkedLocalAttention):
+            made[0].can_shard = False
+        module.impl = _Impl(made[0], module.impl, site.shared_kv)  # type: ignore[assignment]
         module.use_direct_call = True  # on CUDA, vLLM would otherwise call it through a custom operator
         layers += made
     return layers

@@ -22,7 +22,7 @@ from runner_plugins.layers.modules import BackendActivation, BackendLinear, Back
 from runner_strategies import Activation, Backend, Group, Loader, Plugin
 
 # In these, `act_fn` gets the result of `gate_up_proj` unchanged, and nothing else reads it.
-GATED_MLPS = {f"{family}MLP" for family in ("Llama", "Mistral", "Qwen3", "Qwen3Moe", "Gemma2", "Gemma3", "DeepseekV2")}
+GATED_MLPS = {f"{family}MLP" for family in ("Llama", "Mistral", "Qwen3", "Qwen3Moe", "Gemma2", "Gemma3", "Gemma4", "DeepseekV2")}
 # Each class's activation, and whether it is gated.
 ACTIVATIONS: dict[type, tuple[Activation, bool]] = {
     SiluAndMul: (Activation.SILU, True),

@@ -1,5 +1,6 @@
 """vLLM's mixture-of-experts layer, on the backend."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, cast
 
@@ -31,7 +32,15 @@ SETTINGS = {
     "swiglustep": {"limit": "swiglu_limit"},
     "swigluoai_uninterleave": {"limit": "swiglu_limit", "alpha": "swiglu_alpha", "up_offset": "swiglu_beta"},
 }
-SIGMOID_OF_TOP_K = "Llama4MoE.custom_routing_function"  # which `Routing` can say, so it need not run as plain torch
+SIGMOID_OF_TOP_K: dict[str, Any] = {"sigmoid": True, "renormalize": False}
+# Models' routing functions that `Routing` can describe, so that they need not run as plain torch.
+KNOWN_ROUTING: dict[str, Callable[[Any], dict[str, Any]]] = {
+    "Llama4MoE.custom_routing_function": lambda function: SIGMOID_OF_TOP_K,
+    "Gemma4Router.routing_function": lambda function: {
+        "renormalize": True,
+        "expert_scales": function.__self__.per_expert_scale.data.float(),
+    },
+}
 
 
 class _AsCpu:
@@ -66,17 +75,22 @@ def _refuse_unsupported(layer: MoERunner) -> None:
 
 
 def convert_layer(plugin: Plugin, layer: nn.Module, loader: Loader, **_: Any) -> nn.Module | None:
+    if type(layer).__name__ == "Llama4TextMoe":
+        return Llama4Block(layer, plugin, loader)
     if not isinstance(layer, MoERunner):
         return None
     _refuse_unsupported(layer)
     if type(layer).__name__ == "TransformersMoERunner":
         return PreroutedExperts(layer, plugin, loader)
-    is_top_k = type(layer.router).__name__ in TOP_K_ROUTERS or _is_sigmoid_of_top_k(layer)
+    is_top_k = type(layer.router).__name__ in TOP_K_ROUTERS or _known_routing(layer)
     return (BackendExperts if is_top_k else CustomRoutedExperts)(layer, plugin, loader)
 
 
-def _is_sigmoid_of_top_k(layer: MoERunner) -> bool:
-    return getattr(layer.routed_experts.custom_routing_function, "__qualname__", None) == SIGMOID_OF_TOP_K
+def _known_routing(layer: MoERunner) -> dict[str, Any]:
+    """The fields of `Routing` that stand for the model's routing function. Empty if it has none that we know."""
+    function = layer.routed_experts.custom_routing_function
+    describe = KNOWN_ROUTING.get(getattr(function, "__qualname__", ""))
+    return describe(function) if describe else {}
 
 
 def _first(result: Tensor | tuple[Tensor, Any]) -> Tensor:
@@ -149,7 +163,7 @@ class BackendExperts(nn.Module):
         grouped = routed.use_grouped_topk
         self.routing = Routing(
             top_k=routed.top_k,
-            sigmoid=routed.scoring_func == "sigmoid" or _is_sigmoid_of_top_k(layer),
+            sigmoid=routed.scoring_func == "sigmoid",
             bias=None if bias is None else bias.data.float(),
             groups=(grouped and routed.num_expert_group) or 1,
             top_groups=(grouped and routed.topk_group) or 1,
@@ -157,6 +171,7 @@ class BackendExperts(nn.Module):
             scale=routed.routed_scaling_factor * layer.routed_scaling_factor * self.output_scale,
             local_ids=routed.expert_map,
         )
+        self.routing = evolve(self.routing, **_known_routing(layer))
         self.moe_config = config = layer.moe_config  # vLLM's transformers backend reads it here
         # With sequence parallelism, each tensor rank has its own tokens too, and a whole copy of the shared experts.
         with_own_tokens = [ranks.experts] if config.is_sequence_parallel else [ranks.prefill_context, ranks.data]
@@ -243,3 +258,19 @@ class PreroutedExperts(BackendExperts):
 
     def forward(self, hidden_states: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:  # type: ignore[override]
         return self._mix_chosen(hidden_states, topk_weights, topk_ids)
+
+
+class Llama4Block(nn.Module):
+    """transformers' Llama 4 gives every token to every expert, which vLLM's layer in their place cannot take."""
+
+    def __init__(self, block: Any, plugin: Plugin, loader: Loader) -> None:
+        super().__init__()
+        runner, self.backend = block.experts, plugin.backend
+        runner.gate, runner.routed_experts.apply_router_weight_on_input = block.router, True
+        _refuse_unsupported(runner)
+        self.experts, self.shared_expert = BackendExperts(runner, plugin, loader), loader.convert(block.shared_expert)
+        self.experts.routing = evolve(self.experts.routing, **SIGMOID_OF_TOP_K)
+
+    def forward(self, hidden_states: Tensor) -> tuple[Tensor, None]:
+        tokens = hidden_states.flatten(0, -2)
+        return self.backend.add(self.experts(tokens, tokens), self.shared_expert(tokens)), None

@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 from runner_graph import all_gather, all_to_all
 from runner_plugins.parallel.dcp.shard import Shard, best_of
-from runner_strategies import Backend, CacheReader, Group, KVCache, Lengths, Partial, Scoring, Sequences
+from runner_strategies import Backend, CacheReader, Group, KVCache, Lengths, Partial, Refusal, Scoring, Sequences
 
 
 def _in_int32(function: Callable[[Tensor], Tensor], values: Tensor) -> Tensor:
@@ -73,6 +73,8 @@ class ShardedReader:
 
         That rank merges the partial results by their log-sum-exp.
         """
+        if scoring.extensions:  # they depend on positions, which a shard numbers anew
+            raise Refusal(f"dcp cannot shard the cache of attention with {', '.join(sorted(scoring.extensions))}")
         token_ranks = self.token_group.size
         tokens, heads, _ = query.shape
         # [token ranks, tokens, head ranks, heads, head size]

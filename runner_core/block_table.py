@@ -9,8 +9,11 @@ from numpy.typing import NDArray
 class BlockTable:
     """One cache group's blocks for each row, with -1 where none is allocated. It widens as requests grow."""
 
-    def __init__(self, block_size: int, rows: int) -> None:
+    def __init__(self, block_size: int, rows: int, parts: int = 1, stride: int = 1, holds_states: bool = False) -> None:
+        """The scheduler's block `b` stands for `parts` blocks of this table, which count from `b * stride`."""
         self.block_size = block_size
+        self.holds_states = holds_states
+        self._parts, self._stride = parts, stride
         self._blocks = np.full((rows, 0), -1, dtype=np.int32)
         self._counts = [0] * rows
 
@@ -28,7 +31,13 @@ class BlockTable:
         self._blocks[row, : self._counts[row]] = -1
         self._counts[row] = 0
 
+    def subdivided(self, blocks: Sequence[int]) -> Sequence[int]:
+        """Returns this table's blocks for those of the scheduler."""
+        if self._stride == 1:
+            return blocks
+        return [block * self._stride + part for block in blocks for part in range(self._parts)]
+
     def append(self, row: int, blocks: Sequence[int]) -> None:
-        count = self._counts[row]
+        count, blocks = self._counts[row], self.subdivided(blocks)
         self.columns(count + len(blocks))[row, count:] = blocks
         self._counts[row] += len(blocks)

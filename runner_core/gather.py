@@ -10,12 +10,12 @@ from runner_graph import Shape
 from runner_strategies import Backend, Batch, CacheAccess, Ints, Lengths, Sequences, starts_of
 
 
-def _padded(values: Ints, size: int, fill: int) -> Ints:
+def padded(values: Ints, size: int, fill: int) -> Ints:
     if len(values) == size:
         return values
-    padded = np.full(size, fill, dtype=np.int64)
-    padded[: len(values)] = values
-    return padded
+    longer = np.full(size, fill, dtype=np.int64)
+    longer[: len(values)] = values
+    return longer
 
 
 def _upload_lengths(values: Ints, backend: Backend, longest_run: int | None = None) -> Lengths:
@@ -58,22 +58,22 @@ class GatheredInputs:
     ) -> None:
         backend, lens, firsts = state.backend, batch.query_lens, first_positions_on_host(batch)
         self._upload, self._batch, self._shape, self._longest = backend.upload, batch, shape, longest
-        self._rows = _padded(batch.rows, shape.requests, state.padding_row)
-        self._token_rows = _padded(batch.rows.repeat(lens), shape.tokens, state.padding_row)
+        self._rows = padded(batch.rows, shape.requests, state.padding_row)
+        self._token_rows = padded(batch.rows.repeat(lens), shape.tokens, state.padding_row)
         starts, tokens = starts_of(lens), batch.num_tokens
         assert max_query_len is None or max(lens.tolist(), default=0) <= max_query_len
         # A token's position is its query's first position, plus its distance from the query's start.
         by_token = np.arange(tokens) + (firsts - starts[:-1]).repeat(lens)
-        self._positions = resolve_positions(batch, self._token_rows, _padded(by_token, shape.tokens, 0), backend)
+        self._positions = resolve_positions(batch, self._token_rows, padded(by_token, shape.tokens, 0), backend)
 
         self.token_ids = state.ids_at(self._token_rows, self._positions, batch.token_shift)
         self.positions = self._positions.device
         if longest > max_len:  # only a drafter gets here, and no draft from these positions is used
             self.positions = self.positions.clamp(max=max_len - 1)
 
-        starts = _padded(starts, shape.requests + 1, tokens)
+        starts = padded(starts, shape.requests + 1, tokens)
         self._query_starts = _upload_lengths(starts, backend, max_query_len)
-        ends = _padded(firsts + lens, shape.requests, 0)
+        ends = padded(firsts + lens, shape.requests, 0)
         if batch.exact:
             self._kv_lens = _upload_lengths(ends, backend)
         else:

@@ -95,6 +95,10 @@ class Hooks:
         reason: str | None = self._hook.serves_attention(model=model)
         return reason
 
+    def serves_states(self, model: ModelTraits) -> str | None:
+        reason: str | None = self._hook.serves_states(model=model)
+        return reason
+
     def claim_layers(self, model: ModelTraits) -> set[int]:
         claimed: set[int] = set()
         layers = model.config.get("num_hidden_layers", 0)

@@ -8,6 +8,7 @@ import torch
 from attrs import define, evolve, field, frozen
 from torch import Tensor
 
+from runner_core.block_table import BlockTable
 from runner_core.gather import GatheredInputs
 from runner_core.lockstep import PassSize, agree
 from runner_core.notices import warn
@@ -16,6 +17,7 @@ from runner_core.range_checks import CheckedCache
 from runner_core.schedule import BlockIds, Schedule
 from runner_core.selection import Selection
 from runner_core.state import RequestState
+from runner_core.state_slots import StatePlanner
 from runner_graph import Graph, GraphPlan, Shape
 from runner_graph.buffers import map_tensors
 from runner_graph.verification import require_equal
@@ -51,6 +53,12 @@ class CacheGroup:
     block_size: int  # in tokens of a request, whichever ranks store them
     pages: dict[str, Tensor]  # by layer name
     interleave: int | None = None  # positions that a decode-context rank stores in a turn; None if it stores all
+    holds_states: bool = False  # whether a block is one recurrent state, and not the entries of its tokens
+    parts: int = 1  # how many of these blocks make one of the scheduler's
+    stride: int = 1  # how many of these blocks lie from the start of one of the scheduler's to the next
+
+    def block_table(self, rows: int) -> BlockTable:
+        return BlockTable(self.block_size, rows, self.parts, self.stride, self.holds_states)
 
 
 @define
@@ -104,6 +112,7 @@ class ModelPath:
         self._draw = draw
         self._slots: dict[tuple[str, int], MetadataSlot] = {}  # by plugin and cache group
         self._accesses: dict[int, CacheAccess] = {}  # by cache group
+        self._states: StatePlanner | None = None  # for a model with recurrent layers
 
     def run(self, batch: Batch) -> ModelOutput:
         shares = self._hooks.split(batch)
@@ -125,10 +134,14 @@ class ModelPath:
     def logits(self, hidden: Tensor) -> Tensor:
         return self.model.logits(hidden)
 
+    @property
+    def _bounds_queries(self) -> bool:
+        return self._backend.bounds_queries or self._states is not None
+
     def _size_of(self, batch: Batch) -> PassSize:
         """A batch that would break a decode graph's bound on its queries counts as prefill."""
         size = PassSize.of(batch)
-        if self._backend.bounds_queries and not size.prefill:
+        if self._bounds_queries and not size.prefill:
             longest = _longest_query(batch)
             if longest is None or longest > self.plan.decode_width:
                 return evolve(size, prefill=1)
@@ -136,7 +149,7 @@ class ModelPath:
 
     def _query_bound(self, batch: Batch, shape: Shape, captured: bool) -> int | None:
         """`Sequences.max_query_len`. In a graph it must hold for every batch that the graph will replay."""
-        if not self._backend.bounds_queries:
+        if not self._bounds_queries:
             return None
         if not captured:
             return _longest_query(batch)
@@ -163,9 +176,12 @@ class ModelPath:
         if verifying := self._verify_every and self.counts.graph_replays % self._verify_every == 0:
             inputs = map_tensors(inputs, torch.clone)  # a drafter's may lie in the memory that the replay writes
             self._checks_ranges = True
+        restore_states = self._states.snapshot() if verifying and self._states else None
         self._hooks.update_graph(graph, inputs)
         output = graph.replay() if tokens == shape.tokens else graph.replay().first(tokens)
         if verifying:
+            if restore_states:
+                restore_states()
             require_equal(
                 output, self._forward(inputs).first(tokens), graph, inputs, f"the {self.name}'s graph {shape}"
             )
@@ -179,6 +195,8 @@ class ModelPath:
         sequences = {
             group: gathered.sequences(tables[group], access, capacity) for group, access in self._accesses.items()
         }
+        if self._states:
+            sequences |= self._states.with_slots(batch, sequences, captured, longest)
         metadata = tuple([build(plugin, batch, sequences[group], captured) for plugin, group in self._slots])
         return ModelInputs(gathered.token_ids, gathered.positions, gathered.hidden, metadata)
 
@@ -216,6 +234,8 @@ class ModelPath:
                 layer.slot = self._slots.setdefault((plugin, index), MetadataSlot())
                 layer.access = self._accesses[index]
                 layer.bind(pages)
+        with_states = {index: groups[index].pages for index in self._accesses if groups[index].holds_states}
+        self._states = StatePlanner(self._state, with_states) if with_states else None
 
     def _direct_access(self, pages: Tensor) -> CacheAccess:
         if not self.check_ranges_every:
@@ -225,7 +245,8 @@ class ModelPath:
 
     def receive(self, blocks: BlockIds) -> None:
         """Tells each layer of a new request's blocks that were filled elsewhere."""
-        by_group = {group: self._backend.upload(np.array(blocks[group], dtype=np.int64)) for group in self._accesses}
+        own = {group: self._state.tables[group].subdivided(blocks[group]) for group in self._accesses}
+        by_group = {group: self._backend.upload(np.array(ids, dtype=np.int64)) for group, ids in own.items()}
         by_slot = {slot: by_group[group] for (_, group), slot in self._slots.items()}
         for layers in self.model.layers_by_plugin.values():
             for layer in layers:

@@ -20,10 +20,15 @@ def provider_of(feature: str, profile: Profile, in_use: Iterable[str | None]) ->
     for name in chosen:
         if _supports(name, feature):
             return name
-    found = [name for name in _can_be_added(profile) if _supports(name, feature)]
+    found = installed_providers(feature, profile)
     if len(found) > 1:
         raise Refusal(f"the plugins {' and '.join(map(repr, found))} each support {feature}; name one in the profile")
     return found[0] if found else None
+
+
+def installed_providers(feature: str, profile: Profile) -> list[str]:
+    """The plugins that support it, and may join without being named. This imports every installed plugin."""
+    return [name for name in _can_be_added(profile) if _supports(name, feature)]
 
 
 def _supports(name: str, feature: str) -> bool:

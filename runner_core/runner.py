@@ -118,7 +118,7 @@ class Runner:
         return evolve(batch, num_decodes=decodes)
 
     def bind(self, groups: Sequence[CacheGroup]) -> None:
-        self.state.make_tables([group.block_size for group in groups])
+        self.state.tables = [group.block_table(len(self.state.tokens)) for group in groups]
         for path in self.paths:
             path.bind(groups)
 

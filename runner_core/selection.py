@@ -2,9 +2,10 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
-from attrs import frozen
+from attrs import evolve, frozen
 
 from runner_core import registry
 from runner_core.blame import blamed
@@ -13,7 +14,7 @@ from runner_core.layer_owners import LayerOwners
 from runner_core.profile.reading import load_profile
 from runner_core.profile.schema import Profile
 from runner_core.profile.structure import canonical
-from runner_core.providers import provider_of
+from runner_core.providers import installed_providers, provider_of
 from runner_graph.shapes import DEFAULT_SIZES, DEFAULT_TOKEN_SIZES, WIDE_TOKEN_SIZES, GraphPlan
 from runner_strategies import (
     Attention,
@@ -31,6 +32,7 @@ from runner_strategies import (
 
 logger = logging.getLogger(__name__)  # not under vLLM's, which our commands silence
 
+RECURRENT = "recurrent_layers"  # the feature
 CONTEXT_AXES = {  # the flag, and the plugin that serves it unless the profile says otherwise
     "prefill_context": ("--prefill-context-parallel-size", "pcp"),
     "decode_context": ("--decode-context-parallel-size", "dcp"),
@@ -89,7 +91,7 @@ class Selection:
 
         self._providers = self._find_providers()
         self._choose_classifiers()
-        self.attention = self._choose_attention(engine.model)
+        self.attention = self._choose_states(self._choose_attention(engine.model))
         draft = engine.speculation.model if engine.speculation else None
         self.draft_attention = self._choose_attention(draft) if draft else None
         self._choose_context_parallel()
@@ -100,6 +102,7 @@ class Selection:
         self.proposer = self._choose_proposer()
         self._choose_formats(engine.model, draft)
         self._choose_features()
+        self._refuse_split_recurrence()
         self.hooks = Hooks(self.plugins)
 
     def join(self, ranks: Ranks) -> None:
@@ -167,11 +170,28 @@ class Selection:
     def _providers_in(self, role: str) -> list[str]:
         return [name for name in self._providers if self._class(name).role == role]
 
+    @cached_property
+    def _attention_plugins(self) -> Sequence[str]:
+        """The profile's, or else the defaults after any others that provide what the engine needs."""
+        if (named := self.profile.strategies.attention) is not None:
+            return named
+        defaults, providers = self._defaults.attention or (), self._providers_in("attention")
+        if RECURRENT in self.engine.features:  # a plugin that someone installed for these goes ahead of ours
+            providers += [n for n in installed_providers(RECURRENT, self.profile) if self._class(n).role == "attention"]
+        return [*dict.fromkeys(name for name in providers if name not in defaults), *defaults]
+
+    def _choose_states(self, owners: LayerOwners) -> LayerOwners:
+        if RECURRENT not in self.engine.features or any(self.plugins[n].supports(RECURRENT) for n in owners.names):
+            return owners
+        for name in self._attention_plugins:
+            plugin = self._make(name, "attention")
+            if reason := Hooks({name: plugin}).serves_states(self.engine.model):
+                self._add("attention", name, reason, plugin)
+                return evolve(owners, states=name)
+        return owners
+
     def _choose_attention(self, model: ModelTraits) -> LayerOwners:
-        candidates: Sequence[str] | None = self.profile.strategies.attention
-        if candidates is None:
-            defaults = self._defaults.attention or ()
-            candidates = [*(name for name in self._providers_in("attention") if name not in defaults), *defaults]
+        candidates = self._attention_plugins
         claims = self._claims(model, candidates)
         if claims and len(claims) == model.config.get("num_hidden_layers"):
             return LayerOwners(claims, None)
@@ -209,6 +229,14 @@ class Selection:
                     f"{flag} is above 1, so strategies.context_parallel = {list(named)} must hold exactly one "
                     f"plugin that serves it, such as '{default}'"
                 )
+
+    def _refuse_split_recurrence(self) -> None:
+        splitters = [name for name, plugin in self.plugins.items() if hasattr(plugin, "split")]
+        if splitters and self.attention.states:
+            raise Refusal(
+                f"'{splitters[0]}' divides a request's tokens, but the recurrent layers of "
+                f"{self.engine.model.architecture} ('{self.attention.states}') must read them in order"
+            )
 
     def _choose_graph_update(self) -> Plugin:
         named = self.profile.strategies.graph_update

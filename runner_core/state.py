@@ -1,6 +1,6 @@
 """The state of requests that lasts between steps. A request keeps its row until it finishes or is preempted."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import numpy as np
 import torch
@@ -24,7 +24,7 @@ class RequestState:
         self.backend = backend
         self.padding_row = engine.max_requests  # an extra row for padding, which reads position 0 and has no block
         self.rows: dict[str, int] = {}
-        self.tables: list[BlockTable] = []
+        self.tables: list[BlockTable] = []  # one for each KV cache group
         self._free = list(reversed(range(engine.max_requests)))
         self.max_drafts = engine.max_drafts
         self._exact = not (overlapped and engine.max_drafts)
@@ -55,10 +55,6 @@ class RequestState:
             self._computed = None
         else:  # assigning a number to an element would copy it from the host, and wait for the device
             self.computed[row : row + 1].fill_(position)
-
-    def make_tables(self, block_sizes: Sequence[int]) -> None:
-        """Makes an empty block table for each KV cache group."""
-        self.tables = [BlockTable(size, len(self.tokens)) for size in block_sizes]
 
     def add(self, request: NewRequest) -> int:
         """Stores a new or resumed request in a free row, and returns the row."""
@@ -104,7 +100,10 @@ class RequestState:
     def _append_blocks(self, row: int, groups: BlockIds) -> None:
         for table, blocks in zip(self.tables, groups, strict=True):
             table.append(row, blocks)
-            self.tokens.reserve(row, table.positions(row) + self._margin)  # no step computes beyond its blocks
+        # No step computes beyond its blocks. One state's block may stand for the longest text, so it counts last.
+        bounding = [table for table in self.tables if not table.holds_states] or self.tables
+        room = max((table.positions(row) for table in bounding), default=0)
+        self.tokens.reserve(row, min(room + self._margin, self.longest + self._margin))
 
     def batch(self, schedule: Schedule) -> Batch:
         """Describes the scheduled tokens as a batch, which is not classified yet.

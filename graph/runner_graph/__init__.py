@@ -1,6 +1,6 @@
 """Capture, size choice and replay. Knows no attention variant and no device."""
 
-from runner_graph.capture import Graph, between_pieces, update_tasks
+from runner_graph.capture import Graph, between_pieces, result_between_pieces, update_tasks
 from runner_graph.collectives import all_gather, all_reduce, all_to_all, reduce_scatter
 from runner_graph.host import HostGraphPool, call_on_host, record_launch, unrecorded
 from runner_graph.shapes import GraphPlan, Shape
@@ -17,6 +17,7 @@ __all__ = [
     "call_on_host",
     "record_launch",
     "reduce_scatter",
+    "result_between_pieces",
     "unrecorded",
     "update_tasks",
 ]

@@ -1,4 +1,4 @@
-"""Capture and replay of a forward pass, and the two functions with which a layer takes part in a capture."""
+"""Capture and replay of a forward pass, and the functions with which a layer takes part in a capture."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -125,6 +125,19 @@ def between_pieces(function: Callable[..., None], *arguments: Tensor | None) -> 
         graph.cut(function, arguments)
     else:
         function(*arguments)
+
+
+def result_between_pieces(function: Callable[..., Tensor], shape: tuple[int, ...], *arguments: Tensor) -> Tensor:
+    """`between_pieces` for a function that returns its result, which has this shape and its first argument's type."""
+    graph = _capturing.get()
+    if graph is None or not graph.piecewise:
+        return function(*arguments)
+
+    def into(out: Tensor, *operands: Tensor) -> None:
+        out.copy_(function(*operands))
+
+    graph.cut(into, (out := arguments[0].new_empty(shape), *arguments))
+    return out
 
 
 def update_tasks() -> list[Task] | None:

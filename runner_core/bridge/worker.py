@@ -41,6 +41,7 @@ from runner_core.bridge.step.connector import Connector, NoConnector
 from runner_core.bridge.step.outputs import PendingOutput, transfers_only
 from runner_core.bridge.step.requests import schedule_of
 from runner_core.memory import measure_needs
+from runner_core.model_path import CacheGroup
 from runner_core.runner import Runner
 from runner_core.schedule import Grammar
 from runner_strategies import Refusal
@@ -152,7 +153,7 @@ class Worker(WorkerBase):
     def determine_available_memory(self) -> int:
         started, backend, layers = time.perf_counter(), self.selection.backend, self.get_kv_cache_layer_configs()
         self._keep_groups()
-        self.runner.bind(cache.one_block(layers, backend, self.vllm_config))
+        self._bind(cache.one_block(layers, backend, self.vllm_config))
         with refusing_a_failed_first_pass(self.model_config):
             for path in self.runner.paths:
                 path.padding_pass()  # libraries and process groups start on first use, and cannot in a capture
@@ -163,6 +164,10 @@ class Worker(WorkerBase):
         self._warm_up_seconds += time.perf_counter() - started
         return size
 
+    def _bind(self, groups: list[CacheGroup]) -> None:
+        self._groups = groups
+        self.runner.bind([cache.subdivided(group, self.selection.backend) for group in groups])
+
     def update_max_model_len(self, max_model_len: int) -> None:
         self.model_config.max_model_len = max_model_len
 
@@ -172,7 +177,7 @@ class Worker(WorkerBase):
             self._connector = Connector(self.vllm_config, kv_cache_config)
         with self._connector.allocating():
             groups = cache.allocate(kv_cache_config, self.selection.backend, self.vllm_config)
-        self.runner.bind(groups)
+        self._bind(groups)
         pages = {name: pages for group in groups for name, pages in group.pages.items()}
         self._connector.register(pages)
         self._pages = list(pages.values())
@@ -202,6 +207,8 @@ class Worker(WorkerBase):
     def _execute(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:
         if self._profiler:
             self._profiler.step()
+        if stale := scheduler_output.new_block_ids_to_zero:
+            cache.zero_blocks(self._groups, stale, self.selection.backend)
         if copies := scheduler_output.kv_cache_block_copies:
             copy_kv_cache_blocks_inplace(self._pages, self._blocks, copies)
         self._connector.before_step(scheduler_output)
@@ -273,7 +280,7 @@ class Worker(WorkerBase):
         self._connector.shutdown()
         self._connector, self._failure = NoConnector(), RuntimeError("this engine has been shut down")
         free_before_shutdown(self.vllm_config)
-        for holder in ("runner", "selection", "_models", "_pages"):  # of the weights, the graphs and the cache
+        for holder in ("runner", "selection", "_models", "_groups", "_pages"):  # of the weights, the graphs and the cache
             vars(self).pop(holder, None)
         destroy_model_parallel()
 

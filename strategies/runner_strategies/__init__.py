@@ -34,8 +34,12 @@ from runner_strategies.sampling import HostChoice, TokenPenalties
 from runner_strategies.sites import Attention, HeadSite, IndexerSite, LatentSite, LatentSizes
 from runner_strategies.speculation import Drafter, Drafts, Proposer, ProposerOptions, Verified
 from runner_strategies.weights import AnyWeight, Origin, PackedWeight, Prepare, Weight
+from runner_strategies.state_sites import DeltaSite, StateSite, StateSpaceSite
 
 __all__ = [
+    "DeltaSite",
+    "StateSite",
+    "StateSpaceSite",
     "AUXILIARY",
     "Activation",
     "AnyWeight",

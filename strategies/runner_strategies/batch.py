@@ -2,11 +2,15 @@
 
 from collections.abc import Callable
 from enum import IntEnum
+from typing import TYPE_CHECKING
 
 import numpy as np
 from attrs import define, evolve, frozen
 from numpy.typing import NDArray
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from runner_strategies.recurrence import StateSlots
 
 Ints = NDArray[np.int64]
 """An array of int64 on the host."""
@@ -207,6 +211,9 @@ class Sequences:
 
     They then do not match the batch's requests. Attend to all of them in one call, and do not call `read_keys`.
     """
+    states: "StateSlots | None" = None
+    """In a group of recurrent layers, where the states are read and written. Use it in place of `block_table` and
+    `slots`: it follows prefix hits and transfers, and leaves no trace of a rejected draft."""
 
     @property
     def max_query_len(self) -> int | None:

@@ -89,6 +89,14 @@ class StartUp:
         """
 
     @hookspec(firstresult=True)
+    def serves_states(self, model: ModelTraits) -> str | None:
+        """Why this plugin takes the model's recurrent layers, or None to leave them to the next.
+
+        It takes them wherever they are, beside the plugin that serves attention. Fires after `serves_attention`, for a
+        target that has such layers, unless a plugin that supports `recurrent_layers` owns layers already.
+        """
+
+    @hookspec(firstresult=True)
     def cache_format(self, site: CacheSite) -> CacheFormat | None:
         """How a layer's cache is stored, or None to leave it to the next plugin.
 

@@ -143,8 +143,8 @@ class LatentSite:
 class Attention(Plugin):
     """A plugin that owns some or all of a model's attention layers, or other layers with a cache.
 
-    It implements `build_metadata`, and `serves_attention` or `claim_layers`. Its `vllm_adapter` finds the layers in
-    vLLM's model and describes each as a site.
+    It implements `build_metadata`, and `serves_attention`, `serves_states` or `claim_layers`. Its `vllm_adapter` finds
+    the layers in vLLM's model and describes each as a site.
     """
 
     role = "attention"
@@ -154,7 +154,7 @@ class Attention(Plugin):
     def make_layers(self, site: Any, prepare: Prepare) -> Sequence[CacheLayer]:
         """A layer for each of the site's caches. The first is the one that attends, and is bound last.
 
-        Our adapters give a `HeadSite` or a `LatentSite`. An adapter of your own may give any record.
+        Our adapters give a `HeadSite`, a `LatentSite` or a `StateSite`. An adapter of your own may give any record.
         """
         raise NotImplementedError
 

@@ -32,7 +32,8 @@ def load_class_here(*architectures):
 @torch.inference_mode()
 def _poison(worker):
     for pages in worker._pages:
-        pages.fill_(torch.nan if pages.is_floating_point() else 255)  # those bytes are NaN as FP8 and as a scale
+        # Bytes of all ones are NaN as FP8, as a scale and in a recurrent state.
+        pages.fill_(torch.nan if pages.is_floating_point() else -1 if pages.is_signed() else 255)
     for path in worker.runner.paths:
         for chunk in getattr(path.pool, "_handle", path.pool)._chunks:  # an emulated device's pool is a host's inside
             chunk.bytes[: chunk.peak] = 255

@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+from runner_core.block_table import BlockTable
 from runner_core.sampling.options import SamplerSettings
 from runner_core.sampling.sampler import Sampler
 from runner_core.schedule import NewRequest, Progress, Schedule
@@ -21,7 +22,7 @@ class Steps:
             speculation=Speculation(method="", tokens=drafts) if drafts else None,
         )
         self.state = RequestState(self.engine, backend, overlapped=overlapped)
-        self.state.make_tables([128])
+        self.state.tables = [BlockTable(128, len(self.state.tokens))]
         self.sampler = Sampler(self.state, torch.Tensor.float, vocab_size, SamplerSettings(**settings))
 
     def add(self, name, prompt, options):

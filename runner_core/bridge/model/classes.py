@@ -32,6 +32,7 @@ from runner_core.bridge.model.config_keys import (
 from runner_core.bridge.model.multimodal import language_model, share_tying
 from runner_core.bridge.model.transformers_backend import check_attention_calls, restore_chunks, restore_temperature
 from runner_core.bridge.model.transformers_experts import expert_settings, restore_experts
+from runner_core.bridge.model.hybrid_keys import hybrid_keys
 from runner_strategies import Refusal
 
 logger = init_logger("vllm.runner_core")
@@ -41,15 +42,24 @@ Load = Callable[..., nn.Module]  # (config, model's config, prefix) -> vLLM's mo
 LLAMA_SHAPED = ("llama", "qwen2")
 # vLLM's transformers backend accepts these, and then fails in their first pass.
 BROKEN_IN_BACKEND = ("gpt2", "phimoe")
-# vLLM's CUDA classes for these do not go through the latent attention wrapper.
+# vLLM's CUDA classes for these call fused kernels, and not the layers that our plugins take.
 GENERIC_ON_CUDA = {
     "DeepseekV32ForCausalLM": "deepseek_v2.DeepseekV3ForCausalLM",
     "GlmMoeDsaForCausalLM": "deepseek_v2.GlmMoeDsaForCausalLM",
     "DeepseekV32MTPModel": "deepseek_mtp.DeepSeekMTP",
+    **{
+        name: f"qwen3_5.{name}"
+        for family in ("Qwen3_5", "Qwen3_5Moe")
+        for name in (f"{family}ForCausalLM", f"{family}ForConditionalGeneration")
+    },
+    **{name: f"qwen3_5_mtp.{name}" for name in ("Qwen3_5MTP", "Qwen3_5MoeMTP")},
 }
+# The same on every device. Of vLLM's classes for Kimi Linear, that for Intel's GPUs is made of its common layers.
+GENERIC = {"KimiLinearForCausalLM": "vllm.models.kimi_k3.xpu.linear.KimiLinearForCausalLM"}
 # The process-wide entries that change while a model is built. vLLM's transformers backend sets the last itself.
 CHANGED_WHILE_BUILDING: list[tuple[Any, str]] = [
     (op_registry_oot, "MultiHeadLatentAttentionWrapper"),
+    (op_registry_oot, "KimiK3MultiHeadLatentAttentionWrapper"),
     (vars(moe_settings), "current_platform"),
     (os.environ, "VLLM_MLA_DISABLE"),
 ]
@@ -71,9 +81,9 @@ def temporary_registrations() -> Iterator[None]:
 
 def _with_class(model: ModelConfig, path: str) -> ModelConfig:
     """Registers the class under a name that no checkpoint has, which only the returned copy asks for."""
-    name = f"runner_core.{path}"
+    name, module = f"runner_core.{path}", "" if path.startswith("vllm.") else "vllm.model_executor.models."
     if name not in ModelRegistry.get_supported_archs():
-        ModelRegistry.register_model(name, resolve_obj_by_qualname(f"vllm.model_executor.models.{path}"))
+        ModelRegistry.register_model(name, resolve_obj_by_qualname(module + path))
     model = copy(model)
     is_nested = model.hf_text_config is not model.hf_config
     model.hf_config = copy(model.hf_config)
@@ -103,8 +113,8 @@ def _load_transformers(load: Load, config: VllmConfig, model: ModelConfig, prefi
 
 
 def _load_own_class(load: Load, config: VllmConfig, model: ModelConfig, prefix: str) -> nn.Module:
-    if current_platform.is_cuda() and model.architecture in GENERIC_ON_CUDA:
-        model = _with_class(model, GENERIC_ON_CUDA[model.architecture])
+    if path := (GENERIC | GENERIC_ON_CUDA if current_platform.is_cuda() else GENERIC).get(model.architecture):
+        model = _with_class(model, path)
     return load(config, model, prefix)
 
 
@@ -140,6 +150,7 @@ def _choose_and_load(load: Load, config: VllmConfig, model: ModelConfig, prefix:
             settings.update(keys_for_vllm(target.hf_text_config))
         return _load_own_class(load, config, model, prefix)
     share_tying(model)
+    settings.update(hybrid_keys(settings))
     if model.using_transformers_backend() and not _fits_llama_class(model):
         return _load_transformers(load, config, model, prefix)
     if not is_from_transformers(settings):

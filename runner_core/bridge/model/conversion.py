@@ -49,7 +49,7 @@ class LayerConverter(VllmLoader):
             if (attach := adapter_function(name, self._plugins[name], "attach")) is None:
                 raise Refusal(f"the attention plugin '{name}' has no vllm_adapter with an attach function")
             part = model
-            if owners.claims:
+            if owners.claims and name != owners.states:
                 part = nn.ModuleList(layer for index, layer in _decoder_layers(model) if owners.of(index) == name)
             layers[name] = attach(plugin=self._plugins[name], model=part, loader=self, config=self._config)
             self._formats.refuse_unused(name, layers[name])

@@ -1,15 +1,17 @@
 """The KV cache, as vLLM's planner describes it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 
+import numpy as np
 import torch
+from attrs import evolve
 from torch import Tensor
 from vllm.config import VllmConfig, get_layers_from_vllm_config
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.mamba.abstract import MambaBase
-from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheLayerConfig, KVCacheSpec
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheLayerConfig, KVCacheSpec, MambaSpec
 from vllm.v1.kv_cache_layout import KVCacheLayout
 from vllm.v1.worker.utils import allocate_kv_cache
 
@@ -29,7 +31,10 @@ def layer_configs(config: VllmConfig, models: Models) -> dict[str, KVCacheLayerC
     # A layer that reads another's cache has none of its own.
     layers = {name: layer for name, layer in layers.items() if not getattr(layer, "kv_sharing_target_layer_name", None)}
     if orphans := sorted(layers.keys() - owned.keys()):
-        raise Refusal(f"no attention plugin takes {orphans[0]}, which is a {type(layers[orphans[0]]).__name__}")
+        orphan = layers[orphans[0]]
+        if isinstance(orphan, MambaBase) and models.draft and orphan in models.draft.module.modules():
+            raise Refusal(f"the drafter has recurrent layers, such as {orphans[0]}, and only a target may have those")
+        raise Refusal(f"no attention plugin takes {orphans[0]}, which is a {type(orphan).__name__}")
     found = {name: layer.get_kv_cache_config(config) for name, layer in layers.items()}
     return {
         name: replace(
@@ -74,11 +79,41 @@ def _can_shard(layer: AttentionLayerBase, ours: CacheLayer, config: VllmConfig, 
     return alike and spec.draft_decode_context_parallel_size != 1
 
 
-def _group(block_size: int, sharded: bool, pages: dict[str, Tensor], config: VllmConfig) -> CacheGroup:
+def _group(block_size: int, sharded: bool, holds_states: bool, pages: dict[str, Tensor], config: VllmConfig) -> CacheGroup:
     parallel = config.parallel_config
     if sharded and (ranks := parallel.decode_context_parallel_size) > 1:
         return CacheGroup(block_size * ranks, pages, parallel.cp_kv_cache_interleave_size)
-    return CacheGroup(block_size, pages)
+    return CacheGroup(block_size, pages, holds_states=holds_states)
+
+
+def subdivided(group: CacheGroup, backend: Backend) -> CacheGroup:
+    """Beside recurrent layers, vLLM grows a block until it is as large as a state. Some kernels take only one size."""
+    size = backend.block_size
+    if size is None or group.holds_states or all(pages.shape[2] == size for pages in group.pages.values()):
+        return group
+    views, shapes = {}, set()
+    for name, pages in group.pages.items():
+        blocks, heads, tokens, entry = pages.shape
+        parts, (stride, rest) = tokens // size, divmod(pages.stride(0), heads * size * entry)
+        shapes.add((parts, stride))
+        if rest or tokens % size or len(shapes) > 1:
+            raise Refusal(f"the pages of {name} cannot be cut into this backend's blocks of {size} tokens")
+        shape = (blocks - 1) * stride + parts, heads, size, entry
+        views[name] = pages.as_strided(shape, (heads * size * entry, size * entry, entry, 1))
+    return evolve(group, block_size=group.block_size // parts, pages=views, parts=parts, stride=stride)
+
+
+def zero_blocks(groups: Sequence[CacheGroup], blocks: list[int], backend: Backend) -> None:
+    """A page of keys may have held a state, whose bytes could read as NaN in the slots that are not written yet."""
+    index = backend.upload(np.array(blocks, dtype=np.int64))
+    by_address = {
+        (pages.data_ptr(), pages[0].nbytes): pages
+        for group in groups
+        if not group.holds_states
+        for pages in group.pages.values()
+    }
+    for pages in by_address.values():
+        pages.index_copy_(0, index, pages.new_zeros(()).expand(len(blocks), *pages.shape[1:]))
 
 
 def _fewest_blocks(block_size: int, backend: Backend, config: VllmConfig) -> int:
@@ -98,7 +133,7 @@ def one_block(layers: Mapping[str, KVCacheLayerConfig], backend: Backend, config
     shared = cache(backend.allocate)
     for name, layer in layers.items():
         spec = layer.spec
-        kind = spec.block_size, spec.dcp_sharded
+        kind = spec.block_size, spec.dcp_sharded, isinstance(spec, MambaSpec)
         group = by_manager.setdefault((layer.manager_config, kind), _group(*kind, {}, config))
         if isinstance(spec, AttentionSpec):
             blocks, page_bytes = _fewest_blocks(spec.block_size, backend, config), spec.unpadded_page_size_bytes
@@ -142,7 +177,9 @@ def allocate(plan: KVCacheConfig, backend: Backend, config: VllmConfig) -> list[
     pages = allocate_kv_cache(
         plan, backend.device, layout, allocate=lambda size: _aligned(backend, size, alignment).zero_()
     )
-    return [
-        _group(group.block_size, group.dcp_sharded, {name: pages[name] for name in group.layer_names}, config)
-        for group in plan.kv_cache_groups
-    ]
+    layers, groups = config.compilation_config.static_forward_context, []
+    for group in plan.kv_cache_groups:
+        own = {name: pages[name] for name in group.layer_names}
+        holds_states = any(isinstance(layers[name], MambaBase) for name in own)
+        groups.append(_group(group.block_size, group.dcp_sharded, holds_states, own, config))
+    return groups

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from typing import Any, cast
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +17,7 @@ from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_interface import KVCacheLayerConfig, MLAAttentionSpec
 
 from runner_graph import between_pieces
-from runner_strategies import Attention, CacheLayer, LatentSite, LatentSizes, Loader, Refusal
+from runner_strategies import Attention, CacheLayer, LatentSite, LatentSizes, Loader, Refusal, Rotary
 
 logger = init_logger("vllm.runner_plugins.attention.mla")
 
@@ -24,6 +25,19 @@ logger = init_logger("vllm.runner_plugins.attention.mla")
 def bias_of(layer: Any) -> Tensor | None:
     """The models have none here, but a quantiser's smoothing may add one."""
     return None if layer.bias is None else cast(Tensor, layer.bias.data.float())
+
+
+_unrotated_tables: WeakValueDictionary[tuple[Attention, int], Tensor] = WeakValueDictionary()
+
+
+def _no_rotation(size: int, plugin: Attention) -> Rotary:
+    """Kimi Linear has the rope part of each key, and does not rotate it. A table of zero angles says that."""
+    if (table := _unrotated_tables.get((plugin, size))) is None:
+        engine = plugin.engine
+        table = torch.zeros(engine.max_model_len, size, dtype=engine.model.dtype, device=plugin.backend.device)
+        table[:, : size // 2] = 1
+        _unrotated_tables[plugin, size] = table
+    return Rotary(table, interleaved=True)
 
 
 class LatentCache(AttentionLayerBase):
@@ -65,8 +79,8 @@ class LatentAttention(MultiHeadLatentAttentionWrapper):
         **_: Any,
     ) -> None:
         nn.Module.__init__(self)
-        if mla_modules.g_proj is not None or mla_modules.rotary_emb is None:
-            raise Refusal(f"{prefix} has an output gate or no rope, which the mla plugin does not support")
+        if mla_modules.g_proj is not None or getattr(get_current_vllm_config().model_config.hf_text_config, "mla_use_output_gate", False):
+            raise Refusal(f"{prefix} has an output gate, which the mla plugin does not support")
         self.sizes = LatentSizes(
             heads=num_heads, rank=kv_lora_rank, nope=qk_nope_head_dim, rope=qk_rope_head_dim, value=v_head_dim
         )
@@ -99,7 +113,7 @@ class LatentAttention(MultiHeadLatentAttentionWrapper):
             query_up_bias=bias_of(query_up),
             latent_norm=loader.norm(parts.kv_a_layernorm),
             latent_up=loader.take_weight(parts.kv_b_proj),
-            rotary=loader.rotary(parts.rotary_emb),
+            rotary=loader.rotary(parts.rotary_emb) if parts.rotary_emb else _no_rotation(self.sizes.rope, plugin),
             cache_format=loader.cache_format(self.cache_name, self.sizes.rope, self.sizes.rank, is_latent=True),
         )
 
@@ -114,7 +128,12 @@ class LatentAttention(MultiHeadLatentAttentionWrapper):
         return result
 
 
-def register(**_: Any) -> None:
+def register(config: VllmConfig, **_: Any) -> None:
+    if config.model_config.architecture == "KimiLinearForCausalLM":
+        from vllm.models.kimi_k3.xpu.mla import KimiK3MultiHeadLatentAttentionWrapper as Wrapper
+
+        if maybe_get_oot_by_class(Wrapper) is Wrapper:  # vLLM looks a replacement up by the exact class
+            Wrapper.register_oot(type("KimiLatentAttention", (LatentAttention, Wrapper), {}))
     if maybe_get_oot_by_class(MultiHeadLatentAttentionWrapper) is not LatentAttention:
         MultiHeadLatentAttentionWrapper.register_oot(LatentAttention)
 

@@ -15,6 +15,9 @@ def load_draft(target: Any, config: VllmConfig, load: Load, **_: Any) -> DraftMo
     table = getattr(targets, "weight", None)  # a packed one has another name
     if own.weight.is_meta or is_missing(own) or (table is not None and torch.equal(own.weight, table)):
         head.model.embed_tokens = targets
-    for layer in head.model.layers.values():
-        layer.shared_head.head = target.lm_head
+    if hasattr(head, "lm_head"):
+        head.lm_head = target.lm_head
+    else:  # DeepSeek's has one in each layer
+        for layer in head.model.layers.values():
+            layer.shared_head.head = target.lm_head
     return DraftModule(head, features=lambda hidden, _: hidden)

@@ -139,6 +139,8 @@ def randomize(model, seed=0):
     """Weights are large enough for attention to be sharp; no norm is 1 and no bias is 0."""
     generator = torch.Generator().manual_seed(seed)
     for name, tensor in model.state_dict().items():
+        if not tensor.is_floating_point():
+            continue
         noise = torch.randn(tensor.shape, generator=generator)
         if tensor.dim() > 1:
             tensor.copy_(noise * 1.5 / tensor.shape[-1] ** 0.5)

@@ -1,14 +1,20 @@
 """A tiny model of any family that transformers has, and variants of it that each change one key of its config."""
 
 import re
+from copy import deepcopy
 from dataclasses import fields
+from functools import cache
+from itertools import cycle, islice
 
 import torch
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from vllm.model_executor.models import ModelRegistry
 
 from support.checkpoints import BASE, DEEPSEEK, LLAMA3_ROPE, SPARSE, YARN, edit_config, randomize, save
 
 WINDOW = 16
+TRAINED = 32  # the length from which a rope is stretched, or attention is scaled
 # A family gets those of these keys that its config has.
 SIZES = {
     **BASE,
@@ -27,6 +33,19 @@ SIZES = {
     "hidden_size_per_layer_input": 8,
     "n_shared_experts": 1,
     "expert_ffn_hidden_size": 32,
+    **dict.fromkeys(["shared_experts_intermediate_size", "moe_shared_expert_intermediate_size"], 32),
+    **dict.fromkeys(["first_dense_intermediate_size", "ffn_hidden_size"], 80),
+    **dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim", "linear_head_dim", "swa_head_dim"], 16),
+    **dict.fromkeys(["mamba_d_state", "ssm_state_size", "state_size", "mamba_head_dim"], 16),
+    **dict.fromkeys(["mamba_n_heads", "mamba_num_heads", "n_mamba_heads"], 8),
+    **dict.fromkeys(["linear_num_value_heads", "linear_num_heads", "swa_num_attention_heads"], 4),
+    **dict.fromkeys(["linear_num_key_heads", "swa_num_key_value_heads", "n_groups", "o_groups"], 2),
+    **dict.fromkeys(["mamba_chunk_size", "chunk_size", "sliding_window_size"], WINDOW),
+    **dict.fromkeys(["o_lora_rank", "hc_lowrank", "laurel_rank", "adapter_rank", "router_hidden_size"], 16),
+    **dict.fromkeys(["floor_scale", "rel_extent"], TRAINED),
+    "mamba_d_ssm": 128,
+    "zero_expert_num": 4,
+    "block_multiple_of": 16,
 }
 LONGROPE = {
     "rope_type": "longrope",
@@ -45,6 +64,18 @@ ROPES = {
     "partial": {"partial_rotary_factor": 0.5},
     "theta": {"rope_theta": 50.0},
 }
+# What SIZES cannot say for all families.
+OWN_SIZES = {
+    "dory": {"n_input_layers": 1, "n_output_layers": 1},
+    "gemma3n_text": {"num_hidden_layers": 6, "num_kv_shared_layers": 2, "activation_sparsity_pattern": [0.9, 0, 0] * 2},
+    "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
+    "longcat_flash": {"num_layers": 2, "head_dim": 8},
+    "mamba2": {"num_heads": 8},
+    "qwen4_exp_text": {"ngram_vocab_size_base": 256, "split_ngram_parts": 2},
+    "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2},
+}
 # vLLM's own classes need these, which published checkpoints have and transformers' defaults do not.
 PUBLISHED = {
     "afmoe": {"score_func": "sigmoid", "route_norm": True, "n_group": 1, "topk_group": 1},
@@ -57,6 +88,20 @@ PUBLISHED = {
 NO_EFFECT = re.compile(r"drop|initializer|_id$|^output_|loss|use_cache|return_dict|^is_enc|jitter|_std$|cross_att")
 
 
+@cache
+def families():
+    """By model type, vLLM's name for each text architecture that both libraries have."""
+    in_vllm = {name.lower(): name for name in ModelRegistry.get_supported_archs()}
+    found = {}
+    for model_type, class_name in sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items()):
+        kind = CONFIG_MAPPING[model_type]
+        names = kind.__name__.removesuffix("Config") + "ForCausalLM", class_name
+        name = next((in_vllm[name.lower()] for name in names if name.lower() in in_vllm), None)
+        if name and kind.model_type == model_type and "text_config" not in kind.sub_configs:
+            found[model_type] = name
+    return found
+
+
 def tiny_config(model_type, **changes):
     kind = CONFIG_MAPPING[model_type]
     own = {field.name for field in fields(kind)}
@@ -65,7 +110,33 @@ def tiny_config(model_type, **changes):
     if "kv_lora_rank" in own:
         sizes.pop("head_dim", None)
         sizes["num_key_value_heads"] = DEEPSEEK["num_key_value_heads"]
-    return kind(**{**sizes, **PUBLISHED.get(model_type, {}), **changes})
+    return kind(**deepcopy({**sizes, **OWN_SIZES.get(model_type, {}), **PUBLISHED.get(model_type, {}), **changes}))
+
+
+def every_kind_of_layer(model_type):
+    """The changes with which a tiny model has each kind of layer that one of the default size has."""
+    tiny, full, changes = tiny_config(model_type), CONFIG_MAPPING[model_type](), {}
+    for key in ("layer_types", "mlp_layer_types", "indexer_types"):
+        kinds, own = list(dict.fromkeys(vars(full).get(key) or ())), vars(tiny).get(key) or ()
+        if set(kinds) - set(own):
+            changes[key] = list(islice(cycle(kinds), len(own)))
+    return changes
+
+
+def stretched_rope(config):
+    """The change that stretches every rope from TRAINED positions: in the family's own way, or else with YaRN."""
+
+    def stretched(rope):
+        rope = {key: value for key, value in rope.items() if key != "type"}
+        lengths = {"factor": BASE["max_position_embeddings"] / TRAINED, "original_max_position_embeddings": TRAINED}
+        if rope.get("rope_type", "default") == "default":
+            return {**rope, **lengths, "rope_type": "yarn"}
+        return {**rope, **lengths} if "original_max_position_embeddings" in rope else rope
+
+    if not (rope := vars(config).get("rope_parameters")):
+        return {}
+    by_layer = {kind: stretched(own) for kind, own in rope.items() if isinstance(own, dict)}
+    return {"rope_parameters": by_layer or stretched(rope)}
 
 
 def tiny_model(model_type, **changes):
@@ -77,9 +148,14 @@ def tiny_model(model_type, **changes):
 
 
 def tiny_checkpoint(model_type, **changes):
-    folder = save(tiny_model(model_type, **changes))
-    if model_type == "phimoe":
-        edit_config(folder, architectures=["PhiMoEForCausalLM"])  # as published; transformers spells it otherwise
+    return checkpoint_of(tiny_model(model_type, **changes))
+
+
+def checkpoint_of(model):
+    """Names the architecture as published checkpoints do, where transformers spells it otherwise."""
+    folder = save(model)
+    if name := families().get(model.config.model_type):
+        edit_config(folder, architectures=[name])
     return folder
 
 

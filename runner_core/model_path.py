@@ -17,7 +17,7 @@ from runner_core.range_checks import CheckedCache
 from runner_core.schedule import BlockIds, Schedule
 from runner_core.selection import Selection
 from runner_core.state import RequestState
-from runner_core.state_slots import StatePlanner
+from runner_core.state_slots import StatePlanner, starts_a_prompt
 from runner_graph import Graph, GraphPlan, Shape
 from runner_graph.buffers import map_tensors
 from runner_graph.verification import require_equal
@@ -139,11 +139,11 @@ class ModelPath:
         return self._backend.bounds_queries or self._states is not None
 
     def _size_of(self, batch: Batch) -> PassSize:
-        """A batch that would break a decode graph's bound on its queries counts as prefill."""
+        """A batch counts as prefill if a query is too long for a decode graph, or a recurrent layer has no state."""
         size = PassSize.of(batch)
         if self._bounds_queries and not size.prefill:
             longest = _longest_query(batch)
-            if longest is None or longest > self.plan.decode_width:
+            if longest is None or longest > self.plan.decode_width or (self._states and starts_a_prompt(batch)):
                 return evolve(size, prefill=1)
         return size
 

@@ -81,6 +81,7 @@ class StatePlanner:
         index = padded(np.arange(batch.num_tokens) - (lens.cumsum() - drafts - 1).repeat(lens), tokens, -1)
         target = starts[put(owners)], put(drafts[owners]), put(index.clip(0))
 
+        forms = _forms(batch, sequences, captured)
         found, has_source, has_target = {}, before >= 0, put((index >= 0).astype(np.int64))
         sizes = {table.block_size for table in self._tables.values()}
         columns = {size: (column_of(*source, size), column_of(*target, size)) for size in sizes}
@@ -92,7 +93,7 @@ class StatePlanner:
             targets = cells[(put(1 + owners * width) + written) * has_target]
             if batch.exact:
                 sources, targets = self._state.backend.upload_all(sources, targets)
-            found[group] = StateSlots(sequences.query_starts, sources, targets, *_decoding(batch, sequences, captured))
+            found[group] = StateSlots(sequences.query_starts, sources, targets, *forms)
         return found
 
     def _upload(self, values: Ints) -> Numbers:
@@ -107,8 +108,14 @@ class StatePlanner:
         return last
 
 
-def _decoding(batch: Batch, sequences: Sequences, captured: bool) -> tuple[int, int]:
-    """`StateSlots.num_decodes` and `decode_tokens`. In a graph they must hold for every batch that it replays."""
-    if not captured:
-        return batch.num_decodes, int(batch.query_lens[: batch.num_decodes].sum())
-    return (0, 0) if sequences.max_query_len is None else (len(sequences.block_table), len(sequences.slots))
+def starts_a_prompt(batch: Batch, requests: int | None = None) -> bool:
+    """Whether one of the first `requests` requests has no state yet."""
+    return not batch.positions_bound[:requests].all()
+
+
+def _forms(batch: Batch, sequences: Sequences, captured: bool) -> tuple[range, bool]:
+    """`StateSlots.prefills` and `may_be_fresh`. In a graph they must hold for every batch that it replays."""
+    if captured:
+        return range(0), sequences.max_query_len is None
+    stepwise = max(batch.num_decodes, np.flatnonzero(batch.draft_lens).max(initial=-1) + 1)
+    return range(stepwise, len(batch.rows)), starts_a_prompt(batch, stepwise)

@@ -9,6 +9,7 @@ from attrs import evolve
 from torch import Tensor
 
 from runner_core.conformance.bench import CONTEXT, PADDING, REQUESTS, TOKENS, Bench
+from runner_core.conformance.recurrences import RECURRENCES
 from runner_strategies import (
     Activation,
     Backend,
@@ -41,6 +42,10 @@ def _paged(bench: Bench, sizes: tuple[int, int, int], shard: bool = False, **sco
     query = bench.noise(TOKENS + PADDING, 8, sizes[1])
     result = bench.backend.paged_attention(query, cache, sequences, Scoring(scale=sizes[1] ** -0.5, **scoring))
     return [result.out[:TOKENS], *[result.lse[:TOKENS].clamp(min=-20) for _ in range(shard)]]
+
+
+def _with_alibi(bench: Bench) -> list[Tensor]:
+    return _paged(bench, (2, 64, 64), alibi_slopes=bench.on_device(0.5 ** torch.arange(1, 9)))
 
 
 def _expanded(bench: Bench) -> list[Tensor]:
@@ -185,6 +190,7 @@ CHECKS: dict[str, Check] = {
     "paged attention over packed queries (see the option paged_attention)": partial(_paged, sizes=GQA),
     "paged attention with a window and a soft cap": partial(_paged, sizes=(2, 64, 64), window=50, soft_cap=2.0),
     "paged attention over a share, with log-sum-exp": partial(_paged, sizes=GQA, shard=True),
+    "paged attention with ALiBi": _with_alibi,
     "latent attention": partial(_paged, sizes=LATENT),
     "latent attention with log-sum-exp (see the option latent_lse)": partial(_paged, sizes=LATENT, shard=True),
     "expanded attention, merged": _expanded,
@@ -197,18 +203,22 @@ CHECKS: dict[str, Check] = {
     "8-bit linear layers and experts": partial(_products, eight_bit=True),
     "experts with biases, limits and other activations": _custom_experts,
     "4-bit weights and rounded inputs": _other_formats,
+    **RECURRENCES,
     "sampling": _sampling,
     "the peaks of logits that hold NaN or infinity": _peaks,
 }
 
 
+def predates_kernels(backend: Backend) -> bool:
+    """Whether it overrides operations outright. It then cannot decline newer operands, and is not checked on them."""
+    products: list[Callable[..., Any]] = [Backend.linear, Backend.experts, Backend.embed, Backend.paged_attention]
+    return any(map(backend.overrides, products))
+
+
 def checks_for(backend: Backend) -> dict[str, Check]:
-    """`CHECKS`, without those that this backend is never asked to do."""
-    # A backend that overrides these methods predates such weights, and cannot decline them. It is never given one.
-    products: list[Callable[..., Any]] = [Backend.linear, Backend.experts, Backend.embed]
-    newer = _other_formats, _custom_experts
-    overrides_products = any(map(backend.overrides, products))
-    return {name: check for name, check in CHECKS.items() if not (check in newer and overrides_products)}
+    """`CHECKS`, without those that are newer than this backend."""
+    newer = _other_formats, _custom_experts, _with_alibi, *RECURRENCES.values()
+    return {name: check for name, check in CHECKS.items() if not (check in newer and predates_kernels(backend))}
 
 
 def _tolerance(format: str, dtype: torch.dtype) -> float:

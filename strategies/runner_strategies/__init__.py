@@ -2,7 +2,7 @@
 
 from runner_strategies.attention import CacheAccess, CacheLayer, CacheReader, CacheWriter, MetadataSlot
 from runner_strategies.backend import Backend, Packing
-from runner_strategies.batch import Batch, Ints, Lengths, ModelInputs, ModelOutput, Phase, Sequences, Share, starts_of
+from runner_strategies.batch import Batch, ModelInputs, ModelOutput, Phase, Sequences, Share
 from runner_strategies.cache_formats import CacheEncoding, CacheFormat, CachePart, CacheSite, QuantizedCache
 from runner_strategies.dispatch import kernel, operation
 from runner_strategies.engine import EngineTraits, GraphMode, ModelTraits, Speculation
@@ -10,6 +10,7 @@ from runner_strategies.errors import Refusal
 from runner_strategies.formats import StoredTensor, WeightFormat, WeightScheme, common_scheme, stored_names
 from runner_strategies.graphs import CapturedGraph
 from runner_strategies.hooks import hookimpl
+from runner_strategies.lengths import Ints, Lengths, starts_of
 from runner_strategies.loading import AUXILIARY, DraftModule, Loader, VllmAdapter
 from runner_strategies.model_proposer import ModelProposer, ModelProposerOptions
 from runner_strategies.operands import (
@@ -33,13 +34,10 @@ from runner_strategies.runtime import DeviceGraph, DeviceMemory, GraphPool
 from runner_strategies.sampling import HostChoice, TokenPenalties
 from runner_strategies.sites import Attention, HeadSite, IndexerSite, LatentSite, LatentSizes
 from runner_strategies.speculation import Drafter, Drafts, Proposer, ProposerOptions, Verified
-from runner_strategies.weights import AnyWeight, Origin, PackedWeight, Prepare, Weight
 from runner_strategies.state_sites import DeltaSite, StateSite, StateSpaceSite
+from runner_strategies.weights import AnyWeight, Origin, PackedWeight, Prepare, Weight
 
 __all__ = [
-    "DeltaSite",
-    "StateSite",
-    "StateSpaceSite",
     "AUXILIARY",
     "Activation",
     "AnyWeight",
@@ -59,6 +57,7 @@ __all__ = [
     "Communicator",
     "Convolution",
     "DeltaGates",
+    "DeltaSite",
     "DeviceGraph",
     "DeviceMemory",
     "DevicePlatform",
@@ -109,8 +108,10 @@ __all__ = [
     "Sequences",
     "Share",
     "Speculation",
+    "StateSite",
     "StateSlots",
     "StateSpace",
+    "StateSpaceSite",
     "StoredTensor",
     "TokenPenalties",
     "Verified",

@@ -2,18 +2,14 @@
 
 from collections.abc import Callable
 from enum import IntEnum
-from typing import TYPE_CHECKING
 
 import numpy as np
-from attrs import define, evolve, frozen
+from attrs import evolve, frozen
 from numpy.typing import NDArray
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from runner_strategies.recurrence import StateSlots
-
-Ints = NDArray[np.int64]
-"""An array of int64 on the host."""
+from runner_strategies.lengths import Ints, Lengths
+from runner_strategies.recurrence import StateSlots
 
 
 class Phase(IntEnum):
@@ -25,16 +21,6 @@ class Phase(IntEnum):
     """The request goes to the front of the batch. A batch of only such requests can replay a decode graph."""
     PREFILL = 2
     """The request goes after the decoding ones, and later classifiers cannot change that."""
-
-
-def starts_of(lengths: Ints) -> Ints:
-    """Returns the start of each packed run, and then the total: lengths [2, 3] give [0, 2, 5].
-
-    Other projects call this `cu_seqlens` or `indptr`.
-    """
-    starts = np.zeros(len(lengths) + 1, dtype=np.int64)
-    np.add.accumulate(lengths, out=starts[1:])
-    return starts
 
 
 @frozen(eq=False, kw_only=True)
@@ -144,32 +130,6 @@ class Share:
     """
 
 
-@define(eq=False)
-class Lengths:
-    """Integers on the device, with a copy on the host that is fetched only when asked for."""
-
-    device: Tensor
-    """The values, as a tensor on the device."""
-    known: Ints | None = None
-    """The same values on the host, or None if the host does not have them yet."""
-    longest_run: int | None = None
-    """If the values are the starts of packed runs, a bound on the length of one run. None if there is no bound.
-
-    In a graph it is the bound at capture, and holds for every replay.
-    """
-
-    def on_host(self) -> list[int]:
-        """Returns the values as a list. If `known` is None, this waits for the device and fills it in."""
-        if self.known is None:
-            self.known = self.device.cpu().numpy().copy()
-        values: list[int] = self.known.tolist()
-        return values
-
-    def first(self, count: int) -> "Lengths":
-        """Returns a view of the first `count` values."""
-        return Lengths(self.device[:count], None if self.known is None else self.known[:count], self.longest_run)
-
-
 @frozen(eq=False)
 class Sequences:
     """Where a batch's new tokens and cached tokens lie in one KV cache group.
@@ -211,7 +171,7 @@ class Sequences:
 
     They then do not match the batch's requests. Attend to all of them in one call, and do not call `read_keys`.
     """
-    states: "StateSlots | None" = None
+    states: StateSlots | None = None
     """In a group of recurrent layers, where the states are read and written. Use it in place of `block_table` and
     `slots`: it follows prefix hits and transfers, and leaves no trace of a rejected draft."""
 

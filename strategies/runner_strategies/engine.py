@@ -30,6 +30,8 @@ class ModelTraits:
     """The checkpoint's `config.json`."""
     quant_method: str | None = None
     """The name of its weight format, or None for unquantised weights."""
+    expands_latents: bool = False
+    """Whether its code expands latents before it caches them, as transformers' does. It then has `HeadSite`s."""
 
 
 @frozen(kw_only=True)

@@ -10,10 +10,11 @@ from collections.abc import Collection
 import pluggy
 
 from runner_strategies.attention import CacheAccess
-from runner_strategies.batch import Batch, Ints, ModelInputs, Sequences, Share
+from runner_strategies.batch import Batch, ModelInputs, Sequences, Share
 from runner_strategies.cache_formats import CacheFormat, CacheSite
 from runner_strategies.engine import ModelTraits
 from runner_strategies.graphs import CapturedGraph
+from runner_strategies.lengths import Ints
 from runner_strategies.speculation import Drafts, Verified
 from runner_strategies.weights import Prepare, Weight
 

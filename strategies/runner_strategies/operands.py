@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from attrs import evolve, field, frozen
 from torch import Tensor
 
-from runner_strategies.batch import Lengths, Sequences
+from runner_strategies.batch import Sequences
 from runner_strategies.dispatch import Extensible
+from runner_strategies.lengths import Lengths
 from runner_strategies.weights import AnyWeight
 
 

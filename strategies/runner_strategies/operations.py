@@ -10,9 +10,10 @@ from attrs import evolve
 from numpy.typing import NDArray
 from torch import Tensor
 
-from runner_strategies.batch import Lengths, Sequences
+from runner_strategies.batch import Sequences
 from runner_strategies.dispatch import KernelTable, operation
 from runner_strategies.errors import Refusal
+from runner_strategies.lengths import Lengths
 from runner_strategies.operands import (
     Activation,
     Choice,

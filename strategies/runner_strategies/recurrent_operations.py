@@ -1,11 +1,20 @@
 """The operations of recurrent layers. Each body here is the portable default, which runs if no kernel accepts."""
 
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from runner_strategies.dispatch import KernelTable, operation
-from runner_strategies.portable import recurrence
+from runner_strategies.portable import convolution, recurrence
 from runner_strategies.recurrence import Convolution, DeltaGates, GatedNorm, StateSlots, StateSpace
 from runner_strategies.runtime import Runtime
+
+
+def _in_parts(run: Callable[[slice, StateSlots], Tensor], slots: StateSlots) -> Tensor:
+    out = torch.cat([run(*part) for part in slots.parts()])
+    return F.pad(out, (0, 0, 0, 0, 0, len(slots.targets) - len(out)))
 
 
 class RecurrentOperations(Runtime, KernelTable):
@@ -13,7 +22,13 @@ class RecurrentOperations(Runtime, KernelTable):
 
     A token's operands may be slices of one wider row. States have the model's type or float32, and their blocks may lie
     far apart. A state is carried in float32 within a query. Padding tokens get finite values.
+
+    An accelerator's kernel for a recurrence may take only slots that are `is_stepwise`, or only those that are
+    `is_chunked`. The default divides any others into such parts, and offers each to the kernels.
     """
+
+    def _needs_parts(self, slots: StateSlots) -> bool:
+        return not (self.reads_on_host or slots.is_stepwise or slots.is_chunked)
 
     @operation
     def causal_conv(self, x: Tensor, conv: Convolution, windows: Tensor, slots: StateSlots) -> Tensor:
@@ -23,7 +38,7 @@ class RecurrentOperations(Runtime, KernelTable):
         two dimensions may be the dense one.
         """
         out = self.empty(*x.shape, dtype=x.dtype)
-        self.launch(recurrence.causal_conv, out, x, conv, windows, slots)
+        self.launch(convolution.by_token if self.reads_on_host else convolution.at_once, out, x, conv, windows, slots)
         return out
 
     @operation
@@ -49,8 +64,12 @@ class RecurrentOperations(Runtime, KernelTable):
             state += outer(strength * (value - state @ key), key)
             result = state @ query
         """
+        if self._needs_parts(slots):
+            return _in_parts(
+                lambda t, part: self.delta_rule(query[t], key[t], value[t], a[t], b[t], gates, states, part), slots
+            )
         out = self.empty(*value.shape, dtype=value.dtype)
-        self.launch(recurrence.delta_rule, out, query, key, value, a, b, gates, states, slots)
+        self.launch(recurrence.delta_rule, out, query, key, value, a, b, gates, states, slots, self.reads_on_host)
         return out
 
     @operation
@@ -65,8 +84,10 @@ class RecurrentOperations(Runtime, KernelTable):
             state = decay * state + outer(step * x, b)
             result = state @ c + skip * x
         """
+        if self._needs_parts(slots):
+            return _in_parts(lambda t, part: self.state_space(x[t], dt[t], b[t], c[t], space, states, part), slots)
         out = self.empty(*x.shape, dtype=x.dtype)
-        self.launch(recurrence.state_space, out, x, dt, b, c, space, states, slots)
+        self.launch(recurrence.state_space, out, x, dt, b, c, space, states, slots, self.reads_on_host)
         return out
 
     @operation

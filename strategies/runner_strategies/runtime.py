@@ -11,7 +11,7 @@ from attrs import frozen
 from numpy.typing import NDArray
 from torch import Tensor
 
-from runner_strategies.batch import Lengths
+from runner_strategies.lengths import Lengths
 
 
 class DeviceGraph(Protocol):

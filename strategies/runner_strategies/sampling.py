@@ -5,7 +5,7 @@ from attrs import frozen
 from numpy.typing import NDArray
 from torch import Tensor
 
-from runner_strategies.batch import Ints, Lengths
+from runner_strategies.lengths import Ints, Lengths
 
 
 @frozen(eq=False)

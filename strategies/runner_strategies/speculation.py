@@ -6,8 +6,9 @@ from typing import Any, ClassVar, Literal, Protocol
 from attrs import field, frozen, validators
 from torch import Tensor
 
-from runner_strategies.batch import Batch, Ints, ModelOutput
+from runner_strategies.batch import Batch, ModelOutput
 from runner_strategies.engine import Speculation
+from runner_strategies.lengths import Ints
 from runner_strategies.plugin import Plugin
 
 

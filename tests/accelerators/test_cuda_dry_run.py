@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from support.families import OWN_CLASSES
 from support.marks import slow
 from support.processes import run
 
@@ -104,6 +105,32 @@ def test_quantised_models_run_on_kernels_and_neither_wait_nor_compile(name, repo
     assert report(name)["faults"] == []
     assert QUANTIZED[name] <= kernels(report(name)["steps"]["64 sampled"])
     assert not SLOW_IF_PORTABLE & set(report(name)["stats"]["portable_operations"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "stepwise", "chunked"),
+    [
+        ("qwen3_5", "fused_sigmoid_gating_delta_rule_update_kernel", "chunk_fwd_kernel_o"),
+        ("nemotron_h", "_selective_scan_update_kernel", "_chunk_scan_fwd_kernel"),
+    ],
+)
+def test_recurrent_layers_run_on_vllms_kernels_and_never_wait(name, stepwise, chunked, report):
+    """vLLM's chunked kernels specialise on a batch's sizes, so they may compile while serving."""
+    steps = report(name)["steps"]
+    assert [fault for fault in report(name)["faults"] if not fault.startswith("late compile")] == []
+    assert {f"triton.{stepwise}", "triton.convolve"} <= set(steps["64 sampled"]["replayed"])
+    assert f"triton.{chunked}" in steps["long prefill"]["launches"]
+
+
+@pytest.mark.slow
+def test_each_of_vllms_classes_runs_without_waiting(tmp_path):
+    # Gemma 3n launches Triton from inside an operator of torch's, where the dry run cannot stand in for the GPU.
+    names = [f"family:{name}" for name in OWN_CLASSES if name != "gemma3n_text"]
+    command = sys.executable, "-m", "cuda_dry_run", tmp_path / "reports.json", *names
+    result = run(*command, PYTHONPATH=str(Path(__file__).parents[1]))
+    assert result.returncode == 0, result.stderr[-6000:]
+    assert {name: found for name, found in json.loads(command[3].read_text()).items() if found} == {}
 
 
 @pytest.mark.parametrize("name", ["qwen3", "deepseek_v3"])

@@ -77,6 +77,28 @@ GPT_OSS_20B = {
     "swiglu_limit": 7.0,
     "quantization_config": {"quant_method": "mxfp4"},
 }
+QWEN3_5_9B = QWEN3_8B | {"architectures": ["Qwen3_5ForCausalLM"], "model_type": "qwen3_5_text", "vocab_size": 248320}
+QWEN3_5_9B |= {"layer_types": ["linear_attention", "full_attention"], "mtp_num_hidden_layers": 1}
+QWEN3_5_9B |= {"num_attention_heads": 16, "num_key_value_heads": 4, "head_dim": 256, "mamba_ssm_dtype": "float32"}
+QWEN3_5_9B |= {"linear_num_key_heads": 16, "linear_num_value_heads": 32}
+NEMOTRON_H_8B = {
+    "architectures": ["NemotronHForCausalLM"],
+    "model_type": "nemotron_h",
+    "torch_dtype": "bfloat16",
+    "num_hidden_layers": 3,
+    "hybrid_override_pattern": "M*-",
+    "vocab_size": 131072,
+    "hidden_size": 4096,
+    "intermediate_size": 21504,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "mamba_num_heads": 128,
+    "mamba_head_dim": 64,
+    "ssm_state_size": 128,
+    "n_groups": 8,
+    "max_position_embeddings": 8192,
+}
 
 
 def _without_format(config):
@@ -108,6 +130,8 @@ DEPLOYMENTS = {
     "deepseek_v32": (DEEPSEEK_V32, EIGHT_RANKS_WITH_MTP),
     "qwen3_awq": (QWEN3_8B | AWQ, {}),
     "deepseek_modelslim": (_without_format(DEEPSEEK_V3), EIGHT_RANKS_WITH_MTP),
+    "qwen3_5": (QWEN3_5_9B, {"speculative_config": EIGHT_RANKS_WITH_MTP["speculative_config"]}),
+    "nemotron_h": (NEMOTRON_H_8B, {}),
     "gpt_oss": (GPT_OSS_20B, {}),
     "gpt_oss_16_bit": (_without_format(GPT_OSS_20B), {}),
 }

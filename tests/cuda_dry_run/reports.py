@@ -1,15 +1,19 @@
 """What the tests ask of a dry run. Each report is made in a process of its own, and is plain data."""
 
 import functools
+import traceback
 from unittest import mock
 
 import torch
 import triton
 
 from cuda_dry_run.ledger import LEDGER
+from cuda_dry_run.models import DEPLOYMENTS
 from cuda_dry_run.serving import start
 from runner_backends.cuda import CudaBackend
 from runner_strategies import Refusal
+from support.engines import load_class_here
+from support.families import every_kind_of_layer, families, tiny_config
 
 
 def serve(deployment, **flags):
@@ -22,6 +26,21 @@ def serve(deployment, **flags):
     server.serve_a_mix(30)
     block_size = server.engine.llm.llm_engine.vllm_config.cache_config.block_size
     return {"steps": steps, "faults": LEDGER.faults, "stats": server.engine.stats, "block_size": block_size}
+
+
+def serve_family(family):
+    """What goes wrong with a tiny model of the family. On CUDA, some of vLLM's classes take paths of their own."""
+    config = tiny_config(family, **every_kind_of_layer(family))
+    DEPLOYMENTS[family] = config.to_diff_dict() | {"architectures": [families()[family]], "dtype": "bfloat16"}, {}
+    load_class_here(families()[family], "TransformersForCausalLM", "TransformersMoEForCausalLM")
+    try:
+        server = start(family, max_model_len=128, max_num_seqs=4)
+        for length in (2, 100):
+            server.add(length, vocab=config.vocab_size)
+        server.engine.drain()
+    except Exception:
+        return [traceback.format_exc()]
+    return [fault for fault in LEDGER.faults if not fault.startswith("late compile")]
 
 
 @triton.jit
@@ -100,6 +119,8 @@ REPORTS = {
     "deepseek_v32_fp8_cache": functools.partial(serve, "deepseek_v32", kv_cache_dtype="fp8"),
     "gpt_oss": functools.partial(serve, "gpt_oss"),
     "gpt_oss_16_bit": functools.partial(serve, "gpt_oss_16_bit", enforce_eager=True),
+    "qwen3_5": functools.partial(serve, "qwen3_5"),
+    "nemotron_h": functools.partial(serve, "nemotron_h"),
     "planted": plant_faults,
     "cached_gain": cache_a_gain,
 }

@@ -143,7 +143,12 @@ def _replace_triton_compiler():
         LEDGER.compile(source.name, repr((source.signature, source.constants, source.attrs, options["num_warps"])))
         return _CompiledKernel(source.name)
 
+    def time_a_tuning(tuner, *arguments, config, **keywords):
+        LEDGER.wait("host read", f"the tuning of {tuner.base_fn.__name__}")
+        return [1.0] * 3
+
     triton.compiler.compile = compile_kernel
+    triton.runtime.Autotuner._bench = time_a_tuning
     triton.backends.backends["nvidia"].driver.is_active = _returning(True)
     driver = SimpleNamespace(get_current_device=_returning(0), get_current_stream=_returning(0))
     driver.get_current_target = _returning(GPUTarget("cuda", 90, 32))

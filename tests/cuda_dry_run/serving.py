@@ -29,7 +29,7 @@ SAMPLING = {
 }
 
 DummyModelLoader.load_weights = lambda *_: None  # a meta tensor has nothing to fill
-load_class_here("DeepSeekMTPModel", "DeepseekV32MTPModel")
+load_class_here("DeepSeekMTPModel", "DeepseekV32MTPModel", "Qwen3_5MTP")
 load_class_here(*(config["architectures"][0] for config, _ in DEPLOYMENTS.values()))
 
 
@@ -79,9 +79,9 @@ class Server:
         worker.execute_model, worker.sample_tokens, sampler.sample = execute_model, sample_tokens, counted_draw
         LEDGER.is_serving = True
 
-    def add(self, length, sampling="sampled", max_tokens=4):
+    def add(self, length, sampling="sampled", max_tokens=4, vocab=1000):
         self._requests += 1
-        prompt = [self._random.randrange(1000) for _ in range(length)]
+        prompt = [self._random.randrange(vocab) for _ in range(length)]
         params = SamplingParams(max_tokens=max_tokens, ignore_eos=True, **SAMPLING[sampling])
         self.engine.add(str(self._requests), prompt, params)
 

@@ -56,13 +56,12 @@ class Case:
         empty = min(self.padding, 2)
         starts = np.cumsum([0, *lengths, *[0] * empty])
         sources, targets = torch.tensor(sources + [-1] * empty).int(), torch.tensor(targets + [-1] * self.padding).int()
-        longest, decodes = max(lengths), (len(self.decodes), sum(self.decodes))
-        if self.form == "decode graph":
-            decodes = len(sources), len(targets)
-        elif self.form == "graph":
-            longest, decodes = None, (0, 0)
-        known = starts if self.form == "eager" else None
-        return StateSlots(Lengths(torch.tensor(starts), known, longest), sources, targets, *decodes), blocks
+        longest, prefills = None if self.form == "graph" else max(lengths), range(0)
+        if self.form == "eager" and not self.snapshots:
+            prefills = range(len(self.decodes), len(lengths))
+        query_starts = Lengths(torch.tensor(starts).int(), starts if self.form == "eager" else None, longest)
+        may_be_fresh = bool(self.prefills) and not prefills
+        return StateSlots(query_starts, sources, targets, prefills, may_be_fresh), blocks
 
     def arguments(self):
         """Returns the operation's arguments, and all the pages. A page is NaN, apart from a source's state."""
@@ -101,15 +100,15 @@ class Case:
         return (*operands, states, slots), pages
 
     def run(self, backend, in_graph=False):
-        """Returns the result and the pages, without the reserved one."""
+        """Returns the result and the pages."""
         arguments, pages = self.arguments()
         operation = getattr(backend, OPERATIONS[self.kind])
         if not in_graph:
-            return operation(*arguments), pages[1:]
+            return operation(*arguments), pages
         with backend.graph_pool().record() as graph:
             result = operation(*arguments)
         graph.replay()
-        return result, pages[1:]
+        return result, pages
 
 
 def assert_same(case, actual, expected, tolerance=None):

@@ -26,7 +26,7 @@ from runner_backends.cuda import CudaBackend, vllm_adapter
 from runner_backends.cuda.backend import Interpreted
 from runner_backends.reference import ReferenceBackend
 from runner_strategies import Backend
-from vllm_kernels import attention, experts, layers, marlin, products  # noqa: F401
+from vllm_kernels import attention, experts, layers, marlin, products, recurrence  # noqa: F401
 from vllm_kernels.operators import OPERATORS, schema
 
 EXTENSIONS = "vllm.vllm_flash_attn._vllm_fa2_C", "vllm.vllm_flash_attn._vllm_fa3_C", "vllm._flashmla_C"
@@ -38,7 +38,9 @@ def _register_over_the_reference(backend, register=vllm_adapter.register, **argu
     """The reference stands in for our Triton kernels, which the interpreter runs slowly, and not in bfloat16."""
     for name in ("paged_attention", "attention", "rotate", "write_kv", "select_tokens"):
         default = getattr(ReferenceBackend(None), name)
-        backend.add_kernel(getattr(Backend, name), lambda _, *a, default=default, **k: default(*a, **k))
+        backend.add_kernel(
+            getattr(Backend, name), lambda _, *a, default=default, **k: default(*a, **k), honours=["alibi"]
+        )
     register(backend=backend, **arguments)
 
 
@@ -103,6 +105,7 @@ def emulated_gpu(capability=90, *, has_nvcc=True):
         replace(fused_moe, "fused_experts", experts.fused_experts)
         replace(fused_moe, "invoke_fused_moe_triton_kernel", experts.triton_product)
         patch(fused_moe, "get_moe_configs", lambda *_: None)  # the tuned ones are found by the GPU's name
+        recurrence.interpret(patch, counted)
         yield calls
 
 

@@ -18,6 +18,7 @@ from runner_strategies import (
     AnyWeight,
     Backend,
     CacheFormat,
+    Convolution,
     EngineTraits,
     GraphPool,
     InputQuantization,
@@ -28,6 +29,7 @@ from runner_strategies import (
     Rotary,
     Scoring,
     Sequences,
+    StateSlots,
     Weight,
     kernel,
 )
@@ -60,6 +62,10 @@ def _takes_attention(cache: KVCache, scoring: Scoring, selected: Tensor | None) 
 
 def _takes_indexer(cache: KVCache) -> bool:
     return type(cache) is KVCache or (type(cache) is QuantizedCache and cache.key_part is None)
+
+
+def _is_decoding(slots: StateSlots) -> bool:
+    return slots.is_stepwise and slots.query_starts.longest_run is not None
 
 
 class WeightFormats(Protocol):
@@ -148,6 +154,12 @@ class CudaBackend(CudaSampling):
     @kernel(Backend.write_kv, when=_is_standard)
     def _write_kv(self, cache: KVCache, keys: Tensor, values: Tensor | None, slots: Tensor) -> None:
         self.launch(launches.write_kv, cache, keys, values, slots)
+
+    @kernel(Backend.causal_conv, when=_is_decoding)
+    def _causal_conv(self, x: Tensor, conv: Convolution, windows: Tensor, slots: StateSlots) -> Tensor:
+        out = x.new_zeros(x.shape)
+        self.launch(launches.convolve, out, x, conv, windows, slots)
+        return out
 
     @kernel(Backend.paged_attention, when=_takes_attention, honours=["alibi"])
     def _paged_attention(

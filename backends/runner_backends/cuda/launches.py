@@ -13,11 +13,12 @@ from torch import Tensor
 
 from runner_backends.cuda import kernels
 from runner_backends.cuda.caches import stored_parts
-from runner_strategies import KVCache, Partial, QuantizedCache, Scoring, Sequences
+from runner_strategies import Convolution, KVCache, Partial, QuantizedCache, Scoring, Sequences, StateSlots
 
 BUSY_PROGRAMS = 512  # about four for each multiprocessor of an H100
 MOST_SPLITS, KEYS_WORTH_A_SPLIT, SPLITS_JOINED_AT_ONCE = 64, 256, 8
 RANKS_AT_ONCE, RANK_STEP = 1 << 25, 128
+CHANNELS_AT_ONCE = 256
 
 _compiled: set[Hashable] = set()  # the kinds of attention layer that have had their first call
 
@@ -157,7 +158,14 @@ def attend(
         if splits > 1:
             join(tokens)
     codings = keys.dtype, values.dtype, *(coding and coding.variant for coding in (key_coding, value_coding))
-    layer = *sizes.values(), *codings, query.device, query.dtype, out.dtype, *(x is None for x in (tables[-1], selected, slopes))
+    layer = (
+        *sizes.values(),
+        *codings,
+        query.device,
+        query.dtype,
+        out.dtype,
+        *(x is None for x in (tables[-1], selected, slopes)),
+    )
     if layer not in _compiled:  # a launch on an empty grid compiles and loads a kernel, and runs nothing
         _compiled.add(layer)
         if selected is None:  # with it, the number of heads alone decides the tiling
@@ -214,3 +222,17 @@ def select_tokens(
             ordered = (best >> 32).int()
             values = torch.where(ordered < 0, ordered ^ 0x7FFFFFFF, ordered).view(torch.float32)
             scores[first : first + at_once] = values.masked_fill(absent, -torch.inf)
+
+
+def convolve(out: Tensor, x: Tensor, conv: Convolution, windows: Tensor, slots: StateSlots) -> None:
+    """`Backend.causal_conv` for short queries. It leaves the padding of `out` as it is."""
+    width, channels = conv.weight.shape
+    kernels.convolve[len(slots.sources), _cdiv(channels, CHANNELS_AT_ONCE)](
+        *(out, x, conv.weight.contiguous(), conv.bias, windows),
+        *(slots.query_starts.device, slots.sources, slots.targets),
+        *(channels, *x.stride(), *windows.stride()),
+        WIDTH=width,
+        ROWS=_power_of_2(width),
+        LANES=CHANNELS_AT_ONCE,
+        SILU=conv.silu,
+    )

@@ -16,6 +16,7 @@ from runner_backends.npu.cache import NpuCache
 from runner_backends.npu.encoded import EncodedCache
 from runner_backends.npu.graphs import AclGraphs, refuse_task_queue
 from runner_backends.npu.memo import PassMemo
+from runner_backends.npu.recurrence import NpuRecurrence
 from runner_backends.npu.sampling import NpuSampling
 from runner_strategies import (
     Activation,
@@ -44,7 +45,7 @@ from runner_strategies import (
 
 @frozen
 class NpuOptions:
-    """The table `[plugins.npu]`. Ascend's documentation forbids the last two, but they work in practice."""
+    """The table `[plugins.npu]`. Ascend's documentation forbids the last three, but they work in practice."""
 
     kv_nz: bool = False
     """Whether a decode node keeps its latent cache in NZ, Ascend's tiled layout."""
@@ -52,6 +53,8 @@ class NpuOptions:
     """Whether fused attention takes packed queries over a paged cache. If not, the slow portable default runs."""
     latent_lse: bool = True
     """Whether fused latent attention returns its log-sum-exp. If not, the slow portable default runs under `dcp`."""
+    chunked_delta_rule: bool = True
+    """Whether the chunked delta rule takes long queries and any decay. If not, prefill runs the portable default."""
 
 
 def _takes_paged(
@@ -97,7 +100,7 @@ def _placed(result: Partial, query: Tensor, out: Tensor | None) -> Partial:
     return Partial(result.out.to(query.dtype) if out is None else out.copy_(result.out), result.lse)
 
 
-class NpuBackend(NpuSampling):
+class NpuBackend(NpuSampling, NpuRecurrence):
     """Ascend's operators through torch_npu, and ACL graphs."""
 
     Options = NpuOptions

@@ -68,7 +68,9 @@ def paged_on_host(
         result.lse[tokens] = scores.logsumexp(-1).flatten(1)
 
 
-def _masked(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, bias: Tensor | None, scoring: Scoring) -> Partial:
+def _masked(
+    query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, bias: Tensor | None, scoring: Scoring
+) -> Partial:
     """[B, T, heads, size] over [B, keys, KV heads, size], where `mask`, [B, T, keys], allows."""
     grouped = query.float().unflatten(2, (keys.shape[2], -1))
     scores = _scaled(torch.einsum("bthgd,bshd->bthgs", grouped, keys.float()), scoring)

@@ -12,7 +12,7 @@ import torch
 from vllm.config import VllmConfig
 
 from runner_backends.cuda import CudaBackend
-from runner_backends.cuda.vllm_adapter import attention, cache, fp8_attention, layers, marlin, routing
+from runner_backends.cuda.vllm_adapter import attention, cache, fp8_attention, layers, marlin, recurrence, routing
 from runner_backends.cuda.vllm_adapter.experts import FusedExperts
 from runner_backends.cuda.vllm_adapter.products import Products
 from runner_backends.cuda.vllm_adapter.weights import KernelFormats
@@ -26,7 +26,7 @@ _just_in_time: WeakKeyDictionary[Backend, tuple[Products, FusedExperts]] = WeakK
 def register(backend: CudaBackend, config: VllmConfig | None = None, **_: Any) -> None:
     """Adds the kernels to the backend. It needs no configuration, and puts nothing on the device."""
     backend.int32_lengths = backend.bounds_queries = True
-    for module in (attention, cache, fp8_attention, layers, marlin, routing):
+    for module in (attention, cache, fp8_attention, layers, marlin, recurrence, routing):
         module.add_kernels(backend)
     max_tokens = gathered_tokens = DEFAULT_MAX_TOKENS
     if config is not None:

@@ -1,6 +1,7 @@
 """Which plugin provides a feature that the model or a flag asks for."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 from runner_core import registry
 from runner_core.blame import blamed
@@ -9,16 +10,18 @@ from runner_core.profile.schema import Profile
 from runner_strategies import Refusal
 
 
-def provider_of(feature: str, profile: Profile, in_use: Iterable[str | None]) -> str | None:
+def provider_of(
+    feature: str, profile: Profile, in_use: Iterable[str | None], classes: Mapping[str, Any] | None = None
+) -> str | None:
     """The first plugin that supports it among those already chosen, or else the one installed plugin that does.
 
     `in_use` names what was chosen outside the profile: the backend and the proposer. Other plugins are imported
-    only in the second case, when start-up would otherwise be refused.
+    only in the second case, when start-up would otherwise be refused. `classes` has plugins that need not be installed.
     """
     chosen = [name for source in (profile, load_profile("default")) for name, _ in registry.names_in(source)]
     chosen += [name for name in in_use if name in registry.installed()]
     for name in chosen:
-        if _supports(name, feature):
+        if _supports(name, feature, (classes or {}).get(name)):
             return name
     found = installed_providers(feature, profile)
     if len(found) > 1:
@@ -31,8 +34,8 @@ def installed_providers(feature: str, profile: Profile) -> list[str]:
     return [name for name in _can_be_added(profile) if _supports(name, feature)]
 
 
-def _supports(name: str, feature: str) -> bool:
-    return bool(blamed(name, "supports", registry.load(name).supports, feature))
+def _supports(name: str, feature: str, kind: Any = None) -> bool:
+    return bool(blamed(name, "supports", (kind or registry.load(name)).supports, feature))
 
 
 def _can_be_added(profile: Profile) -> Iterator[str]:

@@ -32,7 +32,7 @@ from runner_strategies import (
 
 logger = logging.getLogger(__name__)  # not under vLLM's, which our commands silence
 
-RECURRENT = "recurrent_layers"  # the feature
+RECURRENT_LAYERS = "recurrent_layers"  # the feature
 CONTEXT_AXES = {  # the flag, and the plugin that serves it unless the profile says otherwise
     "prefill_context": ("--prefill-context-parallel-size", "pcp"),
     "decode_context": ("--decode-context-parallel-size", "dcp"),
@@ -164,7 +164,7 @@ class Selection:
     def _find_providers(self) -> dict[str, str]:
         """The plugins that the engine's features need, each with one such feature."""
         in_use = self.backend_name, self.engine.speculation.method if self.engine.speculation else None
-        found = {provider_of(feature, self.profile, in_use): feature for feature in self.engine.features}
+        found = {provider_of(feature, self.profile, in_use, self._classes): feature for feature in self.engine.features}
         return {name: feature for name, feature in found.items() if name is not None}
 
     def _providers_in(self, role: str) -> list[str]:
@@ -176,12 +176,16 @@ class Selection:
         if (named := self.profile.strategies.attention) is not None:
             return named
         defaults, providers = self._defaults.attention or (), self._providers_in("attention")
-        if RECURRENT in self.engine.features:  # a plugin that someone installed for these goes ahead of ours
-            providers += [n for n in installed_providers(RECURRENT, self.profile) if self._class(n).role == "attention"]
+        if RECURRENT_LAYERS in self.engine.features:  # a plugin that someone installed for these goes ahead of ours
+            providers += [
+                n for n in installed_providers(RECURRENT_LAYERS, self.profile) if self._class(n).role == "attention"
+            ]
         return [*dict.fromkeys(name for name in providers if name not in defaults), *defaults]
 
     def _choose_states(self, owners: LayerOwners) -> LayerOwners:
-        if RECURRENT not in self.engine.features or any(self.plugins[n].supports(RECURRENT) for n in owners.names):
+        if RECURRENT_LAYERS not in self.engine.features or any(
+            self.plugins[n].supports(RECURRENT_LAYERS) for n in owners.names
+        ):
             return owners
         for name in self._attention_plugins:
             plugin = self._make(name, "attention")

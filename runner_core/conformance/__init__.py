@@ -11,15 +11,15 @@ from typing import Any
 from attrs import evolve, frozen
 
 from runner_core import registry
-from runner_core.conformance.cases import Case, Family, draw, simpler
-from runner_core.conformance.operations import wrong_operations
+from runner_core.conformance.cases import RECURRENT, Case, Family, draw, simpler
+from runner_core.conformance.operations import predates_kernels, wrong_operations
 from runner_core.conformance.pair import Pair
 from runner_core.conformance.rig import SCRIPTED, Subject
 from runner_core.conformance.trial import failure_of
 from runner_core.profile.reading import ProfileSource, load_profile
 from runner_core.profile.schema import Profile
 from runner_core.profile.structure import canonical
-from runner_core.selection import choose_backend
+from runner_core.selection import RECURRENT_LAYERS, choose_backend
 from runner_strategies import Group, Refusal
 from runner_strategies.hooks import PROJECT
 
@@ -50,9 +50,10 @@ class Report:
 def _families(subject: Subject) -> Sequence[Family]:
     if subject.kind.role != "attention":
         return FAMILIES
-    served = [f for f in FAMILIES if "none of strategies" not in (failure_of(subject, Case(f, ()), Group()) or "")]
+    offered = (*FAMILIES, *RECURRENT) if subject.kind.supports(RECURRENT_LAYERS) else FAMILIES
+    served = [f for f in offered if "Refusal: none of" not in (failure_of(subject, Case(f, ()), Group()) or "")]
     if not served:
-        raise Refusal(f"plugin '{subject.name}' serves none of the kit's models, which are {', '.join(FAMILIES)}")
+        raise Refusal(f"plugin '{subject.name}' serves none of the kit's models, which are {', '.join(offered)}")
     return served
 
 
@@ -63,15 +64,21 @@ def cases_for(subject: Subject) -> list[Case]:
     proposers = [subject.name] if role == "proposer" else [drafting, "mtp", None]
     families = _families(subject)
     long_contexts = [Case(family, (), chunk=16, context=1024) for family in families if role == "attention"]
-    return [draw(index, families, updates, proposers, subject.sizes.lead) for index in range(SCHEDULES)] + long_contexts
+    cases = [draw(index, families, updates, proposers, subject.sizes.lead) for index in range(SCHEDULES)]
+    if role in ("backend", "proposer"):
+        hybrids = RECURRENT[: max(SCHEDULES // 3, 1)]
+        cases += [draw(index, hybrids, updates, proposers, subject.sizes.lead) for index in range(len(hybrids))]
+    return cases + long_contexts
 
 
 def _search(subject: Subject, run: Callable[[Case], str | None]) -> Report:
+    cases = cases_for(subject)
     if subject.kind.role == "backend":
         backend = subject.kind(registry.options_for(subject.name, subject.profile, subject.kind))
         if wrong := list(wrong_operations(backend, registry.load("reference")(None))):
             return Report(subject.name, failure="\n  ".join(["these operations differ from the reference:", *wrong]))
-    for case in cases_for(subject):
+        cases = [case for case in cases if not (case.family in RECURRENT and predates_kernels(backend))]
+    for case in cases:
         if failure := run(case):
             return _shrunk(Report(subject.name, case, failure), subject, run)
     return Report(subject.name)

@@ -8,7 +8,8 @@ from attrs import NOTHING, evolve, fields, frozen
 
 from runner_strategies import GraphMode
 
-Family = Literal["gqa", "mla", "sfa"]
+Family = Literal["gqa", "mla", "sfa", "gdn", "kda", "mamba2", "short_conv"]
+RECURRENT: tuple[Family, ...] = "gdn", "kda", "mamba2", "short_conv"  # these have one such layer, and one of gqa
 MAX_LEN, LONG_PROMPT = 40, 30
 MAX_REQUESTS = 4
 MODES: tuple[GraphMode, ...] = "full_decode_only", "full", "full_and_piecewise", "piecewise", "none"
@@ -48,7 +49,7 @@ class Case:
     """One trial: an engine's settings, and the requests that run through it."""
 
     family: Family
-    """The kind of attention that the toy model has."""
+    """The kind of attention, or of recurrent layer, that the toy model has."""
     requests: tuple[Request, ...]
     """The requests to run."""
     chunk: int = 64

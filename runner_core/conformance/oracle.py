@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from runner_core.conformance import weights as toy
+from runner_core.conformance.recurrent_toy import RecurrentPart, recomputed
 from runner_strategies import Attention, HeadSite, IndexerSite, LatentSite, Norm, Rotary, Weight
 
 Attend = Callable[[Tensor, Tensor, Tensor, float, Tensor], Tensor]  # as `Attention.reference_attention`
@@ -78,6 +79,8 @@ def logprobs(model: toy.Checkpoint, tokens: tuple[int, ...], references: tuple[A
             query, keys, values = heads.split([toy.HEADS, toy.KV_HEADS, toy.KV_HEADS], dim=1)
             query, keys = _rotated(query, block.rotary), _rotated(keys, block.rotary)
             attended = attend(query, keys, values, block.site.scoring.scale, causal)
+        elif isinstance(block.site, RecurrentPart):
+            attended = recomputed(block.site, _linear(x, block.site.projection))
         else:
             attended = _latent_attention(block.site, x, causal, model.sizes, attend)
         hidden = hidden + _linear(attended.flatten(1), block.output)

@@ -14,7 +14,7 @@ from runner_core import registry
 from runner_core.blame import blamed
 from runner_core.conformance import oracle
 from runner_core.conformance.bench import USUAL_BLOCK_SIZE
-from runner_core.conformance.cases import MAX_LEN, MAX_REQUESTS, Case
+from runner_core.conformance.cases import MAX_LEN, MAX_REQUESTS, RECURRENT, Case
 from runner_core.conformance.toy import ToyModel
 from runner_core.conformance.weights import LARGE, SMALL, Sizes, checkpoint
 from runner_core.model_path import CacheGroup
@@ -22,7 +22,7 @@ from runner_core.packing import Packer
 from runner_core.profile.reading import load_profile
 from runner_core.profile.schema import GraphOptions, Profile, Strategies
 from runner_core.runner import Runner
-from runner_core.selection import Selection, choose_backend
+from runner_core.selection import RECURRENT_LAYERS, Selection, choose_backend
 from runner_core.versions import import_bridge
 from runner_strategies import (
     Backend,
@@ -103,6 +103,8 @@ def _profile(subject: Subject, case: Case, toy_options: dict[str, Any]) -> Profi
         named[role] = tuple(dict.fromkeys([name, *(load_profile("default").strategies.attention or ())]))
     elif role == "feature":
         named["features"] = (name,)
+    elif role == "attention" and case.family in RECURRENT:
+        named[role] = name, "gqa"
     elif role in ("attention", "context_parallel"):
         named[role] = (name, "pcp") if len(subject.axes(case)) > 1 else (name,)
     elif role == "classify":
@@ -131,7 +133,8 @@ class Rig:
         if name := case.proposer:
             kind = classes.get(name) or registry.load(name, "proposer")
             if drafter_kind := kind.drafter_kind:
-                small = checkpoint("drafter", case.family, sizes, 1, max_len - DRAFTER_FALLS_SHORT)
+                family = "gqa" if case.family in RECURRENT else case.family
+                small = checkpoint("drafter", family, sizes, 1, max_len - DRAFTER_FALLS_SHORT)
             settings = kind.with_defaults(kind.vllm_settings(registry.options_for(name, profile, kind)))
             speculation = Speculation(
                 method=name, tokens=case.drafts, model=small.traits if small else None, settings=settings
@@ -144,6 +147,7 @@ class Rig:
             block_size=sizes.block_size,
             speculation=speculation,
             layout=Layout(**dict.fromkeys(subject.axes(case), group.size)),
+            features=(RECURRENT_LAYERS,) if case.family in RECURRENT else (),
         )
         self.selection = selection = Selection(profile, engine, classes=classes)
         if subject.with_adapter:
@@ -163,6 +167,8 @@ class Rig:
         shares = engine.layout.decode_context
         self.block_size = sizes.block_size * shares
         self.blocks = 1 + 2 * len(case.requests) * -(-max_len // self.block_size)
+        if self.target.states:  # a state for each column, and one for each draft
+            self.blocks = 2 * self.blocks + MAX_REQUESTS * 2 * case.drafts
         self._unused = FINITE_POISON if subject.as_served else torch.nan
         self.pages = {
             name: self._full(self._unused, self.blocks, heads, sizes.block_size, size)
@@ -171,7 +177,12 @@ class Rig:
         }
         for path in self.runner.paths:
             path.check_ranges_every = int(checked)
-        self.runner.bind([CacheGroup(self.block_size, self.pages, case.interleave if shares > 1 else None)])
+        groups = [CacheGroup(self.block_size, dict(self.pages), case.interleave if shares > 1 else None)]
+        if self.target.states:
+            states = {name: self._full(self._unused, self.blocks, 1, 1, n) for name, n in self.target.states.items()}
+            groups.append(CacheGroup(self.block_size, states, holds_states=True))
+            self.pages |= states
+        self.runner.bind(groups)
         for path in self.runner.paths:
             path.padding_pass()
         self.runner.warm_up()

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from attrs import define, field
 from torch import Tensor
 
-from runner_core.conformance.cases import MAX_REQUESTS, Case, Request
+from runner_core.conformance.cases import MAX_REQUESTS, RECURRENT, Case, Request
 from runner_core.conformance.weights import VOCABULARY
 from runner_core.sampling.options import SamplingOptions
 from runner_core.schedule import NewRequest, Progress, Schedule
@@ -27,6 +27,8 @@ class Job:
     computed: int = 0
     unreported_rejections: int = 0  # rejected drafts that an async scheduler still counts as computed
     blocks: list[int] = field(factory=list)
+    state_blocks: list[int] = field(factory=list)  # of a recurrent layer
+    stops_at: int = 0  # if not 0, it ends with this many tokens computed, so that its state is the one after them
     drafts: Sequence[int] = ()
     admitted_with: int = 0  # how many tokens it had when it was last added to the runner
     preempted: bool = False
@@ -34,10 +36,14 @@ class Job:
 
     @property
     def done(self) -> bool:
-        return len(self.tokens) >= self.request.prompt + self.request.output
+        return 0 < self.stops_at <= self.computed or len(self.tokens) >= self.request.prompt + self.request.output
 
 
-def _jobs(requests: Sequence[Request]) -> list[Job]:
+def _cached_tokens(request: Request) -> int:
+    return request.prompt - 1 if request.received else request.cached
+
+
+def _jobs(requests: Sequence[Request], has_states: bool) -> list[Job]:
     """Makes a job for each request.
 
     A request that starts with a cache gets a donor job, which fills that cache first.
@@ -51,6 +57,7 @@ def _jobs(requests: Sequence[Request]) -> list[Job]:
             donor = Request(request.prompt, 1)
             name = f"the first use of prompt {index}"
             job.waits_for = Job(name, f"donor{index}", donor, list(prompt), waits_for=previous, cache_recipient=job)
+            job.waits_for.stops_at = _cached_tokens(request) * has_states
             jobs.append(job.waits_for)
         jobs.append(job)
     return jobs
@@ -62,12 +69,13 @@ class Scheduler:
     def __init__(self, case: Case, block_size: int, blocks: int, max_len: int) -> None:
         self._max_len = max_len
         self._case = case
+        self._has_states = case.family in RECURRENT
         self._block_size = block_size
         self._lookahead = case.drafts if case.proposer else 0
         # The last block is used first. A write to slot -1 would land in it, and so is noticed.
         self._free = list(range(1, blocks))
         self._finished: list[str] = []
-        self.waiting = _jobs(case.requests)
+        self.waiting = _jobs(case.requests, self._has_states)
         self.running: dict[str, Job] = {}
         self.released: list[int] = []  # freed blocks, which the caller overwrites so that stale reads show
         self.step = -1
@@ -91,21 +99,23 @@ class Scheduler:
             if self._case.overlapped or (new and job.request.received and not job.preempted):
                 # Here vLLM reserves draft tokens for a decoding request without knowing whether it has any.
                 drafts = self._lookahead * (uncomputed == 1)
-            count = min(uncomputed + drafts, budget, self._max_len - 1 - position)
+            count = min(uncomputed + drafts, budget, (job.stops_at or self._max_len - 1) - position)
             if count < 1:
                 continue
             budget -= count
             tokens[request_id], draft_room[request_id] = count, max(count - uncomputed, 0)
-            blocks = self._grow(job, min(position + count + self._lookahead, self._max_len))
+            blocks = [self._grow(job.blocks, min(position + count + self._lookahead, self._max_len))]
+            if self._has_states:
+                blocks.append(self._grow(job.state_blocks, position + count + self._lookahead * self._block_size))
             if new:
                 self.waiting.remove(job)
                 self.running[request_id], job.admitted_with = job, len(job.tokens)
-                all_blocks = [list(job.blocks)]
+                all_blocks = [list(job.blocks), list(job.state_blocks)][: len(blocks)]
                 added.append(
                     NewRequest(request_id, list(job.tokens), job.request.prompt, position, all_blocks, SAMPLING)
                 )
             else:
-                continuing.append((request_id, position, [blocks]))
+                continuing.append((request_id, position, blocks))
         self.waiting += preempted
         finished, self._finished = self._finished, []
         return Schedule(
@@ -132,16 +142,16 @@ class Scheduler:
         ]
         return ready[: MAX_REQUESTS - len(self.running)]
 
-    def _grow(self, job: Job, length: int) -> list[int]:
-        """Allocates blocks until the job has enough for `length` tokens, and returns the new ones."""
-        new = [self._free.pop() for _ in range(-(-length // self._block_size) - len(job.blocks))]
-        job.blocks += new
+    def _grow(self, blocks: list[int], length: int) -> list[int]:
+        """Allocates blocks until the list has enough for `length` tokens, and returns the new ones."""
+        new = [self._free.pop() for _ in range(-(-length // self._block_size) - len(blocks))]
+        blocks += new
         return new
 
     def _release(self, job: Job) -> None:
-        self._free += job.blocks
-        self.released += job.blocks
-        job.blocks = []
+        self._free += job.blocks + job.state_blocks
+        self.released += job.blocks + job.state_blocks
+        job.blocks, job.state_blocks = [], []
 
     def update(self, job: Job, computed: int, rejected: int, tokens: Sequence[int]) -> None:
         """Applies a step's result to a job. `computed` counts the step's tokens that stay in the cache."""
@@ -153,6 +163,6 @@ class Scheduler:
             self._finished.append(job.request_id)
             if recipient := job.cache_recipient:
                 recipient.blocks, job.blocks = job.blocks, []
-                request = recipient.request
-                recipient.computed = request.prompt - 1 if request.received else request.cached
+                recipient.state_blocks, job.state_blocks = job.state_blocks, []
+                recipient.computed = _cached_tokens(recipient.request)
             self._release(job)

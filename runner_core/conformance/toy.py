@@ -10,12 +10,13 @@ from torch import Tensor
 from runner_core.blame import blamed
 from runner_core.conformance import weights as toy
 from runner_core.conformance.oracle import Attend
+from runner_core.conformance.recurrent_toy import RecurrentPart
 from runner_core.layer_owners import LayerOwners
 from runner_core.packing import Packer
 from runner_core.selection import Selection
 from runner_graph import between_pieces
 from runner_graph.buffers import map_tensors
-from runner_strategies import Attention, CacheLayer, HeadSite, ModelInputs, ModelOutput, Refusal, Routing
+from runner_strategies import Attention, CacheLayer, HeadSite, LatentSite, ModelInputs, ModelOutput, Refusal, Routing
 
 
 class ToyModel:
@@ -28,6 +29,7 @@ class ToyModel:
         self.layers_by_plugin: dict[str, Sequence[CacheLayer]] = {}
         self.references: tuple[Attend | None, ...] = ()  # for the oracle
         self.entries: dict[str, tuple[int, int]] = {}  # each cache's heads, and the size of an entry
+        self.states: dict[str, int] = {}  # the size of each recurrent layer's page
         self._backend = backend
         self._routing = Routing(top_k=sizes.chosen_experts)
         self._weights = weights = map_tensors(checkpoint, lambda tensor: tensor.to(backend.device))
@@ -38,12 +40,16 @@ class ToyModel:
         most_tokens = engine.max_tokens + engine.max_requests
         selected = torch.zeros(most_tokens, sizes.selected, dtype=torch.int32, device=backend.device)
         for index, block in enumerate(weights.blocks):
-            site, name = block.site, str(owners.of(index))
+            site: Any = block.site
+            name = str((isinstance(site, RecurrentPart) and owners.states) or owners.of(index))
             if not isinstance(plugin := selection.plugins[name], Attention):
                 raise Refusal(f"plugin '{name}' must subclass runner_strategies.Attention to be checked")
             changes_maths = type(plugin).reference_attention is not Attention.reference_attention
             self.references += (plugin.reference_attention if changes_maths else None,)
-            if isinstance(site, HeadSite):
+            if isinstance(site, RecurrentPart):
+                matrices.append(site.projection)
+                self.states[site.site.name], site = site.page_size, site.site
+            elif isinstance(site, HeadSite):
                 self.entries[site.name] = toy.KV_HEADS, site.key_size + site.value_size
             else:
                 self.entries[site.name] = 1, site.sizes.rank + site.sizes.rope
@@ -75,10 +81,16 @@ class ToyModel:
         return ModelOutput(hidden, hidden)
 
     def _attend(self, block: toy.Block, layer: Any, x: Tensor, positions: Tensor) -> Tensor:
-        if not isinstance(block.site, HeadSite):
+        if isinstance(part := block.site, RecurrentPart):
+            out = x.new_empty(len(x), toy.HEADS * self._weights.sizes.head)
+            projected = self._backend.linear(x, self._prepared[part.projection])
+            between_pieces(lambda y, out: out.copy_(layer.attend(*part.inputs(y)).flatten(1)), projected, out)
+            return out
+        if isinstance(block.site, LatentSite):
             out = x.new_empty(len(x), toy.HEADS, block.site.sizes.value)
             between_pieces(layer.attend, x, positions, out)
             return out
+        assert isinstance(block.site, HeadSite)
         heads = self._backend.linear(x, self._prepared[block.query_key_value]).unflatten(1, (-1, block.site.key_size))
         self._backend.rotate(heads[:, : toy.HEADS + toy.KV_HEADS], positions, block.rotary)
         out = x.new_empty(len(x), toy.HEADS, block.site.key_size)

@@ -89,8 +89,10 @@ class Trial:
     def _judge_writes(self, before: dict[str, Tensor], jobs: list[Job]) -> None:
         """Only the step's blocks may change. Block 0 is reserved for padding, and a drafter may redo earlier blocks."""
         for name, pages in self._rig.pages.items():
-            first = [job.computed // self._rig.block_size * (name in self._rig.target.entries) for job in jobs]
-            allowed = {0}.union(*(job.blocks[start:] for job, start in zip(jobs, first, strict=True)))
+            target, allowed = self._rig.target, {0}
+            for job in jobs:
+                first = job.computed // self._rig.block_size * (name in target.entries | target.states)
+                allowed.update((job.state_blocks if name in target.states else job.blocks)[first:])
             changed = (pages.view(torch.uint8) != before[name].view(torch.uint8)).flatten(1).any(1).nonzero().flatten()
             if stray := set(changed.tolist()) - allowed:
                 raise Fault(f"block {min(stray)} of the cache {name} changed, though no token of the step goes there")
@@ -127,7 +129,8 @@ def _judge_scratch(subject: Subject, case: Case, group: Group) -> None:
 
 
 def _drafts_alone(rig: Rig, tokens: list[int]) -> list[int]:
-    prompt = NewRequest("alone", tokens[:-1], len(tokens) - 1, 0, [list(range(1, rig.blocks // 2 + 1))], SAMPLING)
+    blocks = [list(range(1, rig.blocks // 2 + 1))] * len(rig.runner.state.tables)
+    prompt = NewRequest("alone", tokens[:-1], len(tokens) - 1, 0, blocks, SAMPLING)
     rig.runner.execute(Schedule(tokens={"alone": len(prompt.tokens)}, added=[prompt]))
     rig.runner.sample()
     return rig.runner.state.pending_drafts()["alone"]

@@ -1,12 +1,14 @@
 """The toy models' seeded weights."""
 
 from functools import cache
+from typing import Any
 
 import torch
 from attrs import frozen
 from torch import Tensor
 
-from runner_core.conformance.cases import Family
+from runner_core.conformance.cases import RECURRENT, Family
+from runner_core.conformance.recurrent_toy import RecurrentPart, config_keys, recurrent_part
 from runner_strategies import HeadSite, IndexerSite, LatentSite, LatentSizes, ModelTraits, Norm, Rotary, Scoring, Weight
 
 VOCABULARY, HEADS, KV_HEADS, EXPERTS, INNER = 61, 4, 2, 4, 32
@@ -64,7 +66,7 @@ class Block:
     """Attention, then a mixture of experts."""
 
     attention_norm: Norm
-    site: HeadSite | LatentSite
+    site: HeadSite | LatentSite | RecurrentPart
     query_key_value: Weight  # for a HeadSite
     rotary: Rotary  # for a HeadSite
     output: Weight
@@ -87,9 +89,15 @@ class Checkpoint:
 
 
 def _traits(name: str, family: Family, sizes: Sizes, layers: int) -> ModelTraits:
-    config = {"num_attention_heads": HEADS, "num_key_value_heads": KV_HEADS, "num_nextn_predict_layers": 1}
+    config: dict[str, Any] = {
+        "num_attention_heads": HEADS,
+        "num_key_value_heads": KV_HEADS,
+        "num_nextn_predict_layers": 1,
+    }
     config["num_hidden_layers"] = layers
-    if family != "gqa":
+    if family in RECURRENT:
+        config |= config_keys(family, sizes.head)
+    elif family != "gqa":
         config |= {"kv_lora_rank": sizes.latent.rank, "q_lora_rank": sizes.query_rank, "v_head_dim": sizes.latent.value}
         config |= {"qk_nope_head_dim": sizes.latent.nope, "qk_rope_head_dim": sizes.latent.rope}
     if family == "sfa":
@@ -116,8 +124,12 @@ def checkpoint(name: str, family: Family, sizes: Sizes, layers: int, max_len: in
         angles = torch.arange(max_len)[:, None] * 100 ** -torch.linspace(0, 1, size // 2)
         return Rotary(torch.cat([angles.cos(), angles.sin()], dim=1).to(sizes.dtype), interleaved)
 
-    def site(cache_name: str) -> HeadSite | LatentSite:
-        if family == "gqa":
+    has_heads = family == "gqa" or family in RECURRENT
+
+    def site(cache_name: str, index: int) -> HeadSite | LatentSite | RecurrentPart:
+        if family in RECURRENT and index == 0:
+            return recurrent_part(cache_name, family, sizes.head, noise, lambda size: weight(size, sizes.width))
+        if has_heads:
             return HeadSite(cache_name, sizes.head, sizes.head, Scoring(scale=sizes.head**-0.5))
         indexer = IndexerSite(
             name=f"{cache_name}.index",
@@ -143,10 +155,10 @@ def checkpoint(name: str, family: Family, sizes: Sizes, layers: int, max_len: in
     def block(index: int) -> Block:
         return Block(
             attention_norm=norm(sizes.width),
-            site=site(f"{name}.{index}"),
+            site=site(f"{name}.{index}", index),
             query_key_value=weight((HEADS + 2 * KV_HEADS) * sizes.head, sizes.width),
             rotary=rotary(sizes.head, False),
-            output=weight(sizes.width, HEADS * (sizes.head if family == "gqa" else sizes.latent.value)),
+            output=weight(sizes.width, HEADS * (sizes.head if has_heads else sizes.latent.value)),
             expert_norm=norm(sizes.width),
             router=weight(EXPERTS, sizes.width),
             gate_up=weight(2 * INNER, sizes.width, EXPERTS),

@@ -10,6 +10,7 @@ from attrs import evolve
 from runner_backends import HostBackend
 from runner_plugins.attention.gqa import GQA, GQALayer
 from runner_plugins.attention.mla import MLA
+from runner_plugins.attention.recurrent import GDN
 from runner_plugins.attention.sfa import SFA
 from runner_plugins.parallel.dcp import DCP
 from runner_plugins.proposers import MTP
@@ -293,3 +294,20 @@ class FaultyDevice(HostBackend):
 
     def versions(self):
         return {"device": "a faulty one"}
+
+
+class ForgetsToRollBack(GDN):
+    """It goes on from the state after a request's last draft, even if that was rejected."""
+
+    def __init__(self, *arguments, **keywords):
+        super().__init__(*arguments, **keywords)
+        self.latest = {}
+
+    @hookimpl
+    def build_metadata(self, batch, sequences):
+        slots, sources = sequences.states, sequences.states.sources.clone()
+        for index, request_id in enumerate(batch.request_ids[: batch.num_decodes]):
+            if batch.positions_bound[index] >= batch.prefill_lens[index]:
+                sources[index] = self.latest[request_id]
+        self.latest.update(zip(batch.request_ids, slots.last_targets().tolist(), strict=False))
+        return evolve(slots, sources=sources)

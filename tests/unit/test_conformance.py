@@ -74,6 +74,11 @@ def test_the_failing_case_is_the_smallest():
         runner_core.check(broken_plugins.RecomputedTokenTakenForPrefill)
 
 
+def test_a_state_that_is_not_rolled_back_shows_only_with_drafts():
+    with pytest.raises(AssertionError, match=f"{WRONG_NUMBERS}.*\n.*family='gdn'.*proposer="):
+        runner_core.check(broken_plugins.ForgetsToRollBack)
+
+
 def test_the_command_needs_no_vllm():
     script = "import sys; sys.modules['vllm'] = None; from runner_core.cli import main; sys.exit(main(sys.argv[1:]))"
     result = run(sys.executable, "-c", script, "check", "--profile", "ngram", HF_HUB_OFFLINE="1")

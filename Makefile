@@ -6,7 +6,7 @@ KERNELS := $(wildcard backends/runner_backends/cpu/kernels/*)
 # Kept bytecode takes a third off every import of vLLM after the first.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-old-vllm pages matrix setup pin clean
+.PHONY: demo test test-slow test-old-vllm pages families matrix setup pin clean
 
 demo: setup
 	$(BIN)/runner-core generate "Explain in two sentences why the sky is blue."
@@ -24,6 +24,9 @@ test-old-vllm: setup
 
 pages: setup
 	PYTHONPATH=tests $(BIN)/python tests/pages/references.py
+
+families: setup
+	$(BIN)/tox -e families
 
 matrix: setup
 	$(BIN)/tox -e matrix

@@ -280,7 +280,13 @@ class Worker(WorkerBase):
         self._connector.shutdown()
         self._connector, self._failure = NoConnector(), RuntimeError("this engine has been shut down")
         free_before_shutdown(self.vllm_config)
-        for holder in ("runner", "selection", "_models", "_groups", "_pages"):  # of the weights, the graphs and the cache
+        for holder in (
+            "runner",
+            "selection",
+            "_models",
+            "_groups",
+            "_pages",
+        ):  # of the weights, the graphs and the cache
             vars(self).pop(holder, None)
         destroy_model_parallel()
 

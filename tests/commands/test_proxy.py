@@ -19,6 +19,9 @@ from support.checkpoints import tiny, with_tokenizer
 from support.cluster import ENVIRONMENT, FLAGS, cluster, eventually, fetch, metric, stats
 from support.drafters import mtp
 from support.forking import ForkedServer
+from support.hybrid_drafters import HYBRID_PAIRS
+from support.hybrids import tiny_hybrid
+from support.marks import slow
 from support.oracle import logits_of, prompts
 from support.processes import BIN, Server, run
 
@@ -203,6 +206,33 @@ def test_latent_models_equal_a_single_engine(name):
         assert stats(c.decode[0])["preemptions"] > 0
         assert not flags or stats(c.decode[0])["accepted"] > 0
         assert_transferred_into_graphs(c)
+        assert_nothing_is_held(c)
+
+
+@pytest.mark.parametrize(
+    ("name", "caching"),
+    [
+        ("mtp-qwen3_5", True),
+        slow("mtp-qwen3_5", False),
+        slow("mtp-nemotron_h", True),
+        slow("kimi_linear", True),
+        slow("granite4", False),
+    ],
+)
+def test_recurrent_states_are_transferred_and_take_the_last_token_once(name, caching):
+    flags = ["--enable-prefix-caching" if caching else "--no-enable-prefix-caching"]
+    if has_drafts := name in HYBRID_PAIRS:
+        flags += "--speculative-config", '{"method": "mtp", "num_speculative_tokens": 2}'
+    target = HYBRID_PAIRS[name]().target if has_drafts else tiny_hybrid(name)
+    with cluster(with_tokenizer(target), *flags, kind=ForkedServer) as c:
+        for prompt in [*prompts(2, 40, 65, 129, 150), prompts(2, 40, 65, 129, 150)[-1]]:
+            options = {"temperature": 0, "max_tokens": 9, "logprobs": 0, "extra_body": {"return_token_ids": True}}
+            [answer] = c.proxy.client.completions.create(model="tiny", prompt=prompt, **options).choices
+            logprobs = logits_of(tiny_hybrid(name.removeprefix("mtp-")), prompt + answer.token_ids).log_softmax(-1)
+            assert answer.logprobs.token_logprobs == pytest.approx(logprobs[len(prompt) - 1 : -1].amax(-1), abs=1e-3)
+        assert_same(ask_many(c.proxy, range(8)), ask_many(c.prefill, range(8)))
+        assert_transferred_into_graphs(c)
+        assert stats(c.decode[0])["plugin_stats"]["pd_recompute"]["recomputed"] > 12
         assert_nothing_is_held(c)
 
 

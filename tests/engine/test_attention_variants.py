@@ -136,7 +136,9 @@ def test_a_pipeline_cannot_part_layers_that_share_a_cache():
     refused("shares the KV cache of layer 0.*pipeline", checkpoint_of("gemma4"), pipeline_parallel_size=2)
 
 
-@pytest.mark.parametrize(("name", "extension"), [slow("llama4", "chunk"), slow("gemma4", "shared_kv"), ("bloom", "alibi")])
+@pytest.mark.parametrize(
+    ("name", "extension"), [slow("llama4", "chunk"), slow("gemma4", "shared_kv"), ("bloom", "alibi")]
+)
 def test_a_layer_that_does_not_know_an_extension_is_refused(name, extension, monkeypatch):
     monkeypatch.delattr(GQALayer, "honours")
     refused(f"uses {extension}, which GQA does not support", checkpoint_of(name), "eager")

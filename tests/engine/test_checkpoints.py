@@ -130,7 +130,8 @@ def test_loading_leaves_vllms_registries_as_they_were(family, monkeypatch):
     assert registries() == before
 
 
-def test_a_class_that_fails_in_its_first_pass_is_refused_by_name():
+def test_a_class_that_fails_in_its_first_pass_is_refused_by_name(monkeypatch):
+    monkeypatch.setattr("runner_core.bridge.model.config_keys.WITH_OWN_KERNELS", ())
     checkpoint = tiny_checkpoint("beam")  # it hands its rope table to a CUDA kernel of its own
     refused("BeamForCausalLM failed in its first pass", checkpoint)
     assert "BeamForCausalLM failed in its first pass" in plan(arguments_for(checkpoint)).refusals[0]

@@ -4,7 +4,6 @@ import inspect
 from functools import cache
 
 import pytest
-from vllm.config import ModelConfig
 from vllm.model_executor.layers.fused_moe import config as moe_settings
 from vllm.platforms import current_platform
 
@@ -34,12 +33,6 @@ ONE_GRAPH = {"graph": {"sizes": [2], "token_sizes": [64]}}
 def checkpoint_of(name):
     family, changes = MODELS[name]
     return tiny_checkpoint(family, **changes)
-
-
-@pytest.fixture(autouse=True)
-def no_recurrent_layers(monkeypatch):
-    """vLLM calls every Nemotron-H a hybrid, and these have no Mamba layer."""
-    monkeypatch.setattr(ModelConfig, "is_hybrid", False)
 
 
 @pytest.mark.parametrize("name", [slow("ungated"), "latent", slow("weighted_input"), slow("weighted_inputs")])

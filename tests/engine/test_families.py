@@ -1,31 +1,24 @@
-"""Every text family that both vLLM and transformers have, with each key of its config changed in turn."""
+"""Text families against transformers, and those on vLLM's own classes with each key of their config changed."""
 
 import pytest
 
 from support.engines import engine, greedy
-from support.families import tiny_checkpoint, variants
+from support.families import OWN_CLASSES, tiny_checkpoint, variants
 from support.oracle import assert_matches, logits_of, prompts
 from support.ranks import apart, spread
+from support.verdicts import RIGHT, verdicts
 
-pytestmark = pytest.mark.slow
-
-OWN_CLASSES = [
-    *("afmoe", "cohere", "cohere2", "cohere2_moe", "deepseek_v2", "deepseek_v3", "deepseek_v32", "ernie4_5_moe"),
-    *("exaone4", "exaone_moe", "falcon", "gemma2", "gemma3_text", "gemma4_text", "glm4", "glm4_moe", "glm4_moe_lite"),
-    *("glm_moe_dsa", "gpt2", "granite", "granitemoe", "granitemoeshared", "hy_v3", "hyperclovax", "llama"),
-    *("minimax_m2", "ministral3", "mistral", "mixtral", "nemotron", "opt", "phimoe", "qwen2", "qwen3", "qwen3_moe"),
-]
-THROUGH_TRANSFORMERS = [
-    *("apertus", "arcee", "cwm", "ernie4_5", "flex_olmo", "gemma", "glm", "gpt_bigcode", "gpt_neox", "gptj"),
-    *("hunyuan_v1_dense", "hunyuan_v1_moe", "jais2", "kolibri1", "mellum", "modernbert-decoder", "olmo", "olmo2"),
-    *("olmo3", "olmoe", "phi", "phi3", "qwen2_moe", "seed_oss", "smollm3", "stablelm", "starcoder2", "vaultgemma"),
+MAIN = [
+    *("deepseek_v3", "gemma3_text", "gemma4_text", "glm4_moe", "gpt_oss", "granitemoehybrid", "llama4_text"),
+    *("minimax_m2", "mixtral", "nemotron_h", "phi3", "qwen3_5_moe_text"),
 ]
 LATENT = ["deepseek_v2", "deepseek_v3", "deepseek_v32", "glm4_moe_lite", "glm_moe_dsa"]
 # Here it is transformers that ignores the key, in some layers or all, and we follow the key.
 IGNORED_BY_TRANSFORMERS = {
-    *((family, "rms_norm_eps") for family in LATENT),
+    *((family, "rms_norm_eps") for family in (*LATENT, "kimi_linear", "minicpm3", "zamba2")),
     ("deepseek_v2", "norm_topk_prob"),
-    ("gemma3_text", "rope:yarn_untruncated"),
+    ("lfm3", "rope:partial"),
+    *((family, "rope:yarn_untruncated") for family in ("gemma3_text", "gemma3n_text", "laguna")),
 }
 
 
@@ -40,11 +33,13 @@ def outcome(checkpoint, profile):
     return "right"
 
 
-@pytest.mark.parametrize("family", OWN_CLASSES + THROUGH_TRANSFORMERS)
-def test_a_family_is_right(family):
-    assert outcome(tiny_checkpoint(family), {"graph": {"sizes": [2]}}) == "right"
+@pytest.mark.parametrize("family", MAIN)
+def test_a_main_family_is_right(family):
+    """`make families` does the same for all."""
+    assert {verdict.result for verdict in verdicts(family)} == {RIGHT}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", OWN_CLASSES)
 def test_no_changed_key_gives_wrong_answers(family):
     outcomes = {}
@@ -54,11 +49,13 @@ def test_no_changed_key_gives_wrong_answers(family):
         except Exception:  # transformers has no such model, and says so in many ways
             continue
         outcomes[name] = outcome(checkpoint, {"graph": {"mode": "none"}})
+
     wrong = {(family, name) for name, result in outcomes.items() if result == "wrong"}
-    assert wrong <= IGNORED_BY_TRANSFORMERS
+    assert sorted(name for _, name in wrong - IGNORED_BY_TRANSFORMERS) == []
     assert "right" in outcomes.values()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen2_moe", "hunyuan_v1_moe", "kolibri1", "phimoe"])
 @pytest.mark.parametrize("sizes", [{"tp": 2}, {"dp": 2, "ep": True}, {"pp": 2}], ids=["tp", "dp-ep", "pp"])
 @apart

@@ -66,7 +66,6 @@ def test_a_plugin_brings_recurrent_layers():
     config = Lfm2Config(**{**BASE, **published}, layer_types=["conv", "full_attention", "conv"])
     model = save(randomize(AutoModelForCausalLM.from_config(config, dtype=torch.float32)))
     flags = {"enable_prefix_caching": False, "num_gpu_blocks_override": 16, "max_model_len": 112}
-    refused("Mamba-style model Lfm2ForCausalLM", model, **flags)
     with installed_plugins("seam_plugins", conv="ShortConvolution"), engine(model, poison=False, **flags) as e:
         assert_matches(model, e.generate(prompts(1, 70, 30, 25), greedy(30)))
         assert list(e.runner.target.model.layers_by_plugin) == ["conv", "gqa"]

@@ -1,6 +1,7 @@
 """Each of vLLM's settings and worker methods is honoured, refused or warned of."""
 
 from dataclasses import fields
+from operator import attrgetter
 
 import pytest
 from vllm import AsyncEngineArgs, EngineArgs
@@ -64,8 +65,9 @@ def test_every_worker_method_is_classified():
 @pytest.mark.skipif(IS_0_35, reason="some are newer")
 def test_the_tables_name_real_fields():
     config = config_with(speculative_config=NGRAM)
-    for part, _, field in (setting.path.rpartition(".") for setting in TABLES):
-        assert part == "kv_transfer_config" or hasattr(getattr(config, part) if part else config, field), field
+    for path in (setting.path for setting in TABLES):
+        if not path.startswith(("kv_transfer_config", "additional_config")):  # these are unset by default
+            attrgetter(path)(config)
 
 
 @pytest.mark.parametrize(
@@ -102,10 +104,11 @@ def test_what_only_tunes_vllms_runner_is_named_and_nothing_else(caplog):
     with engine(tiny("llama")):
         assert "no effect" not in caplog.text
     flags = {"cudagraph_metrics": True, "attention_config": {"flash_attn_version": 2}, "optimization_level": 1}
+    flags |= {"gdn_prefill_backend": "triton"}
     with engine(tiny("llama"), enable_flashinfer_autotune=False, **flags):
         [message] = [record.getMessage() for record in caplog.records if record.name == "runner_core"]
     assert set(message.split("on ours: ")[1].split(", ")) == {
-        *("--optimization-level", "--cudagraph-metrics"),
+        *("--optimization-level", "--cudagraph-metrics", "--gdn-prefill-backend"),
         *("--attention-config.flash_attn_version", "--kernel-config.enable_flashinfer_autotune"),
     }
 

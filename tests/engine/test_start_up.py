@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import BertConfig, Mamba2Config
+from transformers import BertConfig
 from vllm import LLM, AsyncEngineArgs
 from vllm.distributed import get_tp_group
 from vllm.utils.argparse_utils import FlexibleArgumentParser
@@ -39,17 +39,9 @@ def test_unsupported_flags(flags, message):
     refused(message, tiny("llama"), **flags)
 
 
-@pytest.mark.parametrize(
-    ("config", "message"),
-    [
-        (Mamba2Config(architectures=["Mamba2ForCausalLM"]), "Mamba-style model Mamba2ForCausalLM"),
-        (BertConfig(architectures=["BertModel"]), "pooling with BertModel"),
-    ],
-    ids=["mamba", "bert"],
-)
-def test_unsupported_models(config, message):
-    config.save_pretrained(folder := new_folder())
-    refused(message, str(folder), max_num_batched_tokens=256)
+def test_a_pooling_model_is_refused():
+    BertConfig(architectures=["BertModel"]).save_pretrained(folder := new_folder())
+    refused("pooling with BertModel", str(folder), max_num_batched_tokens=256)
 
 
 def test_profile_and_flags_that_disagree():

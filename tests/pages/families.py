@@ -17,11 +17,28 @@ from pathlib import Path
 import conftest  # noqa: F401  the tests' environment, which must be set before vLLM is imported
 from support.families import TRAINED, WINDOW, families
 from support.forking import fork
-from support.verdicts import CRASHED, LENGTHS, NEW_TOKENS, NOT_BUILT, REFUSED, RIGHT, WRONG, Verdict, verdicts
+from support.verdicts import (
+    CRASHED,
+    LENGTHS,
+    NEW_TOKENS,
+    NOT_BUILT,
+    REFUSED,
+    RIGHT,
+    TOLERANCE,
+    WRONG,
+    Verdict,
+    verdicts,
+)
 
 PAGE = Path(__file__).parents[2] / "docs/families.md"
 RESULTS = Path(tempfile.gettempdir()) / f"runner-core-families-{os.getuid()}"
 SECONDS = 300
+NOTES = {
+    "cohere2": "Stock vLLM adds a token to the window on purpose. We follow transformers.",
+    "cohere2_moe": "The same.",
+    "dory": "transformers saves another layout than that of published checkpoints, which vLLM's class reads.",
+    "nemotron_h": "Run without a `sliding_window`, which vLLM follows and transformers ignores.",
+}
 
 
 def _in_child(family):
@@ -48,7 +65,45 @@ def stored(family):
     return [Verdict(**verdict) for verdict in json.loads((RESULTS / f"{family}.json").read_text())]
 
 
+def cell(verdict):
+    detail = verdict.detail.removeprefix("runner-core does not support ").replace("|", "/")
+    return f"{verdict.result}: {detail}" if detail else verdict.result
+
+
+def row(family):
+    plain, *stretched = stored(family)
+    cells = f"`{family}`", plain.code, cell(plain), cell(stretched[0]) if stretched else "", NOTES.get(family, "")
+    return f"| {' | '.join(cells)} |"
+
+
+def page():
+    counts = Counter(stored(family)[0].result for family in families())
+    built = counts.total() - counts[NOT_BUILT]
+    rows = "\n".join(map(row, families()))
+    return f"""# Model families
+
+`make families` writes this page. It builds a tiny checkpoint of every text architecture that both
+vLLM {version("vllm")} and transformers {version("transformers")} have, with random weights and no neutral norm or bias.
+Each runs on `cpu` in float32.
+
+Prompts have {LENGTHS[0]} and {LENGTHS[1]} tokens, and {NEW_TOKENS} more are decoded. That is past the windows and
+chunks, which have {WINDOW}. A second checkpoint has its rope stretched from a trained length of {TRAINED}.
+*Right* means that the prompt's logprobs, and those of the whole vocabulary for each new token, are within {TOLERANCE}
+of transformers'. *Code* says [whose class ran](models.md#which-class-runs-a-checkpoint).
+
+Of {counts.total()} families, {built} could be built. **{counts[RIGHT]} are right ({counts[RIGHT] / built:.1%})**,
+{counts[REFUSED]} are refused, {counts[WRONG]} are wrong and {counts[CRASHED]} crash.
+
+| Model type | Code | Result | With a stretched rope | Note |
+|---|---|---|---|---|
+{rows}
+"""
+
+
 if __name__ == "__main__":
     RESULTS.mkdir(exist_ok=True)
     for family in sys.argv[1:] or families():
         run(family)
+    PAGE.write_text(page())
+    if failed := [family for family in families() if {v.result for v in stored(family)} & {WRONG, CRASHED}]:
+        sys.exit(f"wrong or crashed: {', '.join(failed)}")

@@ -8,9 +8,11 @@ from itertools import product
 from pathlib import Path
 
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB = 211
@@ -133,6 +135,11 @@ def random_model(family, seed=0, **changes):
     model_type, settings = FAMILIES[family]
     config = AutoConfig.for_model(model_type, **deepcopy({**BASE, **settings, **changes}))
     return randomize(AutoModelForCausalLM.from_config(config, attn_implementation="eager", dtype=torch.float32), seed)
+
+
+def config_class(model_type):
+    """transformers' own. For some families, vLLM puts another into transformers' table."""
+    return getattr(transformers, CONFIG_MAPPING_NAMES[model_type])
 
 
 def randomize(model, seed=0):

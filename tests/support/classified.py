@@ -37,16 +37,18 @@ HONOURED = _names("""
     cudagraph_capture_sizes max_cudagraph_capture_size scheduler_cls additional_config device_ids
     tensor_parallel_size pipeline_parallel_size data_parallel_size data_parallel_size_local enable_expert_parallel
     prefill_context_parallel_size decode_context_parallel_size dcp_kv_cache_interleave_size cp_kv_cache_interleave_size
+    mamba_cache_dtype mamba_block_size enable_mamba_shared_prefix_checkpoint
     distributed_timeout_seconds spec_method spec_model spec_tokens
     disable_custom_all_reduce disable_nccl_for_dp_synchronization
 """)  # the last asks for what we always do
-# Refused by `bridge/config/limits.py`, whole or for some values.
+# Refused by `bridge/config/limits.py` or by a plugin, whole or for some values.
 LIMITED = _names("""
     enable_return_routed_experts aux_output_config return_sampling_mask runner convert enable_prompt_embeds enable_lora
     kv_cache_dtype distributed_executor_backend all2all_backend enable_dbo ubatch_size enable_eplb cpu_offload_gb
     offload_group_size quantization quantization_config watermark_config profiler_config ec_transfer_config
     enable_sleep_mode attention_backend logits_processors enable_fault_tolerance weight_transfer_config
     speculative_config kv_transfer_config
+    mamba_config mamba_ssm_cache_dtype use_replayssm enable_mamba_cache_stochastic_rounding
 """)
 # A field of these gets a warning, unless it is honoured or refused.
 TUNING = _names("""
@@ -65,9 +67,7 @@ OF_REFUSED_FEATURES = _names("""
     max_loras max_lora_rank max_expert_lora_rank default_mm_loras fully_sharded_loras lora_split_k_reduction
     max_cpu_loras lora_dtype lora_target_modules enable_lora_embedding_modules enable_tower_connector_lora
     specialize_active_lora enable_mixed_moe_lora_format enable_moe_shared_loras max_lora_cls_labels
-    mamba_config mamba_cache_dtype mamba_ssm_cache_dtype mamba_block_size enable_mamba_shared_prefix_checkpoint
-    replayssm_buffer_len use_replayssm mamba_backend mamba_ssu_algorithm mamba_prefill_backend mamba_cache_philox_rounds
-    enable_mamba_cache_stochastic_rounding gdn_prefill_backend kda_prefill_backend kda_decode_backend
+    replayssm_buffer_len mamba_cache_philox_rounds mamba_ssu_algorithm
     sleep_mode_backend sleep_mode_offload_cudagraph sleep_preserve_parameter_names enable_nccl_comm_suspend
     checkpoint_prepare_on_startup offload_backend cpu_offload_params offload_num_in_group offload_prefetch_step
     offload_params dbo_decode_token_threshold dbo_prefill_token_threshold dbo_schedule eplb_config

@@ -16,9 +16,9 @@ from compressed_tensors.quantization.utils import calculate_qparams, generate_gp
 from safetensors.torch import load_file
 from torch import nn
 
-from support.quantized import rewritten
+from support.quantized import HYBRIDS_KEEP, rewritten
 
-PLAIN = "embed_tokens", "lm_head", "mlp.gate", "shared_head.head"
+PLAIN = "embed_tokens", "lm_head", "mlp.gate", "shared_head.head", *HYBRIDS_KEEP
 
 
 def _arguments(**settings):

@@ -28,17 +28,19 @@ class Pair:
         return {"strategies": strategies, "plugins": {self.proposer: options}, **rest}
 
 
-def _layer_arguments(model, hidden):
+def layer_arguments(model, hidden, rope_axes=None):
     count = hidden.shape[1]
     positions = torch.arange(count)[None]
     return {
         "attention_mask": torch.full((count, count), -torch.inf).triu(1)[None, None],
-        "position_embeddings": model.model.rotary_emb(hidden, positions),
+        "position_embeddings": model.model.rotary_emb(
+            hidden, positions.expand(rope_axes, 1, -1) if rope_axes else positions
+        ),
         "position_ids": positions,
     }
 
 
-def _recomputed(target, features_of, head, logits):
+def recomputed(target, features_of, head, logits):
     """`head(embeddings, features)` runs over the whole text again for every draft."""
 
     @lru_cache(maxsize=1)
@@ -49,7 +51,7 @@ def _recomputed(target, features_of, head, logits):
             features = features_for(history, drafts[:-1])
         else:
             features = features_of(model(torch.tensor([history[:-1]]), output_hidden_states=True, use_cache=False))
-        out = head(model.embed_tokens(torch.tensor([history[1:] + drafts])), features)
+        out = head(model.get_input_embeddings()(torch.tensor([history[1:] + drafts])), features)
         return torch.cat([features, out[:, -1:]], dim=1)
 
     @torch.no_grad()
@@ -86,30 +88,31 @@ def mtp(family, **changes):
 
     def head(embeddings, features):
         embeddings[:, 0] = 0  # as vLLM's class does, and transformers' does not
-        return layer(embeddings, features, cache=None, **_layer_arguments(longer, features))
+        return layer(embeddings, features, cache=None, **layer_arguments(longer, features))
 
-    next_logits = _recomputed(oracle, lambda out: out.last_hidden_state, head, longer.lm_head)
+    next_logits = recomputed(oracle, lambda out: out.last_hidden_state, head, longer.lm_head)
     return Pair(target, oracle, "mtp", {}, next_logits)
 
 
 @cache
-def eagle(family="llama", bias=False):
-    target, donor = tiny(family), random_model("llama", seed=2, num_hidden_layers=1)
+def eagle(family="llama", bias=False, make=tiny):
+    target, donor = make(family), random_model("llama", seed=2, num_hidden_layers=1)
     block, fc = donor.model.layers[0], randomize(nn.Linear(128, 64, bias=bias))
     block.input_layernorm = nn.Identity()
     tensors = fc.state_dict(prefix="fc.") | block.state_dict(prefix="layers.0.")
 
     def head(embeddings, features):
-        return block(fc(torch.cat([embeddings, features], dim=2)), **_layer_arguments(donor, features))
+        return block(fc(torch.cat([embeddings, features], dim=2)), **layer_arguments(donor, features))
 
-    next_logits = _recomputed(target, lambda out: out.last_hidden_state, head, reference_model(target).lm_head)
+    next_logits = recomputed(target, lambda out: out.last_hidden_state, head, reference_model(target).lm_head)
     folder = _save_head(donor.config, tensors, architectures=["LlamaForCausalLM"])
     return Pair(target, target, "eagle", {"model": folder}, next_logits)
 
 
 @cache
-def eagle3():
-    target, donor = tiny("llama", num_hidden_layers=8), random_model("llama", seed=3, num_hidden_layers=1)
+def eagle3(target=None):
+    """The target has eight layers."""
+    target, donor = target or tiny("llama", num_hidden_layers=8), random_model("llama", seed=3, num_hidden_layers=1)
     block, kept = donor.model.layers[0], torch.arange(1, VOCAB, 2)  # a reduced vocabulary
     for name, width in (("q_proj", 64), ("k_proj", 32), ("v_proj", 32)):
         setattr(block.self_attn, name, nn.Linear(128, width, bias=False))
@@ -119,7 +122,7 @@ def eagle3():
 
     def head(embeddings, features):
         both = torch.cat([block.input_layernorm(embeddings), block.hidden_norm(features)], dim=2)
-        hidden = features + block.self_attn(both, **_layer_arguments(donor, features))[0]
+        hidden = features + block.self_attn(both, **layer_arguments(donor, features))[0]
         return hidden + block.mlp(block.post_attention_layernorm(hidden))
 
     def features_of(out):
@@ -130,14 +133,14 @@ def eagle3():
 
     tensors = {**own.state_dict(), "d2t": kept - torch.arange(len(kept))}
     folder = _save_head(donor.config, tensors, architectures=["LlamaForCausalLM"], draft_vocab_size=len(kept))
-    return Pair(target, target, "eagle3", {"model": folder}, _recomputed(target, features_of, head, logits))
+    return Pair(target, target, "eagle3", {"model": folder}, recomputed(target, features_of, head, logits))
 
 
 @cache
-def draft_model(target="llama", draft="mistral"):
+def draft_model(target="llama", draft="mistral", make=tiny):
     small = tiny(draft, seed=4, hidden_size=32)
     return Pair(
-        tiny(target), tiny(target), "draft_model", {"model": small}, lambda past, new: logits_of(small, past + new)[-1]
+        make(target), make(target), "draft_model", {"model": small}, lambda past, new: logits_of(small, past + new)[-1]
     )
 
 

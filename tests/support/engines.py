@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from transformers import AutoConfig
+from transformers import PreTrainedConfig
 from vllm import LLM, SamplingParams
 from vllm.model_executor.models import ModelRegistry
 
@@ -88,7 +88,7 @@ def arguments_for(model, profile=None, **overrides):
     profile = profile or {}
     if isinstance(profile, dict):
         profile = {**profile, "graph": {"sizes": [1, 2, 4, 8], **profile.get("graph", {})}}
-    load_class_here(*DRAFT_CLASSES, *AutoConfig.from_pretrained(model).architectures)
+    load_class_here(*DRAFT_CLASSES, *PreTrainedConfig.get_config_dict(model)[0]["architectures"])
     defaults = {**TINY, "skip_tokenizer_init": model != SMOLLM}
     garbage.collect_and_freeze()
     return runner_core.engine_args(profile, model=model, **{**defaults, **overrides})

@@ -7,11 +7,11 @@ from functools import cache
 from itertools import cycle, islice
 
 import torch
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from vllm.model_executor.models import ModelRegistry
 
-from support.checkpoints import BASE, DEEPSEEK, LLAMA3_ROPE, SPARSE, YARN, edit_config, randomize, save
+from support.checkpoints import BASE, DEEPSEEK, LLAMA3_ROPE, SPARSE, YARN, config_class, edit_config, randomize, save
 
 WINDOW = 16
 TRAINED = 32  # the length from which a rope is stretched, or attention is scaled
@@ -35,6 +35,7 @@ SIZES = {
     "expert_ffn_hidden_size": 32,
     **dict.fromkeys(["shared_experts_intermediate_size", "moe_shared_expert_intermediate_size"], 32),
     **dict.fromkeys(["first_dense_intermediate_size", "ffn_hidden_size"], 80),
+    "moe_topk": 2,
     **dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim", "linear_head_dim", "swa_head_dim"], 16),
     **dict.fromkeys(["mamba_d_state", "ssm_state_size", "state_size", "mamba_head_dim"], 16),
     **dict.fromkeys(["mamba_n_heads", "mamba_num_heads", "n_mamba_heads"], 8),
@@ -67,14 +68,42 @@ ROPES = {
 # What SIZES cannot say for all families.
 OWN_SIZES = {
     "dory": {"n_input_layers": 1, "n_output_layers": 1},
-    "gemma3n_text": {"num_hidden_layers": 6, "num_kv_shared_layers": 2, "activation_sparsity_pattern": [0.9, 0, 0] * 2},
+    "gemma3n_text": {
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "num_kv_shared_layers": 2,
+        "activation_sparsity_pattern": [0.9, 0.0] * 2,
+    },
+    "kimi_linear": {"layer_types": ["linear_attention", "full_attention"] * 2},
+    "lfm3": {"layer_types": ["conv", "sliding_attention", "conv", "full_attention"]},
+    "mimo_v2_flash": {"head_dim": 24, "v_head_dim": 16},
+    "nemotron_h": {"sliding_window": None},
+    "dots3_note_text": {
+        "head_dim": 8,
+        "swa_num_attention_heads": 2,
+        "swa_num_key_value_heads": 2,
+        "swa_head_dim": 32,
+        "swa_q_lora_rank": 32,
+        "swa_kv_lora_rank": 32,
+        "swa_qk_nope_head_dim": 24,
+        "swa_v_head_dim": 16,
+    },
+    "falcon": {"ffn_hidden_size": 256},
+    "qwen4_exp_text": {
+        "ngram_vocab_size_base": 256,
+        "split_ngram_parts": 2,
+        "indexer_n_heads": 2,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 16,
+        "indexer_budget": 16,
+        "indexer_compress_ratio": 4,
+    },
+    "zaya": {"num_experts_per_tok": 1},
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
     "longcat_flash": {"num_layers": 2, "head_dim": 8},
     "mamba2": {"num_heads": 8},
-    "qwen4_exp_text": {"ngram_vocab_size_base": 256, "split_ngram_parts": 2},
-    "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2},
+    "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2, "num_key_value_heads": 4},
 }
 # vLLM's own classes need these, which published checkpoints have and transformers' defaults do not.
 PUBLISHED = {
@@ -85,7 +114,19 @@ PUBLISHED = {
     "minimax_m2": {"rotary_dim": 16, "scoring_func": "sigmoid", "use_routing_bias": True},
     "phimoe": {"attention_bias": True, "lm_head_bias": True},
 }
-NO_EFFECT = re.compile(r"drop|initializer|_id$|^output_|loss|use_cache|return_dict|^is_enc|jitter|_std$|cross_att")
+# The families that run on classes of vLLM's own.
+OWN_CLASSES = [
+    *("afmoe", "cohere", "cohere2", "cohere2_moe", "deepseek_v2", "deepseek_v3", "deepseek_v32", "ernie4_5_moe"),
+    *("exaone4", "exaone_moe", "falcon", "gemma2", "gemma3_text", "gemma4_text", "glm4", "glm4_moe", "glm4_moe_lite"),
+    *("glm_moe_dsa", "gpt2", "granite", "granitemoe", "granitemoeshared", "hy_v3", "hyperclovax", "llama"),
+    *("minimax_m2", "ministral3", "mistral", "mixtral", "nemotron", "opt", "phimoe", "qwen2", "qwen3", "qwen3_moe"),
+    *("bloom", "falcon_h1", "gemma3n_text", "gpt_oss", "granitemoehybrid", "kimi_linear", "laguna", "lfm2"),
+    *("lfm2_moe", "lfm3", "llama4_text", "mamba2", "mimo_v2_flash", "minicpm3", "minicpm5_moe", "nemotron_h"),
+    *("olmo_hybrid", "qwen3_5_moe_text", "qwen3_5_text", "qwen3_next", "zamba2"),
+]
+NO_EFFECT = re.compile(
+    r"drop|initializer|rescale_prenorm|_id$|^output_|loss|use_cache|return_dict|^is_enc|jitter|_std$|cross_att"
+)
 
 
 @cache
@@ -94,7 +135,7 @@ def families():
     in_vllm = {name.lower(): name for name in ModelRegistry.get_supported_archs()}
     found = {}
     for model_type, class_name in sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items()):
-        kind = CONFIG_MAPPING[model_type]
+        kind = config_class(model_type)
         names = kind.__name__.removesuffix("Config") + "ForCausalLM", class_name
         name = next((in_vllm[name.lower()] for name in names if name.lower() in in_vllm), None)
         if name and kind.model_type == model_type and "text_config" not in kind.sub_configs:
@@ -103,7 +144,7 @@ def families():
 
 
 def tiny_config(model_type, **changes):
-    kind = CONFIG_MAPPING[model_type]
+    kind = config_class(model_type)
     own = {field.name for field in fields(kind)}
     named = {kind.attribute_map.get(key, key): value for key, value in SIZES.items()}
     sizes = {key: value for key, value in named.items() if key in own}
@@ -115,7 +156,8 @@ def tiny_config(model_type, **changes):
 
 def every_kind_of_layer(model_type):
     """The changes with which a tiny model has each kind of layer that one of the default size has."""
-    tiny, full, changes = tiny_config(model_type), CONFIG_MAPPING[model_type](), {}
+    tiny, changes = tiny_config(model_type), {}
+    full = tiny if "layer_types" in OWN_SIZES.get(model_type, {}) else type(tiny)()
     for key in ("layer_types", "mlp_layer_types", "indexer_types"):
         kinds, own = list(dict.fromkeys(vars(full).get(key) or ())), vars(tiny).get(key) or ()
         if set(kinds) - set(own):
@@ -135,8 +177,12 @@ def stretched_rope(config):
 
     if not (rope := vars(config).get("rope_parameters")):
         return {}
+    if config.model_type in ("phi3", "phimoe"):  # they take only longrope, and a cache can follow one set of factors
+        same = {"short_factor": LONGROPE["long_factor"], "short_mscale": 1.2, "long_mscale": 1.2}
+        own = {**LONGROPE, **same, "original_max_position_embeddings": TRAINED}
+        return {"rope_parameters": own, "original_max_position_embeddings": TRAINED}
     by_layer = {kind: stretched(own) for kind, own in rope.items() if isinstance(own, dict)}
-    return {"rope_parameters": by_layer or stretched(rope)}
+    return {"rope_parameters": {**rope, **by_layer} if by_layer else stretched(rope)}
 
 
 def tiny_model(model_type, **changes):

@@ -4,9 +4,9 @@ from copy import deepcopy
 from functools import cache
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 
-from support.checkpoints import BASE, edit_config, randomize, save
+from support.checkpoints import BASE, config_class, randomize, save
 
 LINEAR, FULL = "linear_attention", "full_attention"
 # Keys and values differ in size, so that a transposed state would show.
@@ -45,7 +45,7 @@ HYBRIDS = {
     "nemotron_h": (
         "nemotron_h",
         {
-            "layers_block_type": [LINEAR, "moe", FULL, "mlp", LINEAR, FULL],
+            "layers_block_type": [LINEAR, "moe", FULL, "mlp", LINEAR, FULL, "moe", LINEAR],
             "head_dim": 32,
             "mamba_num_heads": 8,
             "mamba_head_dim": 8,
@@ -68,16 +68,22 @@ HYBRIDS = {
             "time_step_limit": (0.8, 1.5),
         },
     ),
-    "falcon_h1": ("falcon_h1", {**MAMBA, "mamba_d_ssm": 128, "head_dim": 16, "ssm_multipliers": [0.9, 0.8, 1.2, 1.1, 0.7]}),
+    "falcon_h1": (
+        "falcon_h1",
+        {**MAMBA, "mamba_d_ssm": 128, "head_dim": 16, "ssm_multipliers": [0.9, 0.8, 1.2, 1.1, 0.7]},
+    ),
     "mamba2": ("mamba2", {"num_heads": 8, "head_dim": 16, "state_size": 8, "n_groups": 2, "chunk_size": 16}),
-    "lfm2": ("lfm2", {"num_hidden_layers": 4, "layer_types": ["conv", FULL, "conv", FULL], "block_auto_adjust_ff_dim": False}),
+    "lfm2": (
+        "lfm2",
+        {"num_hidden_layers": 4, "layer_types": ["conv", FULL, "conv", FULL], "block_auto_adjust_ff_dim": False},
+    ),
 }
 
 
 def hybrid_model(family, seed=0, **changes):
     model_type, settings = HYBRIDS[family]
     base = {key: value for key, value in BASE.items() if (family, key) != ("nemotron_h", "num_hidden_layers")}
-    config = AutoConfig.for_model(model_type, **deepcopy({**base, **settings, **changes}))
+    config = config_class(model_type)(**deepcopy({**base, **settings, **changes}))
     model = randomize(AutoModelForCausalLM.from_config(config, attn_implementation="eager", dtype=torch.float32), seed)
     for name, tensor in model.state_dict().items():
         if name.endswith("A_log"):  # from heads that forget at once to heads that remember the whole text
@@ -89,4 +95,6 @@ def hybrid_model(family, seed=0, **changes):
 
 @cache
 def tiny_hybrid(family, seed=0, **changes):
-    return save(hybrid_model(family, seed, **changes))
+    """Give lists as tuples."""
+    lists = {key: list(value) for key, value in changes.items() if isinstance(value, tuple)}
+    return save(hybrid_model(family, seed, **changes | lists))

@@ -11,6 +11,8 @@ from support import drafters
 from support.checkpoints import tiny
 from support.compressed import compressed
 from support.engines import greedy
+from support.hybrid_drafters import qwen_mtp
+from support.hybrids import FULL, LINEAR, tiny_hybrid
 from support.online import rounded_beforehand
 from support.oracle import assert_matches, assert_rounds_like, prompts
 from support.quantized import WHOLE_GROUPS, as_modelslim, quantized
@@ -38,7 +40,7 @@ WEIGHTS = {
 }
 CANDIDATES = 200  # for each cell
 AXES = {
-    "attention": ["gqa", "mla", "sfa"],
+    "attention": ["gqa", "mla", "sfa", "gdn"],
     "proposer": ["none", "ngram", "mtp", "eagle", "eagle3", "draft_model"],
     "parallelism": list(LAYOUTS),
     "graph mode": ["none", "full_decode_only", "piecewise", "full_and_piecewise", "full"],
@@ -69,19 +71,26 @@ def cells():
     return chosen
 
 
-def _models(attention, proposer):
-    """The target, the same as transformers loads it, and the proposer's options."""
+def _target(attention, proposer):
+    """The target, and the same as transformers loads it. It has one KV head, so that two tensor ranks share that."""
+    layers = 8 if proposer == "eagle3" else 2
+    if attention == "gdn":
+        changes = {"num_key_value_heads": 1, "linear_value_head_dim": 16, "num_hidden_layers": layers}
+        changes["layer_types"] = (LINEAR, FULL) * (layers // 2)
+        pair = qwen_mtp("qwen3_5_moe", **changes) if proposer == "mtp" else None
+        return (pair.target, pair.oracle) if pair else [tiny_hybrid("qwen3_5_moe", **changes)] * 2
     family = {"gqa": "qwen3_moe", "mla": "deepseek_v3", "sfa": "deepseek_v32"}[attention]
-    changes = {} if attention == "gqa" else WHOLE_GROUPS
     if proposer == "mtp":
-        pair = drafters.mtp("glm4_moe" if attention == "gqa" else family, **changes)
-        return pair.target, pair.oracle, {}
-    changes = {"num_key_value_heads": 1} if attention == "gqa" else changes  # so that two tensor ranks share it
-    target = tiny(family, num_hidden_layers=8 if proposer == "eagle3" else 2, **changes)
-    if proposer in ("none", "ngram"):
-        return target, target, {"min_match": 1} if proposer == "ngram" else {}
-    pair = drafters.draft_model(draft="llama") if proposer == "draft_model" else getattr(drafters, proposer)()
-    return target, target, pair.options
+        pair = drafters.mtp("glm4_moe") if attention == "gqa" else drafters.mtp(family, **WHOLE_GROUPS)
+        return pair.target, pair.oracle
+    changes = {"num_key_value_heads": 1} if attention == "gqa" else WHOLE_GROUPS
+    return [tiny(family, num_hidden_layers=layers, **changes)] * 2
+
+
+def _options(proposer):
+    if proposer in ("mtp", "ngram"):
+        return {"min_match": 1} if proposer == "ngram" else {}
+    return (drafters.draft_model(draft="llama") if proposer == "draft_model" else getattr(drafters, proposer)()).options
 
 
 def _reason(error):
@@ -93,7 +102,7 @@ def _reason(error):
 def outcome(cell):
     """EQUAL, or the reason for which start-up refused. Anything else is a failure, and raises."""
     proposer, sizes = cell["proposer"], LAYOUTS[cell["parallelism"]]
-    target, oracle, options = _models(cell["attention"], proposer)
+    target, oracle = _target(cell["attention"], proposer)
     profile = {"strategies": {"graph_update": cell["update"]}, "graph": {"mode": cell["graph mode"], "sizes": [1, 4]}}
     profile["graph"]["token_sizes"] = [16, 64]
     target, oracle = WEIGHTS[cell["weights"]](target)[0], WEIGHTS[cell["weights"]](oracle)[1]
@@ -101,7 +110,7 @@ def outcome(cell):
         profile["weights"] = {"quantize": "int4"}
     if proposer != "none":
         profile["strategies"]["proposer"] = proposer
-        profile["plugins"] = {proposer: {**options, "tokens": 2, "adaptive": False}}
+        profile["plugins"] = {proposer: {**_options(proposer), "tokens": 2, "adaptive": False}}
     flags = {
         "kv_cache_dtype": cell["KV cache"],
         "async_scheduling": cell["async"],
@@ -115,7 +124,8 @@ def outcome(cell):
             if cell["PD"]:
                 folder = stack.enter_context(tempfile.TemporaryDirectory())
                 with spread(target, profile, sizes, kv_transfer_config=connector(folder, "kv_producer"), **flags) as e:
-                    e.generate(inputs[:1], greedy(1))
+                    # A state cannot be cut short afterwards, so it must not have seen the last token.
+                    e.generate([inputs[0][: 32 if cell["attention"] == "gdn" else None]], greedy(1))
                 profile, flags["kv_transfer_config"] = decode_profile(profile), connector(folder, "kv_consumer")
             e = stack.enter_context(spread(target, profile, sizes, **flags))
         except (ValueError, RuntimeError) as error:

@@ -8,7 +8,7 @@ from runner_plugins.formats.online import Int4
 from runner_strategies import Weight
 from support.quantized import rewritten
 
-KEPT = "mlp.gate.", "router", "kv_b_proj", "indexer.wk", "weights_proj"
+KEPT = "mlp.gate.", "router", "kv_b_proj", "indexer.wk", "weights_proj", "_expert_gate", "conv1d"
 TABLES = "embed_tokens", "lm_head"
 
 

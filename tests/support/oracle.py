@@ -5,9 +5,9 @@ from functools import lru_cache
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, PreTrainedConfig
 
-from support.checkpoints import VOCAB
+from support.checkpoints import VOCAB, config_class
 
 
 @lru_cache(maxsize=3)
@@ -15,7 +15,10 @@ def reference_model(checkpoint, dtype=torch.float32):
     """Wherever this file takes a checkpoint, a model will do as well."""
     if isinstance(checkpoint, torch.nn.Module):
         return checkpoint
-    return AutoModelForCausalLM.from_pretrained(checkpoint, dtype=dtype, attn_implementation="eager").eval()
+    config = config_class(PreTrainedConfig.get_config_dict(checkpoint)[0]["model_type"]).from_pretrained(checkpoint)
+    return AutoModelForCausalLM.from_pretrained(
+        checkpoint, config=config, dtype=dtype, attn_implementation="eager"
+    ).eval()
 
 
 @lru_cache(maxsize=64)  # the cases of one test often ask about the same texts
@@ -34,12 +37,12 @@ def output_logits(checkpoint, output, dtype=torch.float32):
     return logits_of(checkpoint, prompt + list(output.outputs[0].token_ids), dtype)[len(prompt) - 1 : -1]
 
 
-def assert_matches(checkpoint, outputs, tolerance=1e-3):
-    """Every token is the greedy one given those before it, and every reported logprob agrees."""
+def assert_matches(checkpoint, outputs, tolerance=1e-3, greedy=True):
+    """Every reported logprob agrees. With `greedy`, every token is also the likeliest given those before it."""
     assert outputs
     for output in outputs:
         expected, completion = output_logits(checkpoint, output).log_softmax(-1), output.outputs[0]
-        assert list(completion.token_ids) == expected.argmax(-1).tolist()
+        assert not greedy or list(completion.token_ids) == expected.argmax(-1).tolist()
         assert len(completion.logprobs) == len(expected) > 0
         for row, reported in zip(expected, completion.logprobs, strict=True):
             assert [entry.logprob for entry in reported.values()] == pytest.approx(

@@ -13,7 +13,9 @@ from support.checkpoints import edit_config, new_folder, tiny
 
 BLOCK = 16
 WHOLE_GROUPS = {"intermediate_size": 96, "kv_lora_rank": 32, "v_head_dim": 16}  # makes a tiny DeepSeek fit groups of 32
-UNQUANTISED = ("embed_tokens", "lm_head", "mlp.gate.", "weights_proj", "eh_proj", "shared_head")
+# As in published checkpoints.
+HYBRIDS_KEEP = "shared_expert_gate", "in_proj_a", "in_proj_b", "mtp.fc"
+UNQUANTISED = ("embed_tokens", "lm_head", "mlp.gate.", "weights_proj", "eh_proj", "shared_head", *HYBRIDS_KEEP)
 
 
 def compressed_tensors(layout="int-quantized", dynamic=True, **weights):
@@ -75,14 +77,19 @@ def without_keys(checkpoint, *keys):
 
 @cache
 def quantized(checkpoint, format):
-    stored, restored = {}, {}
+    stored, restored, kept = {}, {}, []
     for name, weight in load_file(Path(checkpoint) / "model.safetensors").items():
         skipped = UNQUANTISED if format == "block_fp8" else (*UNQUANTISED, "indexer.wk")
         if weight.dim() == 2 and not any(part in name for part in skipped):
             tensors, restored[name] = _quantize(name, weight, format)
             stored |= tensors
+        elif weight.dim() == 2:
+            kept.append(name.removesuffix(".weight"))
+    settings = FORMATS[format]
+    if format == "block_fp8" and "deepseek" not in (Path(checkpoint) / "config.json").read_text():
+        settings = {**settings, "modules_to_not_convert": kept}  # as Qwen's checkpoints have, and DeepSeek's do not
     return (
-        rewritten(checkpoint, lambda tensors: tensors.update(stored), quantization_config=FORMATS[format]),
+        rewritten(checkpoint, lambda tensors: tensors.update(stored), quantization_config=settings),
         rewritten(checkpoint, lambda tensors: tensors.update(restored)),
     )
 

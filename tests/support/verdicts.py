@@ -9,8 +9,8 @@ from pydantic import ValidationError
 from vllm.model_executor.models.transformers.base import Base as TransformersBackend
 
 from runner_strategies import Refusal
-from support.engines import engine, greedy
-from support.families import checkpoint_of, every_kind_of_layer, stretched_rope, tiny_config, tiny_model
+from support.engines import engine, greedy, load_class_here
+from support.families import checkpoint_of, every_kind_of_layer, families, stretched_rope, tiny_config, tiny_model
 from support.oracle import logits_of, prompts
 
 RIGHT, REFUSED, NOT_BUILT, WRONG, CRASHED = "right", "refused", "could not be built", "WRONG", "CRASHED"
@@ -61,6 +61,10 @@ def judge(family, **changes):
         traceback.print_exception(error)
         return Verdict(NOT_BUILT, _one_line(error))
     try:
+        load_class_here("TransformersForCausalLM", "TransformersMoEForCausalLM", families()[family])
+    except ImportError:
+        return Verdict(REFUSED, "vLLM cannot import its class without CUDA's libraries")
+    try:
         with engine(checkpoint, GRAPHS, max_model_len=128, max_num_seqs=2, max_logprobs=-1) as e:
             outputs = e.generate(prompts(*LENGTHS), greedy(NEW_TOKENS, logprobs=-1, prompt_logprobs=0))
             code = "transformers" if isinstance(e.worker.get_model(), TransformersBackend) else "vLLM"
@@ -71,7 +75,7 @@ def judge(family, **changes):
 
 
 def verdicts(family):
-    """For the family as transformers defines it, and then with a stretched rope if it has one and the first is right."""
+    """For the family as transformers defines it. If that is right, then also with its rope stretched."""
     layers = every_kind_of_layer(family)
     plain = judge(family, **layers)
     rope = plain.result == RIGHT and stretched_rope(tiny_config(family, **layers))

@@ -73,7 +73,7 @@ def test_a_graph_has_no_callback_and_reads_each_step_from_its_tensors(kind):
     graph.replay()
     assert graph.callbacks == 0
     alone = case.run(CpuBackend(CpuOptions(threads=1)))
-    torch.testing.assert_close((result, pages[1:]), alone, rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close((result, pages), alone, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("kind", KINDS)

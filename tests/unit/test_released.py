@@ -51,7 +51,11 @@ def test_a_profile_loads_whole(path):
 
 @pytest.mark.parametrize("path", BUILTIN, ids=lambda path: path.stem)
 def test_a_builtin_name_keeps_its_settings(path):
-    assert set(settings(load_profile(path).as_data())) <= set(settings(load_profile(path.stem).as_data()))
+    """Only the attention plugins may gain others at their end, which serve models that the first ones refuse."""
+    released, today = (dict(settings(load_profile(source).as_data())) for source in (path, path.stem))
+    if attention := released.get("strategies.attention"):
+        today["strategies.attention"] = today["strategies.attention"][: len(attention)]
+    assert released.items() <= today.items()
 
 
 @pytest.mark.parametrize(

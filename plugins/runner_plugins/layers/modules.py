@@ -6,6 +6,11 @@ from torch import Tensor, nn
 from runner_strategies import Activation, AnyWeight, Backend, Norm, Rotary
 
 
+def _with_dense_rows(x: Tensor) -> Tensor:
+    """Kernels read a row's values side by side. Gemma 3n passes one stream of several that are interleaved."""
+    return x if x.stride(-1) == 1 else x.contiguous()
+
+
 class BackendLinear(nn.Module):
     def __init__(self, backend: Backend, weight: AnyWeight, bias: Tensor | None) -> None:
         super().__init__()
@@ -14,7 +19,7 @@ class BackendLinear(nn.Module):
         self.float_bias = None if bias is None else bias.detach().float()
 
     def forward(self, x: Tensor, *, with_bias: bool = True, dtype: torch.dtype | None = None) -> Tensor:
-        return self.backend.linear(x, self.operand, self.float_bias if with_bias else None, dtype)
+        return self.backend.linear(_with_dense_rows(x), self.operand, self.float_bias if with_bias else None, dtype)
 
 
 class BackendNorm(nn.Module):
@@ -25,7 +30,7 @@ class BackendNorm(nn.Module):
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor | tuple[Tensor, Tensor]:
         if residual is None:
-            return self.backend.normalize(x, self.norm)
+            return self.backend.normalize(_with_dense_rows(x), self.norm)
         return self.backend.add_normalize(x, residual, self.norm)
 
 

@@ -10,6 +10,7 @@ from vllm.model_executor.model_loader import DefaultModelLoader, get_model_loade
 from vllm.model_executor.models.utils import PPMissingLayer
 
 Load = Callable[..., nn.Module]
+EMBEDDING_NAMES = "embed_tokens.weight", "backbone.embeddings.weight"
 
 
 def config_for_draft(config: VllmConfig) -> tuple[VllmConfig, Any]:
@@ -34,7 +35,7 @@ def load_head(target: Any, config: VllmConfig, load: Load) -> Any:
         target.model.embed_tokens = embedding = head.model.embed_tokens
         if is_missing(embedding) and isinstance(loader := get_model_loader(config.load_config), DefaultModelLoader):
             weights = loader.get_all_weights(config.model_config, target)
-            stored = next(value for name, value in weights if name == "model.embed_tokens.weight")
+            stored = next(value for name, value in weights if name.endswith(EMBEDDING_NAMES))
             embedding.weight_loader(embedding.weight, stored)
             embedding.missing_tensors.clear()
     return head

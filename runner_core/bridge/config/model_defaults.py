@@ -23,12 +23,17 @@ KERNEL_CHOICES = (
 )
 
 
+def _copy_without_layers(config: VllmConfig) -> VllmConfig:
+    """A server's engine checks its configuration again after loading, when that holds the model's layers."""
+    return deepcopy(config, memo={id(config.compilation_config.static_forward_context): {}})
+
+
 def _undo_graph_sizes(config: VllmConfig, rule: Any) -> None:
     """gpt-oss's rule sets sizes only if the user has given none, so they are tried and reset together."""
     names = [name for name in GRAPH_FLAGS if name != MODE and getattr(config.compilation_config, name, None)]
     if not names:
         return
-    trial = deepcopy(config)
+    trial = _copy_without_layers(config)
     for name in names:
         setattr(trial.compilation_config, name, None)
     rule.verify_and_update_config(trial)
@@ -49,7 +54,7 @@ def undo_kernel_choices(config: VllmConfig) -> None:
     for part, field, default in KERNEL_CHOICES:
         if (value := getattr(getattr(config, part), field)) == default:
             continue
-        trial = deepcopy(config)
+        trial = _copy_without_layers(config)
         setattr(getattr(trial, part), field, default)
         rule.verify_and_update_config(trial)
         if getattr(getattr(trial, part), field) == value:

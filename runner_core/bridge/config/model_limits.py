@@ -9,6 +9,16 @@ from runner_core.bridge.config.features import Feature, Features
 from runner_core.bridge.model.config_keys import rope_settings
 from runner_core.profile.structure import canonical
 
+# By model type, what vLLM's class computes with kernels of its own, and transformers' code cannot do through vLLM.
+OWN_LAYERS = {
+    "ergo": "experts that normalise their outputs",
+    "hy_v4": "hyper-connections and gated sparse attention",
+    "inkling_text": "relative position biases and convolutions inside attention",
+    "longcat_flash": "experts that pass their input through",
+    "qwen4_exp_text": "hyper-connections, n-gram embeddings and block-sparse attention",
+    "zaya": "convolutions inside attention",
+}
+
 
 def model_features(model: ModelConfig) -> Features:
     name = model.architecture
@@ -24,6 +34,8 @@ def model_features(model: ModelConfig) -> Features:
     yield Feature("recurrent_layers", f"the Mamba-style model {name}", is_recurrent)
     yield Feature("diffusion", f"the diffusion model {name}", model.is_diffusion)
     yield Feature("deepseek_v4", f"DeepSeek V4 ({name})", name.startswith("DeepseekV4"))
+    family = model.hf_text_config.model_type
+    yield Feature(f"model_type={family}", f"{name}, which has {OWN_LAYERS.get(family)}", family in OWN_LAYERS)
     yield from format_features(model)
     yield from _attention_features(model.hf_text_config, model.max_model_len)
     yield from _length_dependent_rope(model.hf_text_config, model.max_model_len)

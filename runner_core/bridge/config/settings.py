@@ -24,7 +24,7 @@ class Setting:
     def is_set(self, config: VllmConfig) -> bool:
         value: Any = config
         for name in self.path.split("."):
-            value = getattr(value, name, None)
+            value = value.get(name) if isinstance(value, dict) else getattr(value, name, None)
         return bool(value) and value not in self.harmless
 
 
@@ -63,6 +63,11 @@ WITHOUT_EFFECT = (
     _flag("optimization_level", 2),
     _flag("performance_mode", "balanced", "throughput"),  # `throughput` concerns only the scheduler
     _flag("cache_config.kv_sharing_fast_prefill"),
+    Setting("--mamba-backend", "mamba_config.backend.name", ("TRITON", "CPU")),
+    Setting("--mamba-prefill-backend", "mamba_config.prefill_backend.name", ("TRITON",)),
+    _flag("additional_config.gdn_prefill_backend"),
+    _flag("additional_config.kda_prefill_backend"),
+    _flag("additional_config.kda_decode_backend"),
     _flag("load_config.release_weight_page_cache"),
     _flag("parallel_config.all2all_timeout_seconds"),
     _flag("parallel_config.dcp_comm_backend", "ag_rs"),

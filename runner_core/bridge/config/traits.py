@@ -14,6 +14,7 @@ from runner_core.bridge.config.graph_flags import with_graph_flags
 from runner_core.bridge.config.layout import layout_of
 from runner_core.bridge.config.limits import features_asked_for, platform_backend, refuse_unsupported
 from runner_core.bridge.config.speculation import has_draft_model, method_of
+from runner_core.bridge.model.config_keys import needs_transformers_code
 from runner_core.bridge.platforms.activation import how_to_choose
 from runner_core.profile.reading import load_profile
 from runner_core.sampling.options import SamplerSettings, ThinkingMarkers
@@ -22,6 +23,7 @@ from runner_strategies import EngineTraits, ModelTraits, Refusal, Speculation
 
 
 def _model(config: ModelConfig) -> ModelTraits:
+    has_latents = bool(getattr(config.hf_text_config, "kv_lora_rank", None))
     return ModelTraits(
         name=config.model,
         architecture=config.architectures[0],
@@ -30,6 +32,7 @@ def _model(config: ModelConfig) -> ModelTraits:
         hidden_size=config.get_hidden_size(),
         config=config.hf_text_config.to_dict(),
         quant_method=config.quantization if config.quantization in registry.format_names() else None,
+        expands_latents=has_latents and (needs_transformers_code(config) or not config.use_mla),
     )
 
 

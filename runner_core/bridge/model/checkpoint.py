@@ -19,6 +19,7 @@ from runner_core.bridge.model.format_tensors import config_of, holding_side_tens
 from runner_core.bridge.model.multimodal import outside_towers
 from runner_core.bridge.model.stored_shapes import check_unquantized
 from runner_core.bridge.model.stored_weights import StoredLinear, StoredMethod
+from runner_core.bridge.model.tensor_names import with_vllms_names
 from runner_core.bridge.model.truncation import damage_in
 from runner_core.bridge.model.unused_tensors import NamedTensors, TensorUse, listed, report_unused
 from runner_strategies import Refusal
@@ -101,6 +102,7 @@ def load_marked(config: VllmConfig, model_config: ModelConfig, prefix: str = "")
     class Marking(type(loader)):  # type: ignore[misc]
         def get_all_weights(self, model_config: ModelConfig, model: nn.Module) -> NamedTensors:
             tensors = use.watch(super().get_all_weights(model_config, model))
+            tensors = with_vllms_names(model, model_config.hf_text_config, tensors)
             if format := config_of(model):
                 tensors = restoring_plain_layers(model, format, holding_side_tensors(model, format, tensors))
             return _taking_head_bias(model, tensors)

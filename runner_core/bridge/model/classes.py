@@ -26,13 +26,19 @@ from runner_core.bridge.model.config_keys import (
     ignored_keys,
     is_from_transformers,
     keys_for_vllm,
-    set_windows,
-    tie_head,
+    needs_transformers_code,
 )
-from runner_core.bridge.model.multimodal import language_model, share_tying
-from runner_core.bridge.model.transformers_backend import check_attention_calls, restore_chunks, restore_temperature
-from runner_core.bridge.model.transformers_experts import expert_settings, restore_experts
+from runner_core.bridge.model.corrections import correct
 from runner_core.bridge.model.hybrid_keys import hybrid_keys
+from runner_core.bridge.model.multimodal import share_tying
+from runner_core.bridge.model.transformers_backend import (
+    check_attention_calls,
+    refuse_stateful_layers,
+    restore_chunks,
+    restore_temperature,
+    use_transformers_config,
+)
+from runner_core.bridge.model.transformers_experts import expert_settings, restore_experts
 from runner_strategies import Refusal
 
 logger = init_logger("vllm.runner_core")
@@ -56,7 +62,7 @@ GENERIC_ON_CUDA = {
 }
 # The same on every device. Of vLLM's classes for Kimi Linear, that for Intel's GPUs is made of its common layers.
 GENERIC = {"KimiLinearForCausalLM": "vllm.models.kimi_k3.xpu.linear.KimiLinearForCausalLM"}
-# The process-wide entries that change while a model is built. vLLM's transformers backend sets the last itself.
+# The process-wide entries that change while a model is built.
 CHANGED_WHILE_BUILDING: list[tuple[Any, str]] = [
     (op_registry_oot, "MultiHeadLatentAttentionWrapper"),
     (op_registry_oot, "KimiK3MultiHeadLatentAttentionWrapper"),
@@ -101,10 +107,16 @@ def _refuse_fallback(model: ModelConfig, problem: str) -> None:
 
 
 def _load_transformers(load: Load, config: VllmConfig, model: ModelConfig, prefix: str) -> nn.Module:
+    refuse_stateful_layers(model)
+    model = _with_class(model, f"transformers.{model._get_transformers_backend_cls()}")
+    if use_transformers_config(model):  # the backend reads it from the engine's configuration
+        config = copy(config)
+        config.model_config = model
     experts = expert_settings(model)
+    os.environ["VLLM_MLA_DISABLE"] = "1"  # so that every latent is expanded, as `ModelTraits.expands_latents` says
     # On a later pipeline stage the backend reads a tensor's version counter, which inference mode does not keep.
     with torch.inference_mode(config.parallel_config.pipeline_parallel_size == 1), torch.no_grad():
-        module = load(config, _with_class(model, f"transformers.{model._get_transformers_backend_cls()}"), prefix)
+        module = load(config, model, prefix)
     restore_experts(module, experts)
     restore_chunks(module)
     restore_temperature(module)
@@ -151,7 +163,7 @@ def _choose_and_load(load: Load, config: VllmConfig, model: ModelConfig, prefix:
         return _load_own_class(load, config, model, prefix)
     share_tying(model)
     settings.update(hybrid_keys(settings))
-    if model.using_transformers_backend() and not _fits_llama_class(model):
+    if needs_transformers_code(model) and not _fits_llama_class(model):
         return _load_transformers(load, config, model, prefix)
     if not is_from_transformers(settings):
         return _load_own_class(load, config, model, prefix)
@@ -167,6 +179,5 @@ def _choose_and_load(load: Load, config: VllmConfig, model: ModelConfig, prefix:
     if model.using_transformers_backend():
         model = _with_class(model, "llama.LlamaForCausalLM")
     module = _load_own_class(load, config, model, prefix)
-    set_windows(module, settings)
-    tie_head(language_model(module), settings)
+    correct(module, settings)
     return module

@@ -8,11 +8,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import nn
 from transformers import CONFIG_MAPPING
-from vllm.model_executor.layers.attention import Attention
-from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
-from vllm.model_executor.models.utils import extract_layer_index
+from vllm.config import ModelConfig
 
 # By model type, the keys that vLLM's class ignores or rejects. The class is correct only for the value given here.
 ASSUMED: dict[str, dict[str, Any]] = {
@@ -25,11 +22,15 @@ ASSUMED: dict[str, dict[str, Any]] = {
     "ernie4_5_moe": {"use_bias": False},
     "falcon": {"activation": "gelu"},
     "gemma2": {"tie_word_embeddings": True},
+    "gemma3n_text": {"rms_norm_eps": 1e-6},
     "glm4_moe_lite": {"rope_interleave": True},
     "gpt2": {"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False},
+    "gpt_oss": {"rms_norm_eps": 1e-5, "swiglu_alpha": 1.702, "swiglu_limit": 7.0},
     "granitemoe": {"attention_bias": False},
     "granitemoeshared": {"attention_bias": False},
     "hy_v3": {"attention_bias": False, "mlp_bias": False},
+    "mimo_v2_flash": {"routed_scaling_factor": 1.0},
+    "nemotron_h": {"mlp_hidden_act": "relu2"},
     "qwen3": {"attention_bias": False},
     "qwen3_moe": {"attention_bias": False},
 }
@@ -38,7 +39,6 @@ NEEDED = {
     "afmoe": "score_func",
     "glm4_moe": "head_dim",
     "hy_v3": "first_k_dense_replace",
-    "mimo_v2_flash": "hybrid_layer_pattern",
     "minimax_m2": "rotary_dim",
 }
 # Both libraries apply `partial_rotary_factor` in these families. In most others, only vLLM does.
@@ -46,8 +46,13 @@ PARTIAL_ROPE = (
     *("glm4", "glm4_moe", "glm4_moe_lite", "laguna", "mimo_v2_flash", "minimax_m2", "nemotron"),
     *("qwen3_5_moe_text", "qwen3_5_text", "qwen3_next"),
 )
+# By model type, the one kind of rope that vLLM's class computes, and the rope's settings that it drops.
+ONLY_ROPE = {"gpt_oss": "yarn", "mimo_v2_flash": "default"}
+IGNORED_IN_ROPE = {"gpt_oss": ("attention_factor", "mscale", "mscale_all_dim"), "minicpm3": ("mscale_all_dim",)}
 # vLLM's classes for these families look the activation up by name. The others hard-code their usual one.
 ANY_ACTIVATION = ("nemotron",)
+# vLLM's classes for these call its GPU kernels directly, so transformers' code runs them.
+WITH_OWN_KERNELS = ("beam", "flint")
 ACTIVATION_KEYS = ("hidden_act", "hidden_activation")
 SIGMOID_ROUTED = ("deepseek_v3", "deepseek_v32", "glm_moe_dsa", "glm4_moe_lite")
 LATENT = ("deepseek_v2", *SIGMOID_ROUTED)
@@ -59,6 +64,11 @@ def is_from_transformers(config: Any) -> bool:
     If not, the family comes from vLLM or from remote code, and there is no reference to compare vLLM's class with.
     """
     return config.model_type in CONFIG_MAPPING and type(config) is CONFIG_MAPPING[config.model_type]
+
+
+def needs_transformers_code(model: ModelConfig) -> bool:
+    """Whether the flags or the family ask for it, whatever the other keys say."""
+    return model.using_transformers_backend() or model.hf_config.model_type in WITH_OWN_KERNELS
 
 
 def rope_settings(config: Any) -> list[dict[str, Any]]:
@@ -92,12 +102,19 @@ def ignored_keys(config: Any) -> Iterator[str]:
         is_honoured = family in PARTIAL_ROPE or rope.get("rope_type") == "proportional"
         if (factor := rope.get("partial_rotary_factor", 1)) != 1 and not is_honoured:
             yield f"partial_rotary_factor={factor}"
-        if family in LATENT:
+        yield from (f"{key}={rope[key]}" for key in IGNORED_IN_ROPE.get(family, ()) if rope.get(key))
+        if (kind := rope.get("rope_type", "default")) != ONLY_ROPE.get(family, kind):
+            yield f"rope_type={kind}"
+        elif kind == "longrope" and family.startswith("lfm"):  # vLLM's rope of this kind rejects their heads' shape
+            yield "rope_type=longrope"
+        elif family in LATENT:
             yield from _ignored_in_latent_rope(rope)
         elif rope.get("rope_type") == "longrope":  # vLLM derives both of these from the lengths
             stretch = config.max_position_embeddings / rope["original_max_position_embeddings"]
             derived = {"factor": stretch, "attention_factor": None}
             yield from (f"{key}={rope[key]}" for key in derived if rope.get(key) not in (None, derived[key]))
+    if family == "gpt_oss" and any((kind == "full_attention") != n % 2 for n, kind in enumerate(config.layer_types)):
+        yield "layer_types that do not alternate, starting with a sliding one"
     if family == "llama4_text":
         step = config.interleave_moe_layer_step
         if config.moe_layers != list(range(step - 1, config.num_hidden_layers, step or 1)):
@@ -108,6 +125,25 @@ def ignored_keys(config: Any) -> Iterator[str]:
     # In vLLM such a model has rope in every layer, and in transformers in none.
     if family in ("exaone4", "exaone_moe") and config.sliding_window and "sliding_attention" not in config.layer_types:
         yield "a sliding_window that none of its layer_types uses"
+
+
+def _mimo_keys(config: Any) -> dict[str, Any]:
+    """Published checkpoints have these, and transformers writes others."""
+    full, sliding = (config.rope_parameters[kind] for kind in ("full_attention", "sliding_attention"))
+    return {
+        "hybrid_layer_pattern": [int(kind == "sliding_attention") for kind in config.layer_types],
+        "moe_layer_freq": [int(kind == "sparse") for kind in config.mlp_layer_types],
+        "layernorm_epsilon": config.rms_norm_eps,
+        "rope_theta": full["rope_theta"],
+        "partial_rotary_factor": full["partial_rotary_factor"],
+        "swa_rope_theta": sliding["rope_theta"],
+        "swa_num_attention_heads": config.num_attention_heads,
+        "swa_num_key_value_heads": 2 * config.num_key_value_heads,
+        "swa_head_dim": config.head_dim,
+        "swa_v_head_dim": config.v_head_dim,
+        "sliding_window_size": config.sliding_window,
+        "add_swa_attention_sink_bias": True,
+    }
 
 
 def keys_for_vllm(config: Any) -> dict[str, Any]:
@@ -126,6 +162,8 @@ def keys_for_vllm(config: Any) -> dict[str, Any]:
         return {"reorder_and_upcast_attn": False}
     if family == "cohere2_moe" and config.expert_selection_fn == "softmax":  # the softmax is over the top k only
         return {"norm_topk_prob": True}
+    if family == "mimo_v2_flash":
+        return {key: getattr(config, key, value) for key, value in _mimo_keys(config).items()}
     if family in SIGMOID_ROUTED:
         implied: dict[str, Any] = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
         if family == "glm_moe_dsa":
@@ -134,23 +172,3 @@ def keys_for_vllm(config: Any) -> dict[str, Any]:
             implied["first_k_dense_replace"] = layer_types.count("dense")
         return {key: getattr(config, key, value) for key, value in implied.items()}
     return {}
-
-
-def set_windows(model: nn.Module, config: Any) -> None:
-    """Sets each sliding layer's window from the config. vLLM's Qwen3 sets none, and its Cohere adds one token."""
-    layer_types = getattr(config, "layer_types", None) or ()
-    if "sliding_attention" not in layer_types or not getattr(config, "sliding_window", None):
-        return
-    for layer in model.modules():
-        if isinstance(layer, Attention) and layer_types[extract_layer_index(layer.layer_name)] == "sliding_attention":
-            layer.sliding_window = config.sliding_window
-
-
-def tie_head(model: Any, config: Any) -> None:
-    """Ties `lm_head` to the embedding where vLLM's class ignored `tie_word_embeddings` and left the head unloaded."""
-    head = getattr(model, "lm_head", None)
-    embedding = getattr(getattr(model, "model", None), "embed_tokens", None)
-    is_tied = getattr(config, "tie_word_embeddings", False) and isinstance(embedding, VocabParallelEmbedding)
-    if is_tied and head is not None and getattr(head, "missing_tensors", None) == ["weight"]:
-        head.missing_tensors.clear()
-        model.lm_head = head.tie_weights(embedding)

@@ -1,4 +1,4 @@
-"""Keys that vLLM's classes for recurrent models need. Published checkpoints have them, but transformers writes others."""
+"""Keys that vLLM's classes for recurrent models need. Published checkpoints have them, and transformers' do not."""
 
 from typing import Any
 
@@ -7,8 +7,9 @@ from runner_strategies import Refusal
 
 def hybrid_keys(config: Any) -> dict[str, Any]:
     """Returns the config keys to override so that vLLM's own class computes what transformers does."""
-    if config.model_type == "kimi_linear" and getattr(config, "linear_attn_config", {}) is None:
-        return _kimi_keys(config)
+    if config.model_type == "kimi_linear":
+        unpadded = {"min_moe_intermediate_per_partition": 0}  # only vLLM's own kernels need narrow experts padded
+        return unpadded | (_kimi_keys(config) if getattr(config, "linear_attn_config", {}) is None else {})
     if config.model_type == "lfm2":
         return {"conv_dim": config.hidden_size, "block_dim": config.hidden_size}
     if config.model_type == "mamba2":

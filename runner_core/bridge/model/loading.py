@@ -22,6 +22,7 @@ from runner_core.bridge.model.format_tensors import side_tensors_of
 from runner_core.bridge.model.formats import register_formats
 from runner_core.bridge.model.multimodal import language_model
 from runner_core.bridge.model.stages import Stage
+from runner_core.bridge.platforms.pending_attention import choose_pending_attention
 from runner_core.layer_owners import LayerOwners
 from runner_core.packing import distinct_bytes
 from runner_core.profile.structure import canonical
@@ -86,6 +87,7 @@ def load_models(config: VllmConfig, selection: Selection, load: Load = load_mark
     """Builds the target and the draft model, and lets the plugins take their layers."""
     register_formats()
     config = config_for_layers(config, selection.profile.experts.shared)
+    choose_pending_attention(config)
     call_adapters(selection, "register", config=config)
     module = load_with_right_class(load, config, config.model_config)
     refuse_missing(module, config.model_config.model)

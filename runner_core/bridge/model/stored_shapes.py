@@ -61,7 +61,9 @@ def _load_checked(
     shard_id = shard_id_in(layer, rest, keywords)
     if not loaded_weight.is_floating_point() or loaded_weight.itemsize == 1:
         raise ValueError(f"it has the type {loaded_weight.dtype}, but the layer is not described as quantised")
-    if loaded_weight.dim() == 2 and loaded_weight.shape != (shape := whole_shape(layer, shard_id)):
+    # Mamba2 brings a loader that repeats a group for each rank, so its layer is wider than the checkpoint's.
+    is_layers_own = getattr(load, "__self__", None) is layer
+    if is_layers_own and loaded_weight.dim() == 2 and loaded_weight.shape != (shape := whole_shape(layer, shard_id)):
         raise ValueError(f"it has the shape {list(loaded_weight.shape)}, and should have {list(shape)}")
     return load(param, loaded_weight, *rest, **keywords)
 

@@ -6,9 +6,12 @@ That backend replaces a model's attention with vLLM's, and silently drops what t
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor, nn
 from transformers import AttentionInterface
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers.models.auto.auto_mappings import CONFIG_MAPPING_NAMES
+from vllm.config import ModelConfig
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.models.utils import extract_layer_index
 
@@ -16,7 +19,29 @@ from runner_strategies import Refusal
 
 VLLM_ATTENTION, CHECKED_ATTENTION = "vllm", "runner_core"
 POSITIONS = "positions_for_temperature"
+STATEFUL_LAYERS = "hybrid", "conv", "linear_attention", "mamba"
 DROPPED_ARGUMENTS = ("position_bias", "indices", "block_indices")
+
+
+def refuse_stateful_layers(model: ModelConfig) -> None:
+    """The backend gives transformers' code no cache, so such a layer would forget its state after every step."""
+    kinds = getattr(model.hf_text_config, "layer_types", None) or ()
+    if found := [kind for kind in kinds if kind.startswith(STATEFUL_LAYERS)]:
+        raise Refusal(f"transformers' code cannot keep the state of the {found[0]} layers of {model.architecture}")
+
+
+def use_transformers_config(model: ModelConfig) -> bool:
+    """vLLM reads some families' config.json with a class that transformers' code cannot take. True if we replace it."""
+    own = model.hf_config
+    is_vllms = type(own).__module__.startswith("vllm.") and own is model.hf_text_config
+    if not is_vllms or own.model_type not in CONFIG_MAPPING_NAMES:
+        return False
+    kind = getattr(transformers, CONFIG_MAPPING_NAMES[own.model_type])
+    settings = kind.from_pretrained(model.hf_config_path or model.model, revision=model.revision)
+    overrides = model.hf_overrides if isinstance(model.hf_overrides, dict) else {}
+    settings.update({**overrides, "architectures": own.architectures})
+    model.hf_config = model.hf_text_config = settings
+    return True
 
 
 def restore_chunks(model: Any) -> None:
@@ -45,7 +70,8 @@ def restore_temperature(model: nn.Module) -> None:
 def _with_temperature(module: Any, query: Tensor, positions: Tensor) -> Tensor:
     """`query` is [1, heads, T, size], and `positions` is [1, T]."""
     steps = torch.div(positions.float() + 1, module.floor_scale, rounding_mode="floor")
-    return (query * (1 + module.attn_scale * steps.log1p())[..., None]).to(query.dtype)
+    factors: Tensor = 1 + module.attn_scale * steps.log1p()
+    return (query * factors[..., None]).to(query.dtype)
 
 
 def _checked_attention(
@@ -63,7 +89,9 @@ def _checked_attention(
         raise Refusal(f"{type(module).__name__} has other KV heads than its num_key_value_heads says")
     if (positions := rest.pop(POSITIONS, None)) is not None:
         query = _with_temperature(module, query, positions)
-    return ALL_ATTENTION_FUNCTIONS[VLLM_ATTENTION](module, query, key, value, attention_mask, **rest)
+    out, weights = ALL_ATTENTION_FUNCTIONS[VLLM_ATTENTION](module, query, key, value, attention_mask, **rest)
+    # transformers' own functions return [1, T, heads, size], and Beam's gate relies on that.
+    return out.reshape(1, query.shape[2], query.shape[1], -1), weights
 
 
 def check_attention_calls(model: nn.Module) -> None:

@@ -72,7 +72,9 @@ def expert_settings(model: ModelConfig) -> dict[str, Settings]:
             continue
         if (settings := _settings_of(layer, model.hf_text_config)) is None:
             keys = [f"{key}={value}" for key, value in vars(model.hf_config).items() if "_act" in key or "glu" in key]
-            raise Refusal(f"runner-core cannot run the experts of {name} through transformers' code ({', '.join(keys)})")
+            raise Refusal(
+                f"runner-core cannot run the experts of {name} through transformers' code ({', '.join(keys)})"
+            )
         found[name] = settings
         if type(layer).__name__ == "Llama4TextExperts":  # unlike the others, this class does not say so
             type(layer).is_transposed = True

@@ -98,11 +98,13 @@ def _is_for_this_module(name: str, model: ModelConfig, config: VllmConfig) -> bo
     layer = int(found[1]) if (found := LAYER.search(name)) else None
     count = target.get_total_num_hidden_layers()
     mtp_layers = range(count, count + (getattr(target.hf_text_config, "num_nextn_predict_layers", 0) or 0))
+    if name.startswith(("mtp", "model.mtp")):
+        return model.runner_type == "draft"
     if model.runner_type == "draft":
         return model.model != target.model or layer == count
     if stages.world_size > 1:
         return layer in range(*get_pp_indices(count, stages.rank_in_group, stages.world_size))
-    return layer not in mtp_layers and not name.startswith(("mtp", "model.mtp"))
+    return layer not in mtp_layers
 
 
 def _from_layer(name: str) -> str:

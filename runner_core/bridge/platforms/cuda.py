@@ -3,10 +3,9 @@
 from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
 from vllm.distributed import parallel_state
 from vllm.platforms import current_platform
-from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
 from runner_core.bridge.config.model_defaults import undo_kernel_choices
-from runner_core.bridge.platforms.pending_attention import PendingAttentionBackend
+from runner_core.bridge.platforms.pending_attention import choose_pending_attention
 from runner_core.bridge.scheduler.choice import settle_scheduler_from_worker
 
 FLASH_MLA_BLOCK_SIZE = 64
@@ -30,6 +29,4 @@ def adopt(config: VllmConfig) -> None:
         cache.block_size = FLASH_MLA_BLOCK_SIZE
         cache.user_specified_block_size = True  # or vLLM would choose again
 
-    if config.attention_config.backend in (None, AttentionBackendEnum.CUSTOM):  # another is refused
-        register_backend(AttentionBackendEnum.CUSTOM)(PendingAttentionBackend)
-        config.attention_config.backend = AttentionBackendEnum.CUSTOM
+    choose_pending_attention(config)

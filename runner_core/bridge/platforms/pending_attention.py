@@ -3,7 +3,9 @@
 from typing import Any, ClassVar
 
 import torch
+from vllm.config import VllmConfig
 from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionMetadataBuilder
+from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
 
 class PendingAttention(AttentionImpl[Any]):
@@ -43,6 +45,10 @@ class PendingAttentionBackend(AttentionBackend):
         """The plugin that takes a layer over judges it."""
         return []
 
+    @classmethod
+    def supports_head_size_v(cls, head_size: int, head_size_v: int) -> bool:
+        return True
+
     @staticmethod
     def get_name() -> str:
         return "CUSTOM"
@@ -55,3 +61,10 @@ class PendingAttentionBackend(AttentionBackend):
     def get_builder_cls() -> type:
         """It is never used. Some of vLLM's layers subclass it, and they must be built before we can refuse them."""
         return AttentionMetadataBuilder
+
+
+def choose_pending_attention(config: VllmConfig) -> None:
+    """Names our backend in the configuration. Without that, CUDA's platform and some models choose a kernel."""
+    if config.attention_config.backend in (None, AttentionBackendEnum.CUSTOM):  # another is refused
+        register_backend(AttentionBackendEnum.CUSTOM)(PendingAttentionBackend)
+        config.attention_config.backend = AttentionBackendEnum.CUSTOM

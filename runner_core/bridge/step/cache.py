@@ -41,7 +41,8 @@ def layer_configs(config: VllmConfig, models: Models) -> dict[str, KVCacheLayerC
             layer,
             is_draft=name in drafts,
             spec=replace(
-                _in_format(layer.spec, owned[name]), dcp_sharded=_can_shard(layers[name], owned[name], config, name in drafts)
+                _in_format(layer.spec, owned[name]),
+                dcp_sharded=_can_shard(layers[name], owned[name], config, name in drafts),
             ),
         )
         for name, layer in found.items()
@@ -79,7 +80,9 @@ def _can_shard(layer: AttentionLayerBase, ours: CacheLayer, config: VllmConfig, 
     return alike and spec.draft_decode_context_parallel_size != 1
 
 
-def _group(block_size: int, sharded: bool, holds_states: bool, pages: dict[str, Tensor], config: VllmConfig) -> CacheGroup:
+def _group(
+    block_size: int, sharded: bool, holds_states: bool, pages: dict[str, Tensor], config: VllmConfig
+) -> CacheGroup:
     parallel = config.parallel_config
     if sharded and (ranks := parallel.decode_context_parallel_size) > 1:
         return CacheGroup(block_size * ranks, pages, parallel.cp_kv_cache_interleave_size)

@@ -50,7 +50,8 @@ class GQA(Attention):
 
     @hookimpl
     def serves_attention(self, model: ModelTraits) -> str | None:
-        return None if model.config.get("kv_lora_rank") else f"{model.architecture} caches keys and values per head"
+        is_latent = model.config.get("kv_lora_rank") and not model.expands_latents
+        return None if is_latent else f"{model.architecture} caches keys and values per head"
 
     @hookimpl
     def build_metadata(self, sequences: Sequences) -> Sequences | ChunkedSequences:

@@ -5,7 +5,7 @@ from attrs import frozen
 from torch import Tensor
 from torch.nn.functional import pad
 
-from runner_strategies import Lengths, Sequences
+from runner_strategies import Ints, Lengths, Sequences
 
 
 @frozen
@@ -26,7 +26,7 @@ class Chunking:
         # A query may begin at the end of a chunk, and so reach a second with its second token.
         count = requests if starts.longest_run == 1 else max(min(2 * requests + tokens // self.chunk, tokens), 1)
         ends, lengths, owners, chunks = self._pieces(starts.device, kv_lens.device, count)
-        known = None, None
+        known: tuple[Ints | None, Ints | None] = None, None
         if starts.known is not None and kv_lens.known is not None:
             on_host = self._pieces(torch.from_numpy(starts.known), torch.from_numpy(kv_lens.known), count)
             known = on_host[0].numpy(), on_host[1].numpy()

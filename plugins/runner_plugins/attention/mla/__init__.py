@@ -71,7 +71,7 @@ class MLA(Attention):
 
     @hookimpl
     def serves_attention(self, model: ModelTraits) -> str | None:
-        if not model.config.get("kv_lora_rank") or model.config.get("index_topk"):
+        if not model.config.get("kv_lora_rank") or model.config.get("index_topk") or model.expands_latents:
             return None
         self.served.append(model)
         self._expand_from = _break_even_query_len(model)

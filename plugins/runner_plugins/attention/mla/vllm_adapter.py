@@ -79,7 +79,9 @@ class LatentAttention(MultiHeadLatentAttentionWrapper):
         **_: Any,
     ) -> None:
         nn.Module.__init__(self)
-        if mla_modules.g_proj is not None or getattr(get_current_vllm_config().model_config.hf_text_config, "mla_use_output_gate", False):
+        if mla_modules.g_proj is not None or getattr(
+            get_current_vllm_config().model_config.hf_text_config, "mla_use_output_gate", False
+        ):
             raise Refusal(f"{prefix} has an output gate, which the mla plugin does not support")
         self.sizes = LatentSizes(
             heads=num_heads, rank=kv_lora_rank, nope=qk_nope_head_dim, rope=qk_rope_head_dim, value=v_head_dim

@@ -19,7 +19,7 @@ class SFA(Attention):
 
     @hookimpl
     def serves_attention(self, model: ModelTraits) -> str | None:
-        count = model.config.get("index_topk")
+        count = not model.expands_latents and model.config.get("index_topk")
         return f"{model.architecture} has an indexer that selects {count} tokens" if count else None
 
     @hookimpl

@@ -12,7 +12,7 @@ from runner_strategies import Attention, CacheLayer, IndexerSite, Loader, Refusa
 
 
 def register(config: VllmConfig, **_: Any) -> None:
-    mla.register()
+    mla.register(config)
     # transformers saves which layers share an index under one name, and vLLM's model reads another.
     model = config.model_config.hf_config
     if (kinds := getattr(model, "indexer_types", None)) and not getattr(model, "index_topk_pattern", None):

@@ -22,7 +22,9 @@ from runner_plugins.layers.modules import BackendActivation, BackendLinear, Back
 from runner_strategies import Activation, Backend, Group, Loader, Plugin
 
 # In these, `act_fn` gets the result of `gate_up_proj` unchanged, and nothing else reads it.
-GATED_MLPS = {f"{family}MLP" for family in ("Llama", "Mistral", "Qwen3", "Qwen3Moe", "Gemma2", "Gemma3", "Gemma4", "DeepseekV2")}
+GATED_MLPS = {
+    f"{family}MLP" for family in ("Llama", "Mistral", "Qwen3", "Qwen3Moe", "Gemma2", "Gemma3", "Gemma4", "DeepseekV2")
+}
 # Each class's activation, and whether it is gated.
 ACTIVATIONS: dict[type, tuple[Activation, bool]] = {
     SiluAndMul: (Activation.SILU, True),
@@ -152,6 +154,9 @@ def convert_layer(plugin: Plugin, layer: Any, loader: Loader, **_: Any) -> nn.Mo
         return BackendActivation(plugin.backend, Activation.GELU_TANH if is_tanh else activation, gated)
     if isinstance(layer, LogitsProcessor):
         layer.head_dtype = None  # type: ignore[assignment]  # `VocabularyMethod` already gives float32
+    elif getattr(layer, "use_fused_qk_norm_rope_gate", False):  # on CUDA, Qwen3.5 would go around its norms and rope
+        layer.use_fused_qk_norm_rope_gate = False
+        loader.convert_children(layer)
     elif type(layer).__name__ in GATED_MLPS:
         loader.convert_children(layer)
         _fuse_gate(layer)

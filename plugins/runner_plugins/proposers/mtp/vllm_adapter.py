@@ -13,7 +13,8 @@ def load_draft(target: Any, config: VllmConfig, load: Load, **_: Any) -> DraftMo
     head = load_head(target, config, load)
     own, targets = head.model.embed_tokens, target.model.embed_tokens
     table = getattr(targets, "weight", None)  # a packed one has another name
-    if own.weight.is_meta or is_missing(own) or (table is not None and torch.equal(own.weight, table)):
+    is_absent = own is None or own.weight.is_meta or is_missing(own)
+    if is_absent or (table is not None and torch.equal(own.weight, table)):
         head.model.embed_tokens = targets
     if hasattr(head, "lm_head"):
         head.lm_head = target.lm_head

@@ -1,10 +1,12 @@
 """Gives each of vLLM's recurrent layers a new forward pass. It keeps its projections, and describes its own pages."""
 
+import os
 from typing import Any
 
 from torch import nn
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.mamba.abstract import MambaBase
+from vllm.model_executor.layers.mamba.mamba_utils import get_conv_state_layout
 
 from runner_plugins.attention.recurrent.vllm_adapter.delta import KimiForward, QwenForward
 from runner_plugins.attention.recurrent.vllm_adapter.mamba import Mamba2Forward, ShortConvForward
@@ -30,6 +32,9 @@ def register(config: VllmConfig, **_: Any) -> None:
     }
     if found := [flag for flag, is_set in unsupported.items() if is_set]:
         raise Refusal(f"runner-core's recurrent layers do not support {', '.join(found)}")
+    if "Nixl" in str(config.kv_transfer_config):  # it divides a convolution's window between ranks by channel
+        os.environ.setdefault("VLLM_SSM_CONV_STATE_LAYOUT", "DS")
+        get_conv_state_layout.cache_clear()
 
 
 def attach(plugin: Attention, model: nn.Module, loader: Loader, config: VllmConfig, **_: Any) -> list[CacheLayer]:

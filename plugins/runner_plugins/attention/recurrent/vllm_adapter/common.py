@@ -19,11 +19,16 @@ class Forward:
         self.module = module
         self.backend = plugin.backend
 
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        raise NotImplementedError
+
     def site_fields(self, conv: Any, activation: str | None) -> dict[str, Any]:
         """Those of `StateSite`, from the linear layer in which vLLM keeps the convolution's filters."""
         if activation not in (None, "silu", "swish"):
             raise Refusal(f"the convolution of {self.module.prefix} ends in {activation}, and only SiLU is supported")
         filters = conv.weight.data.flatten(1).T.float().contiguous()
+        if len(filters) < 2:
+            raise Refusal(f"the convolution of {self.module.prefix} is one token wide, so it has no window to keep")
         bias = None if conv.bias is None else conv.bias.data.float()
         return {
             "name": self.module.prefix,

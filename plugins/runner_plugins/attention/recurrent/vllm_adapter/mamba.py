@@ -8,7 +8,7 @@ from torch import Tensor
 
 from runner_graph import result_between_pieces
 from runner_plugins.attention.recurrent.vllm_adapter.common import Forward
-from runner_strategies import Attention, GatedNorm, StateSite, StateSpace, StateSpaceSite
+from runner_strategies import Attention, GatedNorm, Refusal, StateSite, StateSpace, StateSpaceSite
 
 
 def _step_range(config: Any) -> tuple[float, float]:
@@ -34,9 +34,12 @@ class Mamba2Forward(Forward):
             space=StateSpace(rate=rate, step_bias=step_bias, skip=skip, step_range=_step_range(model_config)),
         )
         norm, self.norm = module.norm, None
+        gate_first = not getattr(model_config, "mamba_norm_before_gate", False)  # vLLM ignores this key of Falcon-H1's
         if norm.use_rms_norm and norm.n_groups % norm.tp_size == 0:
             gain = norm.weight.data.float().view(-1, norm.group_size)
-            self.norm = GatedNorm(gain=gain, eps=norm.variance_epsilon, gate_first=True)
+            self.norm = GatedNorm(gain=gain, eps=norm.variance_epsilon, gate_first=gate_first)
+        elif norm.use_rms_norm and not gate_first:
+            raise Refusal("with mamba_norm_before_gate, the tensor-parallel size must divide mamba_n_groups")
 
     def __call__(self, hidden_states: Tensor, mup_vector: Tensor | None = None) -> Tensor:
         site, projected = self.site, self.module.in_proj(hidden_states)[0]

@@ -1,0 +1,78 @@
+"""Drafters for models with recurrent layers. transformers has no MTP layers for them, so its parts make those here."""
+
+from functools import cache
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+from support.checkpoints import edit_config, randomize, save
+from support.drafters import Pair, draft_model, eagle, eagle3, layer_arguments, recomputed
+from support.hybrids import FULL, LINEAR, hybrid_model, tiny_hybrid
+from support.oracle import reference_model
+from support.quantized import rewritten
+
+
+def _with_head(oracle, donor, own, head, **config):
+    """The target gets the donor's layers and the modules in `own`, under the names of published checkpoints."""
+    target = rewritten(oracle)
+    tensors = load_file(f"{target}/model.safetensors") | own.state_dict(prefix="mtp.")
+    for name, tensor in load_file(f"{save(donor)}/model.safetensors").items():
+        if ".layers." in name:
+            tensors[f"mtp.{name.partition('.')[2]}"] = tensor
+    save_file(tensors, f"{target}/model.safetensors")
+    edit_config(target, **config)
+    next_logits = recomputed(oracle, lambda out: out.last_hidden_state, head, reference_model(oracle).lm_head)
+    return Pair(target, oracle, "mtp", {}, next_logits)
+
+
+@cache
+def qwen_mtp(family, **changes):
+    donor = hybrid_model(family, seed=1, **changes | {"num_hidden_layers": 1, "layer_types": [FULL]})
+    norms = {name: type(donor.model.norm)(64) for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")}
+    own = randomize(nn.ModuleDict({**norms, "fc": nn.Linear(128, 64, bias=False)}), seed=2)
+
+    def head(embeddings, features):
+        hidden = own.fc(torch.cat([own.pre_fc_norm_embedding(embeddings), own.pre_fc_norm_hidden(features)], dim=2))
+        axes = None if family == "qwen3_next" else 3  # Qwen3.5's rope has one for each direction of a video
+        return own.norm(donor.model.layers[0](hidden, **layer_arguments(donor, hidden, axes)))
+
+    return _with_head(
+        tiny_hybrid(family, **changes),
+        donor,
+        own,
+        head,
+        **({} if family == "qwen3_next" else {"mtp_num_hidden_layers": 1}),
+    )
+
+
+@cache
+def nemotron_mtp():
+    donor = hybrid_model("nemotron_h", seed=1, layers_block_type=[FULL, "moe"])
+    attention, experts = donor.model.layers
+
+    def norm():
+        return type(attention.norm)(64, eps=donor.config.layer_norm_epsilon)
+
+    first = nn.ModuleDict({"enorm": norm(), "hnorm": norm(), "eh_proj": nn.Linear(128, 64, bias=False)})
+    last = nn.ModuleDict({"final_layernorm": norm()})
+    own = randomize(nn.ModuleDict({"layers": nn.ModuleList([first, last])}), seed=2)
+
+    def head(embeddings, features):
+        hidden = first.eh_proj(torch.cat([first.enorm(embeddings), first.hnorm(features)], dim=2))
+        mask = torch.full((hidden.shape[1],) * 2, -torch.inf).triu(1)[None, None]
+        return last.final_layernorm(experts(attention(hidden, attention_mask=mask)))
+
+    return _with_head(tiny_hybrid("nemotron_h"), donor, own, head, num_nextn_predict_layers=1)
+
+
+HYBRID_PAIRS = {
+    "mtp-qwen3_next": lambda: qwen_mtp("qwen3_next"),
+    "mtp-qwen3_5": lambda: qwen_mtp("qwen3_5"),
+    "mtp-qwen3_5_moe": lambda: qwen_mtp("qwen3_5_moe"),
+    "mtp-nemotron_h": nemotron_mtp,
+    "eagle-granite4": lambda: eagle("granite4", make=tiny_hybrid),
+    "eagle3-qwen3_next": lambda: eagle3(tiny_hybrid("qwen3_next", num_hidden_layers=8, layer_types=(LINEAR, FULL) * 4)),
+    "draft_model-qwen3_5": lambda: draft_model("qwen3_5", "llama", make=tiny_hybrid),
+    "draft_model-kimi_linear": lambda: draft_model("kimi_linear", "llama", make=tiny_hybrid),
+}

@@ -118,7 +118,7 @@ def outcome(cell):
         "enable_chunked_prefill": cell["chunking"],
         "max_num_batched_tokens": 64 if cell["chunking"] else 256,
     }
-    inputs = prompts(33, 1, 90)
+    inputs = prompts(33, 1, 240 if cell["attention"] == "gdn" else 90)  # a block beside a state has up to 112 tokens
     with ExitStack() as stack:
         try:
             if cell["PD"]:

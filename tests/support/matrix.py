@@ -75,8 +75,8 @@ def _target(attention, proposer):
     """The target, and the same as transformers loads it. It has one KV head, so that two tensor ranks share that."""
     layers = 8 if proposer == "eagle3" else 2
     if attention == "gdn":
-        changes = {"num_key_value_heads": 1, "linear_value_head_dim": 16, "num_hidden_layers": layers}
-        changes["layer_types"] = (LINEAR, FULL) * (layers // 2)
+        changes = {"num_key_value_heads": 1, "linear_key_head_dim": 8, "linear_value_head_dim": 16}
+        changes |= {"num_hidden_layers": layers, "layer_types": (LINEAR, FULL) * (layers // 2)}
         pair = qwen_mtp("qwen3_5_moe", **changes) if proposer == "mtp" else None
         return (pair.target, pair.oracle) if pair else [tiny_hybrid("qwen3_5_moe", **changes)] * 2
     family = {"gqa": "qwen3_moe", "mla": "deepseek_v3", "sfa": "deepseek_v32"}[attention]
@@ -118,7 +118,7 @@ def outcome(cell):
         "enable_chunked_prefill": cell["chunking"],
         "max_num_batched_tokens": 64 if cell["chunking"] else 256,
     }
-    inputs = prompts(33, 1, 240 if cell["attention"] == "gdn" else 90)  # a block beside a state has up to 112 tokens
+    inputs = prompts(33, 1, 240 if cell["attention"] == "gdn" else 90)  # blocks are large beside a state
     with ExitStack() as stack:
         try:
             if cell["PD"]:
@@ -134,6 +134,8 @@ def outcome(cell):
                 return f"refused: {_reason(error)}"
             raise
         outputs = e.generate(inputs, greedy(8)) + e.generate(inputs[2:], greedy(3))
+        if cell["attention"] == "gdn":  # if blocks differ in size, vLLM caches a state when a prompt comes again
+            outputs[3:] = e.generate(inputs[2:], greedy(3))
         stats = e.on_ranks("runner_stats")
     if cell["KV cache"] == "auto":
         assert_matches(oracle, outputs)

@@ -38,12 +38,11 @@ def context(rounds):
 
 def peers(rounds):
     workload = {"batch_sizes": [1, 8], "prompt_tokens": 128, "new_tokens": 64}
-    for name in ("gdn", "mamba2"):
-        model = _checkpoint(name)
-        with ours(model, **LIMITS) as own, Contestant("transformers", {"model": model, "dtype": "bfloat16"}) as peer:
-            runs = {"ours": partial(own, "throughput", **workload), "peer": partial(peer, "throughput", **workload)}
-            results = interleaved(runs, rounds)
-        compare(f"Four {name} layers", ("runner-core", results["ours"]), {"transformers": results["peer"]})
+    model = checkpoint("four-layers-hybrid", "qwen3_5_text", **QWEN)  # three recurrent layers, and one of attention
+    with ours(model, **LIMITS) as own, Contestant("transformers", {"model": model, "dtype": "bfloat16"}) as peer:
+        runs = {"ours": partial(own, "throughput", **workload), "peer": partial(peer, "throughput", **workload)}
+        results = interleaved(runs, rounds)
+    compare("Four layers of a hybrid", ("runner-core", results["ours"]), {"transformers": results["peer"]})
 
 
 if __name__ == "__main__":

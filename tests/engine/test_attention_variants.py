@@ -126,14 +126,25 @@ LAYOUTS = [
 @pytest.mark.parametrize(("name", "sizes"), LAYOUTS, ids=str)
 @apart
 def test_on_several_ranks(name, sizes):
-    with spread(checkpoint_of(name), GRAPHS, sizes, **flags_for(name)) as e:
+    caching = not (name == "llama4" and "dcp" in sizes)
+    with spread(checkpoint_of(name), GRAPHS, sizes, enable_prefix_caching=caching, **flags_for(name)) as e:
         assert_matches(checkpoint_of(name), e.generate(prompts(*LENGTHS), greedy(6)))
 
 
 @pytest.mark.slow
 @apart
+def test_chunks_beside_a_sharded_cache_are_refused_with_prefix_caching():
+    refusal = pytest.raises(RuntimeError, match="pass --no-enable-prefix-caching")
+    with refusal, spread(checkpoint_of("llama4"), GRAPHS, {"pcp": 2, "dcp": 2}):
+        pass
+
+
+@pytest.mark.slow
+@apart
 def test_a_pipeline_cannot_part_layers_that_share_a_cache():
-    refused("shares the KV cache of layer 0.*pipeline", checkpoint_of("gemma4"), pipeline_parallel_size=2)
+    refusal = pytest.raises(RuntimeError, match="share a KV cache across pipeline stages")
+    with refusal, spread(checkpoint_of("gemma4"), GRAPHS, {"pp": 2}):
+        pass
 
 
 @pytest.mark.parametrize(

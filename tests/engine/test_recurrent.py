@@ -29,7 +29,8 @@ def test_chunks_and_prefix_hits(family, backend):
         stats = e.stats
     assert all(output.num_cached_tokens > 0 for output in outputs[3:])
     assert stats["graph_replays"] > 0
-    assert set(stats["eager_steps"]) == ({"prefill"} if family == "kimi_linear" else set())  # as `mla` prefers
+    has_prefill_graphs = backend == "cpu" and family != "kimi_linear"  # `mla` prefers none
+    assert set(stats["eager_steps"]) == (set() if has_prefill_graphs else {"prefill"})
     assert backend == "reference" or set(stats["portable_operations"]) <= {*SAMPLER_STEPS, "read_keys"}
 
 

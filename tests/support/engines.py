@@ -25,7 +25,7 @@ def greedy(max_tokens=12, **options):
 
 def load_class_here(*architectures):
     """vLLM would inspect each new model class in a process of its own, which takes 20 s."""
-    for name in architectures:
+    for name in filter(ModelRegistry.models.__contains__, architectures):  # the others run transformers' code
         ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
 
 

@@ -142,6 +142,8 @@ def load_with_right_class(load: Load, config: VllmConfig, model: ModelConfig, pr
     except Refusal:
         raise
     except (AssertionError, AttributeError, KeyError, RuntimeError, ValueError) as error:
+        if "KV sharing target" in str(error) and config.parallel_config.pipeline_parallel_size > 1:
+            raise Refusal(f"layers of {model.architecture} share a KV cache across pipeline stages: {error}") from error
         # Many of vLLM's classes assert that its own kernels are present. We turn that into a readable refusal.
         raise Refusal(f"vLLM could not load {model.architecture} ({model.model}) for runner-core: {error!r}") from error
 

@@ -3,15 +3,24 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
+from math import lcm
 
 import numpy as np
 import torch
 from attrs import evolve
 from torch import Tensor
 from vllm.config import VllmConfig, get_layers_from_vllm_config
+from vllm.model_executor.layers.attention import ChunkedLocalAttention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.mamba.abstract import MambaBase
-from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheLayerConfig, KVCacheSpec, MambaSpec
+from vllm.v1.kv_cache_interface import (
+    AttentionSpec,
+    KVCacheConfig,
+    KVCacheLayerConfig,
+    KVCacheSpec,
+    MambaSpec,
+    MLAAttentionSpec,
+)
 from vllm.v1.kv_cache_layout import KVCacheLayout
 from vllm.v1.worker.utils import allocate_kv_cache
 
@@ -36,7 +45,7 @@ def layer_configs(config: VllmConfig, models: Models) -> dict[str, KVCacheLayerC
             raise Refusal(f"the drafter has recurrent layers, such as {orphans[0]}, and only a target may have those")
         raise Refusal(f"no attention plugin takes {orphans[0]}, which is a {type(orphan).__name__}")
     found = {name: layer.get_kv_cache_config(config) for name, layer in layers.items()}
-    return {
+    configs = {
         name: replace(
             layer,
             is_draft=name in drafts,
@@ -48,6 +57,17 @@ def layer_configs(config: VllmConfig, models: Models) -> dict[str, KVCacheLayerC
         for name, layer in found.items()
         if layer is not None
     }
+    latent_pages = lcm(
+        *(own.spec.page_size_bytes for own in configs.values() if isinstance(own.spec, MLAAttentionSpec))
+    )
+    return {name: replace(own, spec=_state_padded(own.spec, latent_pages)) for name, own in configs.items()}
+
+
+def _state_padded(spec: KVCacheSpec, unit: int) -> KVCacheSpec:
+    """vLLM cannot pad a latent's page, and has fitted a state's to it without knowing that rope keys may lie apart."""
+    if not isinstance(spec, MambaSpec) or spec.page_size_bytes % unit == 0:
+        return spec
+    return replace(spec, page_size_padded=-(-replace(spec, page_size_padded=None).page_size_bytes // unit) * unit)
 
 
 def _in_format(spec: KVCacheSpec, layer: CacheLayer) -> KVCacheSpec:
@@ -185,4 +205,10 @@ def allocate(plan: KVCacheConfig, backend: Backend, config: VllmConfig) -> list[
         own = {name: pages[name] for name in group.layer_names}
         holds_states = any(isinstance(layers[name], MambaBase) for name in own)
         groups.append(_group(group.block_size, group.dcp_sharded, holds_states, own, config))
+    has_chunks = any(isinstance(layer, ChunkedLocalAttention) for layer in layers.values())
+    if has_chunks and config.cache_config.enable_prefix_caching and len({group.block_size for group in groups}) > 1:
+        raise Refusal(
+            "vLLM cannot find prefix hits for chunked attention if cache groups differ in block size, as under "
+            "decode context parallelism; pass --no-enable-prefix-caching"
+        )
     return groups

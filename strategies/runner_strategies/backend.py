@@ -85,7 +85,7 @@ class Backend(Component, Operations, RecurrentOperations):
         """Lays a cache out in `pages`, which is [blocks, heads, block size, entry size].
 
         An entry holds a key and then a value. If it has room only for the key, the cache is latent. `rope_pages` is
-        given only to a backend with `rope_apart`.
+        given only to a backend with `rope_apart`, and not in a model with recurrent layers.
         """
         values = pages[..., :value_size] if pages.shape[-1] == key_size else pages[..., key_size:]
         return KVCache(pages[..., :key_size], values)

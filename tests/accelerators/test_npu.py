@@ -23,7 +23,7 @@ from runner_core.conformance.operations import TOKENS, Bench
 from runner_graph import Graph
 from runner_strategies import Backend, ModelInputs, ModelOutput, PackedWeight, Refusal, Scoring
 from support.checkpoints import tiny
-from support.drafters import mtp, served
+from support.drafters import draft_model, mtp, served
 from support.engines import engine, greedy, refused
 from support.marks import few_schedules_then_all, slow
 from support.oracle import assert_as_close_as_transformers, errors_against_float32, prompts
@@ -115,6 +115,16 @@ def test_proposers_and_layouts_keep_to_the_devices_rules(name, layout):
     assert all(own["graph_replays"] for own in stats)
     assert any(own["drafted"] for own in stats) == bool(pair.proposer)
     assert any(own["draft_graph_replays"] for own in stats) == bool(pair.proposer)
+
+
+@pytest.mark.slow
+@emulated
+def test_latents_beside_a_sliding_window_need_one_cache_group():
+    pair = draft_model("deepseek_v3", "mistral", make=functools.partial(tiny, kv_lora_rank=32))
+    profile = pair.profile(update="host_params", **NPU)
+    refused("pass --disable-hybrid-kv-cache-manager", pair.target, profile, **FLAGS)
+    with engine(pair.target, profile, disable_hybrid_kv_cache_manager=True, **FLAGS) as e:
+        assert_as_close_as_transformers(pair.oracle, e.generate(prompts(3, 130), greedy(6)), torch.bfloat16)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from runner_backends.cuda import CudaBackend
 from runner_backends.npu.backend import NpuBackend, NpuOptions
 from runner_backends.reference import ReferenceBackend
 from runner_strategies import Backend
-from support.engines import engine, greedy
+from support.engines import engine, greedy, refused
 from support.hybrid_drafters import HYBRID_PAIRS
 from support.hybrids import tiny_hybrid
 from support.marks import slow
@@ -81,7 +81,7 @@ def test_a_hybrid_on_the_emulated_npu(family):
     sizes = {
         "qwen3_5": {"head_dim": 128, "linear_key_head_dim": 128, "linear_value_head_dim": 128},
         "nemotron_h": {"head_dim": 128, "num_experts_per_tok": 6},  # rounding would flip near ties between experts
-        "kimi_linear": {"num_experts_per_tok": 6},
+        "kimi_linear": {"num_experts_per_tok": 6, "kv_lora_rank": 512, "qk_rope_head_dim": 64},
     }
     checkpoint = tiny_hybrid(family, **sizes[family])
     flags = {"dtype": "bfloat16", "block_size": 128, "max_model_len": 384, "max_num_batched_tokens": 192}
@@ -91,6 +91,9 @@ def test_a_hybrid_on_the_emulated_npu(family):
         assert e.stats["graph_replays"] > 0
     wanted = {"npu_recurrent_gated_delta_rule", "npu_chunk_gated_delta_rule", "gqa, TND"}
     assert family != "qwen3_5" or wanted <= set(Device.current.calls)
+    if family == "kimi_linear":
+        flags["kv_cache_dtype"] = "int8_per_token_head"
+        refused("8-bit latent cache beside recurrent layers", checkpoint, {"backend": "npu"}, **flags)
 
 
 @pytest.mark.parametrize("name", ["mtp-qwen3_5", "mtp-nemotron_h"])

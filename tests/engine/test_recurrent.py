@@ -63,7 +63,7 @@ def test_a_hit_inside_a_block():
 
 @pytest.mark.parametrize("caching", [True, slow(False)])
 def test_preemption_passes_pages_between_states_and_keys(caching):
-    checkpoint = tiny_hybrid("granite4")
+    checkpoint = tiny_hybrid("granite4", num_experts_per_tok=6)  # among so many tokens, some choice would be a near tie
     with engine(checkpoint, GRAPHS, enable_prefix_caching=caching, num_gpu_blocks_override=14) as e:
         assert_matches(checkpoint, e.generate(prompts(*[20] * 6, seed=3), greedy(120)))
         assert e.stats["preemptions"] > 0

@@ -40,7 +40,8 @@ def _requests(query: Tensor, cache: NpuCache, sequences: Sequences, scoring: Sco
 
 def takes_paged(query: Tensor, cache: NpuCache, sequences: Sequences, scoring: Scoring) -> bool:
     """Whether `FusedAttention.paged` takes these operands."""
-    is_gqa = cache.values is not cache.keys and query.shape[2] in HEAD_SIZES and query.shape[1] <= 64 * cache.heads
+    has_values = cache.values is not cache.keys and cache.key_size == cache.value_size
+    is_gqa = has_values and query.shape[2] in HEAD_SIZES and query.shape[1] <= 64 * cache.heads
     if not (is_gqa or is_latent(query, cache)) or not _takes_scoring(scoring) or (scoring.window and sequences.visible):
         return False
     return _requests(query, cache, sequences, scoring).capacity <= MOST_REQUESTS

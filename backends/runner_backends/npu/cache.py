@@ -106,9 +106,9 @@ def lay_out(pages: Tensor, key_size: int, value_size: int, rope_pages: Tensor | 
         shape = (blocks, 1, -1, block_size, NZ_LANES) if nz else (blocks, block_size, 1, -1)
         latent = pages.view(shape)
         return NpuCache(latent, latent, rope_pages.view(shape))
-    if entry == key_size == value_size:
+    if entry == key_size >= value_size:  # no attention operator reads a latent that lies beside its rope key
         keys = pages.view(blocks, block_size, heads, entry)
-        return NpuCache(keys, keys)
+        return NpuCache(keys, keys if value_size == entry else keys[..., :value_size])
     if not entry == 2 * key_size == 2 * value_size:
         raise Refusal(f"the npu backend needs keys and values of one size, not {key_size} and {value_size}")
     # A connector needs each page in one piece. So a page's keys are an even block here, and its values the next.

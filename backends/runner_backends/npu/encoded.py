@@ -149,6 +149,8 @@ def _antiquant(format: CacheFormat, stored: NpuCache) -> dict[str, Any] | None:
 
 def lay_out(pages: Tensor, format: CacheFormat, rope_pages: Tensor | None) -> EncodedCache:
     """Views the memory of uint8 `pages` in Ascend's layout."""
+    if format.site.is_latent and format.site.key_size and rope_pages is None:
+        raise Refusal("the npu backend cannot keep an 8-bit latent cache beside recurrent layers")
     width = pages.shape[3] if format.site.is_latent else pages.shape[3] // 2
     rope = None if rope_pages is None else rope_pages.view(torch.int8)
     stored = caches.lay_out(pages.view(torch.int8), width, width, rope, nz=False)

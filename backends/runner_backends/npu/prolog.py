@@ -121,9 +121,13 @@ def _pages(cache: NpuCache) -> tuple[Tensor, Tensor]:
     return cache.keys.view(shape), cache.rope.view(shape)
 
 
+def _has_rope_pages(cache: KVCache) -> bool:
+    return type(cache) is NpuCache and cache.rope is not None
+
+
 def takes_whole(prolog: LatentProlog, cache: KVCache) -> bool:
     """Whether `run_whole` takes these operands."""
-    return isinstance(prolog, FusedProlog) and type(cache) is NpuCache
+    return isinstance(prolog, FusedProlog) and _has_rope_pages(cache)
 
 
 def run_whole(
@@ -157,7 +161,7 @@ def run_whole(
 def takes_steps(prolog: LatentProlog, cache: KVCache) -> bool:
     """Whether `run_steps` takes these operands."""
     sizes_fit = (prolog.latent_rank, prolog.rope_size) == (LATENT, ROPE)
-    return type(cache) is NpuCache and sizes_fit and prolog.rotary.interleaved and rows.is_rms(prolog.latent_norm)
+    return _has_rope_pages(cache) and sizes_fit and prolog.rotary.interleaved and rows.is_rms(prolog.latent_norm)
 
 
 def run_steps(

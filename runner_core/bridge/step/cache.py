@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
-from math import lcm
 
 import numpy as np
 import torch
@@ -13,14 +12,7 @@ from vllm.config import VllmConfig, get_layers_from_vllm_config
 from vllm.model_executor.layers.attention import ChunkedLocalAttention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.mamba.abstract import MambaBase
-from vllm.v1.kv_cache_interface import (
-    AttentionSpec,
-    KVCacheConfig,
-    KVCacheLayerConfig,
-    KVCacheSpec,
-    MambaSpec,
-    MLAAttentionSpec,
-)
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheLayerConfig, KVCacheSpec, MambaSpec
 from vllm.v1.kv_cache_layout import KVCacheLayout
 from vllm.v1.worker.utils import allocate_kv_cache
 
@@ -45,7 +37,7 @@ def layer_configs(config: VllmConfig, models: Models) -> dict[str, KVCacheLayerC
             raise Refusal(f"the drafter has recurrent layers, such as {orphans[0]}, and only a target may have those")
         raise Refusal(f"no attention plugin takes {orphans[0]}, which is a {type(orphan).__name__}")
     found = {name: layer.get_kv_cache_config(config) for name, layer in layers.items()}
-    configs = {
+    return {
         name: replace(
             layer,
             is_draft=name in drafts,
@@ -57,17 +49,6 @@ def layer_configs(config: VllmConfig, models: Models) -> dict[str, KVCacheLayerC
         for name, layer in found.items()
         if layer is not None
     }
-    latent_pages = lcm(
-        *(own.spec.page_size_bytes for own in configs.values() if isinstance(own.spec, MLAAttentionSpec))
-    )
-    return {name: replace(own, spec=_state_padded(own.spec, latent_pages)) for name, own in configs.items()}
-
-
-def _state_padded(spec: KVCacheSpec, unit: int) -> KVCacheSpec:
-    """vLLM cannot pad a latent's page, and has fitted a state's to it without knowing that rope keys may lie apart."""
-    if not isinstance(spec, MambaSpec) or spec.page_size_bytes % unit == 0:
-        return spec
-    return replace(spec, page_size_padded=-(-replace(spec, page_size_padded=None).page_size_bytes // unit) * unit)
 
 
 def _in_format(spec: KVCacheSpec, layer: CacheLayer) -> KVCacheSpec:

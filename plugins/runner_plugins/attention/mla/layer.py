@@ -6,7 +6,17 @@ from torch import Tensor
 
 from runner_plugins.attention.mla.metadata import MLAMetadata, PrefillPart, Span
 from runner_plugins.attention.mla.weights import Prepared
-from runner_strategies import AnyWeight, Backend, CacheLayer, LatentProlog, LatentSite, Partial, Scoring, Sequences
+from runner_strategies import (
+    AnyWeight,
+    Backend,
+    CacheLayer,
+    LatentProlog,
+    LatentSite,
+    Partial,
+    Refusal,
+    Scoring,
+    Sequences,
+)
 
 
 class RopePages(CacheLayer):
@@ -48,6 +58,11 @@ class MLALayer(CacheLayer):
 
     def bind(self, pages: Tensor) -> None:
         """Takes its cache, whose entry is the latent and then the rope key."""
+        if self._rope is not None and self._rope.slot is not self.slot:
+            raise Refusal(
+                f"this backend needs the latents and rope keys of {self.name} in one cache group; "
+                "pass --disable-hybrid-kv-cache-manager"
+            )
         rope_pages = None if self._rope is None else self._rope.pages
         self._cache = self.lay_out(self.backend, pages, self.sizes.rank + self.sizes.rope, self.sizes.rank, rope_pages)
 

@@ -96,7 +96,8 @@ class LatentAttention(MultiHeadLatentAttentionWrapper):
     def take_site(self, plugin: Attention, loader: Loader, config: VllmConfig) -> LatentSite:
         """Takes the weights out of vLLM's layers."""
         parts, rope_name = self.parts, None
-        if plugin.backend.rope_apart:
+        # Beside recurrent layers, vLLM would put the two parts into cache groups with different block tables.
+        if plugin.backend.rope_apart and not config.model_config.is_hybrid:
             LatentCache(self.cache_name, self.sizes.rank, config)
             LatentCache(rope_name := f"{self.cache_name}.rope", self.sizes.rope, config)
         if parts.kv_b_proj.bias is not None:

@@ -85,6 +85,6 @@ def test_an_activation_in_transformers_code(family, changes):
 
 
 def test_vllm_allows_ungated_experts_by_platform():
-    assert "current_platform.is_cpu()" in inspect.getsource(moe_settings.FusedMoEConfig.__post_init__)
-    assert inspect.getsource(moe_settings).count("is_cpu()") == 1
+    assert "current_platform.is_xpu()" in inspect.getsource(moe_settings.FusedMoEConfig.__post_init__)
+    assert inspect.getsource(moe_settings).count("is_xpu()") == 1
     assert moe_settings.current_platform is current_platform  # also after the engines above

@@ -43,10 +43,10 @@ KNOWN_ROUTING: dict[str, Callable[[Any], dict[str, Any]]] = {
 }
 
 
-class _AsCpu:
+class _AsXpu:
     """The platform, for the one module of vLLM that allows experts without a gate only on vLLM's own platforms."""
 
-    def is_cpu(self) -> bool:
+    def is_xpu(self) -> bool:
         return True
 
     def __getattr__(self, name: str) -> Any:
@@ -54,7 +54,7 @@ class _AsCpu:
 
 
 def register(**_: Any) -> None:
-    vars(moe_settings)["current_platform"] = _AsCpu()  # the bridge puts the real one back once the model is built
+    vars(moe_settings)["current_platform"] = _AsXpu()  # the bridge puts the real one back once the model is built
 
 
 def _refuse_unsupported(layer: MoERunner) -> None:

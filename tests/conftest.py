@@ -19,6 +19,8 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side, and Ope
 import pytest
 from hypothesis import settings
 
+from runner_core.versions import installed_vllm
+
 pytest.register_assert_rewrite("support")
 
 from support import garbage  # noqa: E402
@@ -40,6 +42,8 @@ def pytest_collection_modifyitems(items):
     ranks = {folder: rank for rank, folder in enumerate(FIRST)}
     items.sort(key=lambda item: ranks.get(item.path.parent.name, len(FIRST)))
     for item in items:
+        if "kimi_linear" in item.name and installed_vllm() == "0.35":
+            item.add_marker(pytest.mark.skip(reason="Kimi Linear needs vLLM 0.36"))
         if item.path.parent.name not in INDEPENDENT:
             item.add_marker(pytest.mark.xdist_group(item.path.stem))
 

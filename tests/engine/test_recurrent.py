@@ -118,3 +118,8 @@ def test_what_cannot_work_is_refused(profile, flags, message):
 def test_a_recurrent_draft_model_is_refused():
     profile = {"strategies": {"proposer": "draft_model"}, "plugins": {"draft_model": {"model": tiny_hybrid("lfm2")}}}
     refused("recurrent layers|Mamba-style", tiny_hybrid("qwen3_5"), profile)
+
+
+def test_kimis_hybrid_is_refused_on_the_older_vllm(monkeypatch):
+    monkeypatch.setattr("runner_core.bridge.config.model_limits.installed_vllm", lambda: "0.35")
+    refused("KimiLinearForCausalLM with vLLM 0.35; install 0.36", tiny_hybrid("kimi_linear"))

@@ -8,6 +8,7 @@ from runner_core import registry
 from runner_core.bridge.config.features import Feature, Features
 from runner_core.bridge.model.config_keys import rope_settings
 from runner_core.profile.structure import canonical
+from runner_core.versions import installed_vllm
 
 # By model type, what vLLM's class computes with kernels of its own, and transformers' code cannot do through vLLM.
 OWN_LAYERS = {
@@ -36,6 +37,8 @@ def model_features(model: ModelConfig) -> Features:
     yield Feature("deepseek_v4", f"DeepSeek V4 ({name})", name.startswith("DeepseekV4"))
     family = model.hf_text_config.model_type
     yield Feature(f"model_type={family}", f"{name}, which has {OWN_LAYERS.get(family)}", family in OWN_LAYERS)
+    has_only_gpu_classes = family == "kimi_linear" and installed_vllm() == "0.35"
+    yield Feature(f"model_type={family}", f"{name} with vLLM 0.35; install 0.36", has_only_gpu_classes)
     yield from format_features(model)
     yield from _attention_features(model.hf_text_config, model.max_model_len)
     yield from _length_dependent_rope(model.hf_text_config, model.max_model_len)

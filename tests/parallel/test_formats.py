@@ -72,3 +72,10 @@ def test_an_8_bit_cache(name, kind, sizes):
         outputs = e.generate(prompts(1, 17, 100)) + e.generate(prompts(1, 17, 100)[2:])
     assert outputs[-1].num_cached_tokens > 0
     assert_rounds_like(with_rounded_cache(pair.oracle, kind), pair.oracle, outputs)
+
+
+@apart
+def test_each_rank_takes_its_own_rows_of_a_mapped_table():
+    model = tiny("llama", vocab_size=256)  # it needs no padding
+    with spread(model, FEW_GRAPHS, TP) as e:
+        assert_matches(model, e.generate(prompts(3, 80)))

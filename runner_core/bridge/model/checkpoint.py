@@ -16,6 +16,7 @@ from vllm.model_executor.layers.linear import ReplicatedLinear
 from vllm.model_executor.model_loader import get_model_loader
 
 from runner_core.bridge.model.format_tensors import config_of, holding_side_tensors, restoring_plain_layers
+from runner_core.bridge.model.mapped_tables import mapping_tables
 from runner_core.bridge.model.multimodal import outside_towers
 from runner_core.bridge.model.stored_shapes import check_unquantized
 from runner_core.bridge.model.stored_weights import StoredLinear, StoredMethod
@@ -111,7 +112,7 @@ def load_marked(config: VllmConfig, model_config: ModelConfig, prefix: str = "")
             _prepare(model)
             self.enable_weights_track = False  # vLLM's own check, which also fails on a parameter with two names
             try:
-                with use:
+                with use, mapping_tables(model, config.load_config.load_format):
                     super().load_weights(model, model_config)
             except SafetensorError as error:
                 raise Refusal(damage_in(model_config) or f"{model_config.model} cannot be read: {error}") from error

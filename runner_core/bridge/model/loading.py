@@ -20,6 +20,7 @@ from runner_core.bridge.model.classes import Load, load_with_right_class, tempor
 from runner_core.bridge.model.conversion import LayerConverter
 from runner_core.bridge.model.format_tensors import side_tensors_of
 from runner_core.bridge.model.formats import register_formats
+from runner_core.bridge.model.mapped_tables import copy_mapped_tables
 from runner_core.bridge.model.multimodal import language_model
 from runner_core.bridge.model.stages import Stage
 from runner_core.bridge.platforms.pending_attention import choose_pending_attention
@@ -106,6 +107,7 @@ def load_models(config: VllmConfig, selection: Selection, load: Load = load_mark
         loader.start_model(model.module, model.max_len)
         model.layers_by_plugin = loader.attach_attention(model.module, model.owners)
         loader.convert_children(model.module)
+        copy_mapped_tables(model.module)  # those that no plugin took
     copies = max(loader.prepared_bytes + _parameter_bytes(models) + buffers - stored, 0)
     selection.hooks.load_weights(loader.prepare)
     weight_bytes = loader.prepared_bytes + _parameter_bytes(models) + buffers

@@ -11,6 +11,7 @@ from vllm.model_executor.layers.rotary_embedding.deepseek_scaling_rope import De
 from vllm.model_executor.layers.rotary_embedding.mrope import MRotaryEmbedding
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 
+from runner_core.bridge.model.mapped_tables import copy_mapped_tables, is_mapped
 from runner_core.bridge.model.stored_weights import StoredMethod
 from runner_core.packing import Packer
 from runner_core.selection import Selection
@@ -52,6 +53,10 @@ class VllmLoader(Packer):
         return Origin(layer=where, parameters=(name,), read=_read_unquantized)
 
     def take_weight(self, layer: nn.Module, name: str = "weight") -> Weight:
+        copy_mapped_tables(layer)  # the caller may keep the weight as it is
+        return self._take(layer, name)
+
+    def _take(self, layer: nn.Module, name: str) -> Weight:
         origin, tensors = self._origin(layer, name), {}
         for key in origin.parameters:
             if (parameter := getattr(layer, key)) in self._taken:
@@ -77,10 +82,14 @@ class VllmLoader(Packer):
     def shared_weight(self, layer: nn.Module) -> AnyWeight | None:
         parameter = getattr(layer, self._origin(layer, "weight").parameters[0])
         if parameter not in self._taken:
-            weight = self.take_weight(layer)
+            file = parameter.untyped_storage() if is_mapped(parameter) else None
+            weight = self._take(layer, "weight")
             if isinstance(layer, VocabParallelEmbedding) and not isinstance(layer, ParallelLMHead):
                 weight = weight.derive(partial(evolve, use="lookup"))
-            self._shared[parameter] = self.prepare(weight)
+            prepared = self.prepare(weight)
+            if any(tensor.untyped_storage() is file for tensor in prepared.tensors):  # neither rounded nor packed
+                prepared = self.prepare(evolve(weight, values=weight.values.clone()).with_origin(weight.origin))
+            self._shared[parameter] = prepared
         return self._shared.get(parameter)
 
     def needs_all_inputs(self, layer: nn.Module) -> bool:

@@ -1,9 +1,13 @@
+import os
 import re
 import signal
+import subprocess
+from unittest.mock import ANY, Mock
 from urllib.error import HTTPError
 from urllib.request import urlopen
 
 import openai
+import psutil
 import pytest
 import torch
 
@@ -45,6 +49,18 @@ def test_our_serve_listens_on_loopback_and_passes_flags_on(kind):
         assert server.listens_on() == {"127.0.0.1"}
     tokens = answer.choices[0].token_ids
     assert tokens == logits_of(tiny("llama"), prompt + tokens)[8:-1].argmax(-1).tolist()
+
+
+def test_a_stop_is_clean_though_a_process_on_the_port_has_just_ended(monkeypatch):
+    with subprocess.Popen(["true"]) as ended:
+        os.waitid(os.P_PID, ended.pid, os.WEXITED | os.WNOWAIT)  # it stays a zombie
+        flags = "--skip-tokenizer-init", "--max-num-seqs", "2", "--dtype", "float32"
+        with monkeypatch.context() as patch:
+            patch.setattr(psutil, "net_connections", lambda: [Mock(laddr=Mock(port=ANY), pid=ended.pid)])
+            server = ForkedServer(BIN / "runner-core", "serve", tiny("llama"), *flags)
+        with server:
+            server.wait().process.send_signal(signal.SIGTERM)
+            assert server.process.wait(60) == 0
 
 
 def test_a_request_without_an_answer_gets_its_status_and_cause_and_the_server_lives():

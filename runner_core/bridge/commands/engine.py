@@ -1,11 +1,13 @@
 """Starting an engine or a server from the command line's flags."""
 
+import asyncio
 import os
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from dataclasses import fields
 from typing import Any, NoReturn
 
+import psutil
 from vllm import LLM, EngineArgs, SamplingParams
 from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind
@@ -71,6 +73,10 @@ def serve(model: str, profile: ProfileSource, flags: Sequence[str]) -> None:
         command.cmd(parsed)
     except EngineDeadError:
         raise SystemExit("runner-core: the engine died; the log above says why") from None
+    except psutil.NoSuchProcess as error:
+        # Once asked to stop, vLLM describes any other process on its port, and fails if that one has just ended.
+        if not isinstance(error.__context__, asyncio.CancelledError):
+            raise
 
 
 def start(arguments: dict[str, Any]) -> LLM:

@@ -1,3 +1,5 @@
+import base64
+import io
 import os
 import re
 import signal
@@ -10,10 +12,13 @@ import openai
 import psutil
 import pytest
 import torch
+from PIL import Image
 
 from support.checkpoints import SMOLLM, tiny, with_tokenizer
+from support.engines import load_class_here
 from support.forking import ForkedServer
 from support.marks import slow
+from support.multimodal import tiny_multimodal
 from support.oracle import logits_of, prompts
 from support.processes import BIN, SITE, Server
 from support.quantized import rewritten
@@ -92,3 +97,21 @@ def test_a_request_without_an_answer_gets_its_status_and_cause_and_the_server_li
         assert re.search(r"^vllm:corrupted_requests_total\S* 2\.0$", metrics, re.MULTILINE)
         server.process.send_signal(signal.SIGTERM)
         assert server.process.wait(60) == 0
+
+
+def test_serve_answers_text_and_rejects_an_image():
+    _, checkpoint = tiny_multimodal("qwen3_5")
+    load_class_here("Qwen3_5ForConditionalGeneration")
+    Image.new("RGB", (32, 32)).save(png := io.BytesIO(), "png")
+    url = f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
+    flags = "--language-model-only", "--enforce-eager", "--dtype", "float32", "--max-num-seqs", "2"
+    with ForkedServer(BIN / "runner-core", "serve", checkpoint, *flags) as server:
+
+        def ask(part):
+            messages = [{"role": "user", "content": [part]}]
+            return server.client.chat.completions.create(model=checkpoint, messages=messages, max_tokens=1)
+
+        server.wait()
+        with pytest.raises(openai.BadRequestError, match="At most 0 image"):
+            ask({"type": "image_url", "image_url": {"url": url}})
+        assert ask({"type": "text", "text": "Hello"}).usage.completion_tokens == 1

@@ -1,10 +1,7 @@
 """Text from multimodal checkpoints, without their towers."""
 
-import base64
-import io
 import os
 
-import openai
 import pytest
 import torch
 from PIL import Image
@@ -15,11 +12,10 @@ from vllm.model_executor.models.utils import StageMissingLayer
 from runner_core.cli import main
 from support.checkpoints import rename_tensors
 from support.engines import FEW_GRAPHS, engine, greedy, load_class_here, refused
-from support.forking import ForkedServer
 from support.marks import slow
 from support.multimodal import MULTIMODAL, SMOLVLM, TOWER, multimodal_checkpoint, multimodal_model, tiny_multimodal
 from support.oracle import assert_matches, prompts
-from support.processes import BIN, runner_core
+from support.processes import runner_core
 from support.ranks import apart, spread
 
 TOKENIZER = {"skip_tokenizer_init": False}
@@ -88,24 +84,6 @@ def test_an_image_fails_alone():
         with pytest.raises(ValueError, match="not available for text-only models"):
             e.generate([{"prompt": "What is this?", "multi_modal_data": {"image": IMAGE}}])
         assert_matches(model, e.drain())
-
-
-def test_serve_answers_text_and_rejects_an_image():
-    _, checkpoint = tiny_multimodal("qwen3_5")
-    load_class_here("Qwen3_5ForConditionalGeneration")
-    IMAGE.save(png := io.BytesIO(), "png")
-    url = f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
-    flags = "--language-model-only", "--enforce-eager", "--dtype", "float32", "--max-num-seqs", "2"
-    with ForkedServer(BIN / "runner-core", "serve", checkpoint, *flags) as server:
-
-        def ask(part):
-            messages = [{"role": "user", "content": [part]}]
-            return server.client.chat.completions.create(model=checkpoint, messages=messages, max_tokens=1)
-
-        server.wait()
-        with pytest.raises(openai.BadRequestError, match="At most 0 image"):
-            ask({"type": "image_url", "image_url": {"url": url}})
-        assert ask({"type": "text", "text": "Hello"}).usage.completion_tokens == 1
 
 
 def test_explain_counts_no_tower(capsys, monkeypatch):

@@ -25,9 +25,9 @@ def _file_at(address):
     return "unmapped"
 
 
-def _assert_outlives_its_file(model, oracle, profile, folder, **flags):
+def _assert_outlives_its_file(model, oracle, profile, folder):
     file = shutil.copytree(model, folder / "model") / "model.safetensors"
-    with engine(str(file.parent), {**EAGER, **profile}, **flags) as e:
+    with engine(str(file.parent), {**EAGER, **profile}) as e:
         with file.open("r+b") as opened:
             opened.write(bytes(file.stat().st_size))
         assert_matches(oracle, e.generate(prompts(3, 40)))

@@ -16,6 +16,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     VocabParallelEmbedding,
 )
 
+from runner_core.bridge.model.stored_shapes import whole_shape
 from runner_core.bridge.model.unused_tensors import mark_used
 
 # The other values of `--load-format` may hand out a buffer that they fill again.
@@ -25,7 +26,7 @@ MAPPING_LOAD_FORMATS = "auto", "hf", "safetensors"
 def _map_or_copy(layer: Any, copy: Callable[[Tensor, Tensor], None], param: Any, loaded_weight: Tensor) -> None:
     """vLLM's loader copies if the table needs padding or another type, and it reports a wrong shape."""
     shard = layer.shard_indices
-    if loaded_weight.shape == (layer.org_vocab_size, layer.embedding_dim) and loaded_weight.is_contiguous():
+    if loaded_weight.shape == whole_shape(layer, None) and loaded_weight.is_contiguous():
         rows = loaded_weight[shard.org_vocab_start_index : shard.org_vocab_end_index]
         if (rows.shape, rows.dtype, rows.device) == (param.shape, param.dtype, param.device):
             mark_used(rows)

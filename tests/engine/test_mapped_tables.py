@@ -54,6 +54,12 @@ def test_so_does_a_table_that_no_plugin_takes(monkeypatch, tmp_path):
     _assert_outlives_its_file(model, model, {}, tmp_path)
 
 
+def test_so_does_a_table_that_a_plugin_takes_and_keeps_as_it_is(monkeypatch, tmp_path):
+    monkeypatch.setattr(VllmLoader, "shared_weight", VllmLoader.take_weight)
+    model = tiny("llama", vocab_size=VOCAB, tie_word_embeddings=False)
+    _assert_outlives_its_file(model, model, {}, tmp_path)
+
+
 @pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="it reads Linux's list of mapped files")
 def test_tables_are_packed_straight_from_the_file(monkeypatch):
     prepare, sources = VllmLoader.prepare, []

@@ -31,6 +31,16 @@ def test_with_chunks_prefix_hits_and_drafts(name, kind):
     assert bool(stats["drafted"]) == bool(pair.proposer)
 
 
+@pytest.mark.parametrize(("name", "kind"), [("mtp-mla", "fp8"), slow("mtp-sfa", "int8_per_token_head")])
+def test_with_accepted_drafts(name, kind):
+    """The shared noise makes a random drafter agree with its target."""
+    pair, profile = served(name)
+    with engine(pair.target, profile, kv_cache_dtype=kind) as e:
+        outputs = e.generate(prompts(3, 20), greedy(30, temperature=2.0, seed=11))
+        assert e.stats["drafted"] > e.stats["accepted"] > 0
+    assert_rounds_like(with_rounded_cache(pair.oracle, kind), pair.oracle, outputs)
+
+
 @pytest.mark.parametrize("family", ["llama", "deepseek_v3"])
 def test_a_prompt_in_one_chunk_attends_to_rounded_keys_too(family):
     """The first token reads nothing from an earlier step. For mla, a prompt this long is expanded."""
@@ -73,7 +83,7 @@ def test_the_same_memory_holds_nearly_twice_the_tokens(family):
         with engine(tiny(family, **REAL_SIZES[family]), {"graph": {"mode": "none"}}, **flags) as e:
             return e.llm.llm_engine.vllm_config.cache_config.num_gpu_blocks
 
-    assert blocks("int8_per_token_head") >= 1.8 * blocks("auto")
+    assert min(blocks("int8_per_token_head"), blocks("fp8")) >= 1.8 * blocks("auto")
 
 
 def _with_scales(**scales):

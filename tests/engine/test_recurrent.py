@@ -70,6 +70,19 @@ def test_preemption_passes_pages_between_states_and_keys(caching):
         assert e.stats["preemptions"] > 0
 
 
+def test_a_page_is_zeroed_before_it_takes_keys():
+    """Our kernels read no unwritten slot, so the outputs would not show this. A vendor's may."""
+    with engine(tiny_hybrid("granite4"), {"graph": {"mode": "none"}}) as e:
+        e.add("short", [5, 6, 7])
+        e.step()
+        scheduler = e.llm.llm_engine.engine_core.engine_core.scheduler
+        [request] = scheduler.requests
+        groups = zip(e.worker._groups, scheduler.kv_cache_manager.get_block_ids(request), strict=True)
+        taken = [pages[ids] for group, ids in groups if not group.holds_states for pages in group.pages.values()]
+    assert taken
+    assert all(pages.any() and pages.isfinite().all() for pages in taken)
+
+
 @pytest.mark.parametrize("name", slow_but(HYBRID_PAIRS, "mtp-qwen3_next", "mtp-nemotron_h"))
 @pytest.mark.parametrize(("overlapped", "caching"), [(True, True), slow(False, True), slow(True, False)])
 def test_a_rejected_draft_leaves_no_trace(name, overlapped, caching):

@@ -24,6 +24,7 @@ OTHERS = [
 def test_against_transformers(family, sizes):
     with spread(tiny_hybrid(family), GRAPHS, sizes) as e:
         assert_matches(tiny_hybrid(family), e.generate(prompts(1, 29, 150)))
+        assert e.stats["graph_replays"] > 0
 
 
 @pytest.mark.slow
@@ -46,6 +47,7 @@ def test_with_drafts(name, sizes):
         record_drafts(e)
         assert_matches(pair.oracle, e.generate(prompts(3, 70), greedy(70, **hot)), greedy=False)
         assert_drafts_match(pair, recorded_drafts(e), **hot, every=9)
+        assert any(own["drafted"] > own["accepted"] > 0 for own in e.on_ranks("runner_stats"))
 
 
 @apart

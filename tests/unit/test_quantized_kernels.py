@@ -57,6 +57,13 @@ def test_linear(cpu, kind, rounds_inputs):
         assert_close(cpu.linear(x, packed, bias), REFERENCE.linear(x, weight, bias))
 
 
+def test_int8_inputs_are_multiplied_as_integers_with_vector_instructions(cpu):
+    """Floats give the same results, so only the packed weight shows which kernel runs."""
+    values, scales = torch.ones(1, 64, 128, dtype=torch.int8), torch.ones(1, 64, 1)
+    packed = cpu.pack(Weight(values, scales, (1, 128), input_quantization=InputQuantization(torch.int8)))
+    assert packed.in_integers == (cpu.options.instructions != "portable")
+
+
 @every_kind
 def test_gated_linear_and_linear_per_head_in_a_graph(cpu, kind, rounds_inputs):
     x = randn(4, 3, 80)

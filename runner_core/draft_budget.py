@@ -15,9 +15,12 @@ class DraftBudget:
     """Estimates tokens per unit of time for each number of drafts, and picks the best.
 
     `passes[n]` is how many drafter passes n drafts take. `draft_cost` is one such pass's time over the target's.
+    `block_width` is as in `Proposer`.
     """
 
-    def __init__(self, passes: Sequence[int], free_tokens: int, draft_cost: float, *, adaptive: bool) -> None:
+    def __init__(
+        self, passes: Sequence[int], free_tokens: int, draft_cost: float, *, adaptive: bool, block_width: int = 0
+    ) -> None:
         most = len(passes) - 1
         self.drafted = np.zeros(most, dtype=np.int64)  # by position
         self.accepted = np.zeros(most, dtype=np.int64)
@@ -27,6 +30,8 @@ class DraftBudget:
         self._free_tokens = free_tokens
         self._draft_cost = draft_cost
         self._counts = np.arange(most + 1)
+        # The drafter's first pass has the same tokens as the target's, or a block. Later ones have one a request.
+        self._first_pass_lens = block_width or self._counts + 1
         self._recently_reached = np.zeros(most)  # a draft is reached when all before it were accepted
         self._recently_accepted = np.zeros(most)
 
@@ -39,9 +44,9 @@ class DraftBudget:
         self._recently_reached += (offered & (accepted[:, None] >= positions)).sum(0)
         self._recently_accepted += taken.sum(0)
 
-    def choose(self, requests: int) -> int:
+    def choose(self, requests: int, most: int) -> int:
         if not self._adaptive:
-            return len(self.drafted)
+            return most
         self._recently_reached *= DECAY
         self._recently_accepted *= DECAY
         overall = (self._recently_accepted.sum() + PRIOR_ACCEPTANCE) / (self._recently_reached.sum() + 1)
@@ -49,8 +54,8 @@ class DraftBudget:
         expected_tokens = np.concatenate(([1], acceptance.cumprod())).cumsum()
         # A pass over few tokens takes as long as reading the weights. Beyond `free_tokens`, arithmetic takes over.
         verify_time = np.hypot(1, requests * (self._counts + 1) / self._free_tokens)
-        # The drafter's first pass has the same tokens as the target's. Later ones have one for each request.
-        draft_time = self._draft_cost * (self._first_passes * verify_time + self._later_passes * verify_time[0])
+        first_pass_time = np.hypot(1, requests * self._first_pass_lens / self._free_tokens)
+        draft_time = self._draft_cost * (self._first_passes * first_pass_time + self._later_passes * verify_time[0])
         speeds = expected_tokens / (verify_time + draft_time)
         speeds[0] *= MIN_GAIN
-        return int(speeds.argmax())
+        return int(speeds[: most + 1].argmax())

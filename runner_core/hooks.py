@@ -161,8 +161,8 @@ class Hooks:
     def request_receiving(self, request_id: str) -> None:
         self._hook.request_receiving(request_id=request_id)
 
-    def request_added(self, request_id: str, row: int) -> None:
-        self._hook.request_added(request_id=request_id, row=row)
+    def request_added(self, request_id: str, row: int, prompt_len: int, cache_salt: str | None) -> None:
+        self._hook.request_added(request_id=request_id, row=row, prompt_len=prompt_len, cache_salt=cache_salt)
 
     def request_rewound(self, request_id: str, row: int, position: int) -> None:
         self._hook.request_rewound(request_id=request_id, row=row, position=position)

@@ -16,12 +16,13 @@ class PassSize:
     requests: int = 0
     prefill: int = 0  # the number of requests that are not decoding
     longest: int = 0  # an upper bound on the longest sequence, in tokens
+    index: int = 0  # which of a model's passes it is; a draft model may have several
 
     @classmethod
-    def of(cls, batch: Batch) -> "PassSize":
+    def of(cls, batch: Batch, index: int = 0) -> "PassSize":
         requests = len(batch.rows)
         longest = max((batch.positions_bound + batch.query_lens).tolist(), default=1)
-        return cls(max(batch.num_tokens, 1), max(requests, 1), requests - batch.num_decodes, longest)
+        return cls(max(batch.num_tokens, 1), max(requests, 1), requests - batch.num_decodes, longest, index)
 
     @property
     def shape(self) -> Shape:

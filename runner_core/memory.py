@@ -46,12 +46,13 @@ def measure_needs(runner: Runner, weights: int, weight_copies: int, *, has_weigh
     """Assumes the worst case, in which every request asks for logprobs and penalties."""
     engine = runner.selection.engine
     measured = [path.measure(engine.max_tokens, has_weights=has_weights) for path in runner.paths]
+    target_activations, *draft_activations = (eager for _, eager in measured)
     logits, penalties = sampler_needs(engine, runner.selection.backend)
     return Needs(
         weights=weights,
         weight_copies=weight_copies,
         graphs=sum(graphs for graphs, _ in measured),
-        activations=sum(eager for _, eager in measured),
+        activations=target_activations + max(draft_activations, default=0),  # a drafter's passes run in turn
         logits=logits,
         penalties=penalties,
         plugin_scratch=sum(plugin.scratch_bytes() for plugin in runner.selection.plugins.values()),

@@ -1,27 +1,26 @@
-"""How a batch goes through a model. The target and a draft model each have their own path."""
+"""How a batch goes through a model. The target has a path, and so has each kind of pass of a draft model."""
 
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import numpy as np
 import torch
-from attrs import define, evolve, field, frozen
+from attrs import define, evolve, field
 from torch import Tensor
 
-from runner_core.block_table import BlockTable
 from runner_core.gather import GatheredInputs
 from runner_core.lockstep import PassSize, agree
+from runner_core.model_caches import ModelCaches
 from runner_core.notices import warn
 from runner_core.peak_bytes import PeakBytes
-from runner_core.range_checks import CheckedCache
-from runner_core.schedule import BlockIds, Schedule
+from runner_core.schedule import Schedule
 from runner_core.selection import Selection
 from runner_core.state import RequestState
-from runner_core.state_slots import StatePlanner, starts_a_prompt
+from runner_core.state_slots import starts_a_prompt
 from runner_graph import Graph, GraphPlan, Shape
 from runner_graph.buffers import map_tensors
 from runner_graph.verification import require_equal
-from runner_strategies import Batch, CacheAccess, CacheLayer, GraphPool, MetadataSlot, ModelInputs, ModelOutput, Refusal
+from runner_strategies import Batch, CacheLayer, GraphPool, ModelInputs, ModelOutput, Refusal
 
 MOST_LOGITS_IN_A_GRAPH = 256  # rows; a graph keeps their memory, whereas an eager call may allocate it in each step
 
@@ -37,6 +36,10 @@ class Model(Protocol):
     max_len: int
 
     @property
+    def query_len(self) -> int | None:
+        """The length of every query, if it only decodes."""
+
+    @property
     def min_tokens(self) -> int:
         """A pass with fewer is padded."""
 
@@ -44,21 +47,6 @@ class Model(Protocol):
 
     def logits(self, hidden: Tensor) -> Tensor:
         """In float32."""
-
-
-@frozen
-class CacheGroup:
-    """Layers that share a block table."""
-
-    block_size: int  # in tokens of a request, whichever ranks store them
-    pages: dict[str, Tensor]  # by layer name
-    interleave: int | None = None  # positions that a decode-context rank stores in a turn; None if it stores all
-    holds_states: bool = False  # whether a block is one recurrent state, and not the entries of its tokens
-    parts: int = 1  # how many of these blocks make one of the scheduler's
-    stride: int = 1  # how many of these blocks lie from the start of one of the scheduler's to the next
-
-    def block_table(self, rows: int) -> BlockTable:
-        return BlockTable(self.block_size, rows, self.parts, self.stride, self.holds_states)
 
 
 @define
@@ -86,21 +74,23 @@ class ModelPath:
         state: RequestState,
         selection: Selection,
         draw: Draw | None = None,
+        same_model: "ModelPath | None" = None,
     ) -> None:
-        """If `draw` is given, small decode graphs also compute logits, and call it to sample from them."""
+        """If `draw` is given, small decode graphs also compute logits, and call it to sample from them.
+
+        `same_model` is the path of another pass over the same layers. The two share their caches and their counts.
+        """
         self.name = name
         self.model = model
         self.max_len = model.max_len
         self.plan = plan
         self.graphs: dict[Shape, Graph] = {}
         self.pool: GraphPool | None = None
-        self.counts = Counts()
+        self.counts: Counts = same_model.counts if same_model else Counts()
+        self.caches: ModelCaches = (
+            same_model.caches if same_model else ModelCaches(model.layers_by_plugin, state, selection)
+        )
         self._verify_every = selection.profile.graph.verify
-        splitters = [name for name, plugin in selection.plugins.items() if plugin.role == "context_parallel"]
-        self._cache_users = "' or '".join([*model.layers_by_plugin, *splitters])
-        self.check_ranges_every = self._verify_every or 0  # passes; to be set before `bind`
-        self._passes = 0
-        self._checks_ranges = False  # in the present pass
         self._state = state
         self._hooks = selection.hooks
         self._backend = selection.backend
@@ -110,15 +100,19 @@ class ModelPath:
         small_decodes = [shape for shape in plan.shapes if not shape.mixed and shape.tokens <= MOST_LOGITS_IN_A_GRAPH]
         self._with_logits = small_decodes if draw else []
         self._draw = draw
-        self._slots: dict[tuple[str, int], MetadataSlot] = {}  # by plugin and cache group
-        self._accesses: dict[int, CacheAccess] = {}  # by cache group
-        self._states: StatePlanner | None = None  # for a model with recurrent layers
+        self._passes_of_model: list[ModelPath] = same_model._passes_of_model if same_model else []
+        self._index = len(self._passes_of_model)
+        self._passes_of_model.append(self)
 
     def run(self, batch: Batch) -> ModelOutput:
         shares = self._hooks.split(batch)
         if shares:
             batch = shares[-1].batch
-        output = self._pass(batch, agree(self._size_of(batch), self._ranks))
+        wanted = self._size_of(batch)
+        while (size := agree(wanted, self._ranks)).index != self._index:  # another replica needs another pass first
+            batch = evolve(batch, hidden=None if batch.hidden is None else batch.hidden.clone())
+            self._empty_pass(size)
+        output = self._pass(batch, size)
         for share in reversed(shares):
             hidden = share.restore(output.hidden)
             output = ModelOutput(hidden, hidden if output.features is output.hidden else share.restore(output.features))
@@ -128,22 +122,26 @@ class ModelPath:
         """Runs an empty pass if another data-parallel replica needs this rank's experts. Returns whether one did."""
         if self._ranks.data.size == 1 or not (size := agree(PassSize(), self._ranks)).tokens:
             return False
-        self._pass(self._no_requests(), size)
+        self._empty_pass(size)
         return True
+
+    def _empty_pass(self, size: PassSize) -> None:
+        path = self._passes_of_model[size.index]
+        path._pass(path._no_requests(), size)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.model.logits(hidden)
 
     @property
     def _bounds_queries(self) -> bool:
-        return self._backend.bounds_queries or self._states is not None
+        return self._backend.bounds_queries or self.caches.states is not None
 
     def _size_of(self, batch: Batch) -> PassSize:
         """A batch counts as prefill if a query is too long for a decode graph, or a recurrent layer has no state."""
-        size = PassSize.of(batch)
+        size = PassSize.of(batch, self._index)
         if self._bounds_queries and not size.prefill:
             longest = _longest_query(batch)
-            if longest is None or longest > self.plan.decode_width or (self._states and starts_a_prompt(batch)):
+            if longest is None or longest > self.plan.decode_width or (self.caches.states and starts_a_prompt(batch)):
                 return evolve(size, prefill=1)
         return size
 
@@ -157,9 +155,7 @@ class ModelPath:
 
     def _pass(self, batch: Batch, size: PassSize) -> ModelOutput:
         shape, counts, tokens = self.plan.choose(size.shape), self.counts, batch.num_tokens
-        if self.check_ranges_every:
-            self._passes += 1
-            self._checks_ranges = self._passes % self.check_ranges_every == 0
+        self.caches.begin_pass()
         if isinstance(shape, Shape):
             output = self._replay(shape, self._graph_inputs(batch, shape, size.longest), tokens)
         else:
@@ -175,8 +171,8 @@ class ModelPath:
         self.counts.graph_replays += 1
         if verifying := self._verify_every and self.counts.graph_replays % self._verify_every == 0:
             inputs = map_tensors(inputs, torch.clone)  # a drafter's may lie in the memory that the replay writes
-            self._checks_ranges = True
-        restore_states = self._states.snapshot() if verifying and self._states else None
+            self.caches.checks_ranges = True
+        restore_states = self.caches.states.snapshot() if verifying and self.caches.states else None
         self._hooks.update_graph(graph, inputs)
         output = graph.replay() if tokens == shape.tokens else graph.replay().first(tokens)
         if verifying:
@@ -193,11 +189,11 @@ class ModelPath:
         gathered = GatheredInputs(self._state, batch, shape, longest, self.model.max_len, bound)
         tables, build = self._state.tables, self._hooks.build_metadata
         sequences = {
-            group: gathered.sequences(tables[group], access, capacity) for group, access in self._accesses.items()
+            group: gathered.sequences(tables[group], access, capacity) for group, access in self.caches.accesses.items()
         }
-        if self._states:
-            sequences |= self._states.with_slots(batch, sequences, captured, longest)
-        metadata = tuple([build(plugin, batch, sequences[group], captured) for plugin, group in self._slots])
+        if self.caches.states:
+            sequences |= self.caches.states.with_slots(batch, sequences, captured, longest)
+        metadata = tuple([build(plugin, batch, sequences[group], captured) for plugin, group in self.caches.slots])
         return ModelInputs(gathered.token_ids, gathered.positions, gathered.hidden, metadata)
 
     def _graph_inputs(self, batch: Batch, shape: Shape, longest: int, capacity: int = 0) -> ModelInputs:
@@ -205,52 +201,17 @@ class ModelPath:
         inputs = self._inputs(batch, shape, longest, not piecewise, capacity)
         if not piecewise:
             return inputs
-        self._publish(inputs)  # attention runs between the pieces, on the step's own metadata
+        self.caches.publish(inputs.metadata)  # attention runs between the pieces, on the step's own metadata
         return evolve(inputs, metadata=())
 
-    def _publish(self, inputs: ModelInputs) -> None:
-        for slot, metadata in zip(self._slots.values(), inputs.metadata, strict=False):
-            slot.value = metadata
-
     def _forward(self, inputs: ModelInputs) -> ModelOutput:
-        self._publish(inputs)
+        self.caches.publish(inputs.metadata)
         return self.model.forward(inputs)
 
     def _forward_to_logits(self, inputs: ModelInputs) -> ModelOutput:
         output = self._forward(inputs)
         logits = self.logits(output.hidden)
         return evolve(output, logits=logits, tokens=self._draw(logits) if self._draw else None)
-
-    def bind(self, groups: Sequence[CacheGroup]) -> None:
-        """Gives each layer its pages, its metadata slot and its way to the cache."""
-        self._slots, self._accesses = {}, {}
-        for plugin, layers in self.model.layers_by_plugin.items():
-            for layer in reversed(layers):
-                index = next(index for index, group in enumerate(groups) if layer.name in group.pages)
-                pages = groups[index].pages[layer.name]
-                if index not in self._accesses:
-                    direct = self._direct_access(pages)
-                    self._accesses[index] = self._hooks.split_cache(direct, groups[index].interleave)
-                layer.slot = self._slots.setdefault((plugin, index), MetadataSlot())
-                layer.access = self._accesses[index]
-                layer.bind(pages)
-        with_states = {index: groups[index].pages for index in self._accesses if groups[index].holds_states}
-        self._states = StatePlanner(self._state, with_states) if with_states else None
-
-    def _direct_access(self, pages: Tensor) -> CacheAccess:
-        if not self.check_ranges_every:
-            return CacheAccess(self._backend, self._backend)
-        checked = CheckedCache(self._backend, self._cache_users, pages, lambda: self._checks_ranges)
-        return CacheAccess(checked, checked)
-
-    def receive(self, blocks: BlockIds) -> None:
-        """Tells each layer of a new request's blocks that were filled elsewhere."""
-        own = {group: self._state.tables[group].subdivided(blocks[group]) for group in self._accesses}
-        by_group = {group: self._backend.upload(np.array(ids, dtype=np.int64)) for group, ids in own.items()}
-        by_slot = {slot: by_group[group] for (_, group), slot in self._slots.items()}
-        for layers in self.model.layers_by_plugin.values():
-            for layer in layers:
-                layer.receive(by_slot[layer.slot])
 
     def _no_requests(self) -> Batch:
         return evolve(self._state.batch(Schedule(tokens={})), hidden=self.model.hidden_input)
@@ -282,7 +243,7 @@ class ModelPath:
         """Each graph has block tables that fit the longest request. On the host, only their used part takes memory."""
         if self._backend.shares_host_memory:
             return 0
-        columns = sum(-(-self._state.longest // self._state.tables[group].block_size) for _, group in self._slots)
+        columns = sum(-(-self._state.longest // self._state.tables[group].block_size) for _, group in self.caches.slots)
         return 4 * columns * sum(shape.requests for shape in self._whole_shapes)
 
     def measure_prefill(self, tokens: int, cached: int = 0, *, has_weights: bool = True) -> int:

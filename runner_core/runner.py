@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from attrs import asdict, evolve
 
-from runner_core.model_path import CacheGroup, Model, ModelPath
+from runner_core.model_caches import CacheGroup
+from runner_core.model_path import Model, ModelPath
 from runner_core.pipeline import Pipeline
 from runner_core.sampling.options import SamplerSettings
 from runner_core.sampling.result import StepResult
@@ -15,6 +16,7 @@ from runner_core.schedule import Grammar, Schedule
 from runner_core.selection import Selection
 from runner_core.speculation import Speculator
 from runner_core.state import RequestState
+from runner_graph.shapes import query_lens
 from runner_strategies import Batch, ModelOutput
 
 
@@ -25,7 +27,7 @@ class Runner:
         self,
         selection: Selection,
         model: Model,
-        draft: Model | None = None,
+        draft_passes: Sequence[Model] = (),
         *,
         sampling: SamplerSettings | None = None,
         overlapped: bool = False,
@@ -34,13 +36,14 @@ class Runner:
         self.selection = selection
         self.hooks = selection.hooks
         self.state = RequestState(engine, selection.backend, overlapped=overlapped)
-        plan, ranks = selection.graph_plan(range(1, engine.max_drafts + 2), model.min_tokens), selection.ranks
+        plan, ranks = selection.graph_plan(query_lens(engine.max_drafts + 1), model.min_tokens), selection.ranks
         sampled = ranks.pipeline.is_last and ranks.prefill_context.size == 1
         self.sampler = Sampler(self.state, model.logits, engine.model.vocab_size, sampling or SamplerSettings())
         self.target = ModelPath("target", model, plan, self.state, selection, self.sampler.draw if sampled else None)
-        self.speculator = Speculator(selection, self.state, self.sampler, model, draft)
+        self.speculator = Speculator(selection, self.state, self.sampler, model, draft_passes)
         self.pipeline = Pipeline(ranks.pipeline, self.state, model.hidden_input)
         self.paths = [self.target, *self.speculator.paths]
+        self.caches = list(dict.fromkeys(path.caches for path in self.paths))
         self.steps = 0
         self.preemptions = 0
         self._computed: tuple[Batch, ModelOutput] | None = None
@@ -97,9 +100,9 @@ class Runner:
             row = self.state.add(request)
             self.sampler.add(row, request)
             if request.computed and self.selection.engine.decode_only:
-                for path in self.paths:
-                    path.receive(request.blocks)
-            self.hooks.request_added(request.request_id, row)
+                for caches in self.caches:
+                    caches.receive(request.blocks)
+            self.hooks.request_added(request.request_id, row, request.prompt_len, request.cache_salt)
         for index in self.state.update(schedule.continuing):
             request_id, position = schedule.continuing.request_ids[index], schedule.continuing.computed[index]
             self.sampler.rewind(self.state.rows[request_id], position)
@@ -119,8 +122,8 @@ class Runner:
 
     def bind(self, groups: Sequence[CacheGroup]) -> None:
         self.state.tables = [group.block_table(len(self.state.tokens)) for group in groups]
-        for path in self.paths:
-            path.bind(groups)
+        for caches in self.caches:
+            caches.bind(groups)
 
     def warm_up(self) -> None:
         for path in self.paths:

@@ -21,6 +21,7 @@ class NewRequest:
     computed: int  # tokens that are in the cache already
     blocks: BlockIds
     sampling: SamplingOptions
+    cache_salt: str | None = ""  # None if the scheduler does not say
 
 
 @frozen

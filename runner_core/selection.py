@@ -110,10 +110,10 @@ class Selection:
         for plugin in self.plugins.values():
             plugin.ranks = ranks
 
-    def graph_plan(self, widths: Sequence[int], min_tokens: int) -> GraphPlan:
+    def graph_plan(self, widths: Sequence[int], min_tokens: int, *, eager: bool = False) -> GraphPlan:
         token_sizes = WIDE_TOKEN_SIZES if self._cheap_padding else DEFAULT_TOKEN_SIZES
         return GraphPlan.make(
-            self.graph_mode,
+            "none" if eager else self.graph_mode,
             sizes=self.profile.graph.sizes or DEFAULT_SIZES,
             token_sizes=self.profile.graph.token_sizes or token_sizes,
             widths=widths,

@@ -1,5 +1,6 @@
 """Asking the proposer for drafts after each step."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -15,6 +16,7 @@ from runner_core.sampling.result import StepResult
 from runner_core.sampling.sampler import Sampler
 from runner_core.selection import Selection
 from runner_core.state import RequestState
+from runner_graph.shapes import query_lens
 from runner_strategies import Batch, Drafts, Verified
 
 
@@ -38,11 +40,25 @@ def _problem_with(drafts: object, requests: int, count: int, device: torch.devic
     return None
 
 
+def _draft_paths(passes: Sequence[Model], state: RequestState, selection: Selection) -> list[ModelPath]:
+    paths: list[ModelPath] = []
+    if (proposer := selection.proposer) is None:
+        return paths
+    usual_lens = query_lens(selection.engine.max_drafts + 1 + proposer.extra_tokens)
+    for model in passes:
+        lens = [model.query_len] if model.query_len else usual_lens
+        plan = selection.graph_plan(lens, model.min_tokens, eager=proposer.speculation.enforce_eager)
+        if model.query_len:
+            plan = evolve(plan, shapes=tuple(shape for shape in plan.shapes if not shape.mixed))
+        paths.append(ModelPath("drafter", model, plan, state, selection, same_model=paths[0] if paths else None))
+    return paths
+
+
 class Speculator:
     """Calls the proposer, checks its drafts and stores them. Without a proposer it does nothing."""
 
     def __init__(
-        self, selection: Selection, state: RequestState, sampler: Sampler, target: Model, draft: Model | None
+        self, selection: Selection, state: RequestState, sampler: Sampler, target: Model, draft_passes: Sequence[Model]
     ) -> None:
         self._state = state
         self._sampler = sampler
@@ -52,16 +68,21 @@ class Speculator:
         self._greedy = bool(proposer and proposer.speculation.greedy_drafts)
         self._vocab_size = selection.engine.model.vocab_size
         self._unobserved: StepResult | None = None
-        most, draft_cost = selection.engine.max_drafts, 0.0
-        self.paths: list[ModelPath] = []
-        if proposer and draft:
-            plan = selection.graph_plan(range(1, most + proposer.extra_tokens + 2), draft.min_tokens)
-            proposer.drafter = path = ModelPath("drafter", draft, plan, state, selection)
-            draft_cost = draft.weight_bytes / (target.weight_bytes * selection.ranks.pipeline.size)
-            self.paths.append(path)
-        adaptive = bool(proposer and proposer.options.adaptive)
-        passes = [proposer.draft_passes(count) for count in range(most + 1)] if proposer else [0]
-        self.budget = DraftBudget(passes, selection.backend.free_tokens, draft_cost, adaptive=adaptive)
+        self._most_by_batch_size = proposer.speculation.tokens_by_batch_size if proposer else ()
+        self.paths = _draft_paths(draft_passes, state, selection)
+        self.budget = DraftBudget([0], selection.backend.free_tokens, 0.0, adaptive=False)
+        if proposer is None:
+            return
+        if self.paths:
+            proposer.drafter, proposer.drafters = self.paths[0], self.paths
+        draft_bytes = draft_passes[0].weight_bytes if draft_passes else 0
+        self.budget = DraftBudget(
+            [proposer.draft_passes(count) for count in range(selection.engine.max_drafts + 1)],
+            selection.backend.free_tokens,
+            draft_bytes / (target.weight_bytes * selection.ranks.pipeline.size),
+            adaptive=proposer.options.adaptive,
+            block_width=proposer.block_width,
+        )
 
     def propose(self, batch: Batch, features: Tensor, result: StepResult) -> None:
         if self._proposer is None:
@@ -70,16 +91,16 @@ class Speculator:
         self._unobserved = result
         verified = self._verified(batch, features, result)
         rows = verified.following.rows
-        count = self.budget.choose(len(rows)) if len(rows) else 0
+        most = self._most_by_batch_size[len(batch.rows)] if self._most_by_batch_size else self._state.max_drafts
+        count = self.budget.choose(len(rows), most) if len(rows) else 0
         if (drafts := self._hooks.propose(verified, count)) is not None:
             self._state.store_drafts(rows, self._checked(drafts, len(rows), count))
         self.dummy_run()
 
     def dummy_run(self) -> None:
         """Joins the draft passes of other data-parallel replicas, each of which chooses its own number of drafts."""
-        for path in self.paths:
-            while path.dummy_run():
-                pass
+        while self.paths and self.paths[0].dummy_run():
+            pass
 
     def _verified(self, batch: Batch, features: Tensor, result: StepResult) -> Verified:
         sampling = batch.samples.nonzero()[0]

@@ -12,6 +12,12 @@ DEFAULT_SIZES = (*range(1, 9), *range(12, 33, 4), *range(40, 65, 8), *range(80, 
 # Tokens in graphs that take prefill. The wide steps are for devices on which padding is cheap.
 DEFAULT_TOKEN_SIZES = (8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 384, 448, 512)
 WIDE_TOKEN_SIZES = (16, 32, 64, 128, 256, 384, 512, 768, 1024, 1536, 2048)
+EVERY_QUERY_LEN_UP_TO = 10
+
+
+def query_lens(longest: int) -> list[int]:
+    """The query lengths for which decode graphs are planned. Only every third long one is, which keeps graphs few."""
+    return [n for n in range(1, longest + 1) if n <= EVERY_QUERY_LEN_UP_TO or (longest - n) % 3 == 0]
 
 
 @frozen(order=True)

@@ -41,7 +41,7 @@ from runner_core.bridge.step.connector import Connector, NoConnector
 from runner_core.bridge.step.outputs import PendingOutput, transfers_only
 from runner_core.bridge.step.requests import schedule_of
 from runner_core.memory import measure_needs
-from runner_core.model_path import CacheGroup
+from runner_core.model_caches import CacheGroup
 from runner_core.runner import Runner
 from runner_core.schedule import Grammar
 from runner_strategies import Refusal
@@ -123,7 +123,7 @@ class Worker(WorkerBase):
             self.runner = Runner(
                 self.selection,
                 self._models.target,
-                self._models.draft,
+                self._models.draft_passes,
                 sampling=sampler_settings(self.vllm_config),
                 overlapped=bool(self.scheduler_config.async_scheduling),
             )

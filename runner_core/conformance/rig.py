@@ -16,8 +16,8 @@ from runner_core.conformance import oracle
 from runner_core.conformance.bench import USUAL_BLOCK_SIZE
 from runner_core.conformance.cases import MAX_LEN, MAX_REQUESTS, RECURRENT, Case
 from runner_core.conformance.toy import ToyModel
-from runner_core.conformance.weights import LARGE, SMALL, Sizes, checkpoint
-from runner_core.model_path import CacheGroup
+from runner_core.conformance.weights import LARGE, SMALL, Checkpoint, Sizes, checkpoint
+from runner_core.model_caches import CacheGroup
 from runner_core.packing import Packer
 from runner_core.profile.reading import load_profile
 from runner_core.profile.schema import GraphOptions, Profile, Strategies
@@ -29,6 +29,7 @@ from runner_strategies import (
     Drafts,
     EngineTraits,
     Group,
+    HeadSite,
     Layout,
     Proposer,
     Ranks,
@@ -117,6 +118,14 @@ def _profile(subject: Subject, case: Case, toy_options: dict[str, Any]) -> Profi
     return evolve(subject.profile, strategies=Strategies(**named), graph=graph, plugins=options)
 
 
+def _as_block_head(head: Checkpoint) -> Checkpoint:
+    [block] = head.blocks
+    assert isinstance(block.site, HeadSite)
+    site = evolve(block.site, scoring=evolve(block.site.scoring, causal=False), given_context=True)
+    traits = evolve(head.traits, config={**head.traits.config, "mask_token_id": 0})
+    return evolve(head, blocks=(evolve(block, site=site),), traits=traits)
+
+
 class Rig:
     """A runner that is ready for one case."""
 
@@ -133,8 +142,9 @@ class Rig:
         if name := case.proposer:
             kind = classes.get(name) or registry.load(name, "proposer")
             if drafter_kind := kind.drafter_kind:
-                family = "gqa" if case.family in RECURRENT else case.family
+                family = "gqa" if case.family in RECURRENT or drafter_kind == "block_head" else case.family
                 small = checkpoint("drafter", family, sizes, 1, max_len - DRAFTER_FALLS_SHORT)
+                small = _as_block_head(small) if drafter_kind == "block_head" else small
             settings = kind.with_defaults(kind.vllm_settings(registry.options_for(name, profile, kind)))
             speculation = Speculation(
                 method=name, tokens=case.drafts, model=small.traits if small else None, settings=settings
@@ -158,11 +168,12 @@ class Rig:
         if subject.kind.role == "attention" and subject.name not in selection.attention.names:
             raise Refusal(f"none of strategies.attention gives '{subject.name}' a layer")
         self.target = ToyModel(self.checkpoint, selection, selection.attention, is_head=False)
-        draft = None
-        if small and selection.draft_attention:
-            draft = ToyModel(small, selection, selection.draft_attention, is_head=drafter_kind == "head")
+        draft, passes = None, []
+        if small and selection.draft_attention and selection.proposer:
+            draft = ToyModel(small, selection, selection.draft_attention, is_head=drafter_kind != "model")
+            passes = draft.as_block_head(selection.proposer.block_width) if drafter_kind == "block_head" else [draft]
         selection.hooks.load_weights(Packer(selection.backend, selection.packing).prepare)
-        self.runner = Runner(selection, self.target, draft, overlapped=case.overlapped)
+        self.runner = Runner(selection, self.target, passes, overlapped=case.overlapped)
 
         shares = engine.layout.decode_context
         self.block_size = sizes.block_size * shares
@@ -175,8 +186,8 @@ class Rig:
             for model in filter(None, [self.target, draft])
             for name, (heads, size) in model.entries.items()
         }
-        for path in self.runner.paths:
-            path.check_ranges_every = int(checked)
+        for caches in self.runner.caches:
+            caches.check_ranges_every = int(checked)
         groups = [CacheGroup(self.block_size, dict(self.pages), case.interleave if shares > 1 else None)]
         if self.target.states:
             states = {name: self._full(self._unused, self.blocks, 1, 1, n) for name, n in self.target.states.items()}

@@ -66,12 +66,13 @@ def _jobs(requests: Sequence[Request], has_states: bool) -> list[Job]:
 class Scheduler:
     """Schedules a case's requests with chunked prefill, drafts, preemption and cache hits."""
 
-    def __init__(self, case: Case, block_size: int, blocks: int, max_len: int) -> None:
+    def __init__(self, case: Case, block_size: int, blocks: int, max_len: int, block_width: int = 0) -> None:
         self._max_len = max_len
         self._case = case
         self._has_states = case.family in RECURRENT
         self._block_size = block_size
-        self._lookahead = case.drafts if case.proposer else 0
+        self._drafts = case.drafts if case.proposer else 0
+        self._lookahead = max(self._drafts, block_width)
         # The last block is used first. A write to slot -1 would land in it, and so is noticed.
         self._free = list(range(1, blocks))
         self._finished: list[str] = []
@@ -98,7 +99,7 @@ class Scheduler:
             drafts = len(job.drafts)
             if self._case.overlapped or (new and job.request.received and not job.preempted):
                 # Here vLLM reserves draft tokens for a decoding request without knowing whether it has any.
-                drafts = self._lookahead * (uncomputed == 1)
+                drafts = self._drafts * (uncomputed == 1)
             count = min(uncomputed + drafts, budget, (job.stops_at or self._max_len - 1) - position)
             if count < 1:
                 continue
@@ -106,7 +107,7 @@ class Scheduler:
             tokens[request_id], draft_room[request_id] = count, max(count - uncomputed, 0)
             blocks = [self._grow(job.blocks, min(position + count + self._lookahead, self._max_len))]
             if self._has_states:
-                blocks.append(self._grow(job.state_blocks, position + count + self._lookahead * self._block_size))
+                blocks.append(self._grow(job.state_blocks, position + count + self._drafts * self._block_size))
             if new:
                 self.waiting.remove(job)
                 self.running[request_id], job.admitted_with = job, len(job.tokens)

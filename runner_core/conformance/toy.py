@@ -1,6 +1,7 @@
 """The toy model as the runner sees it: the backend's operations around an attention plugin's layers."""
 
 from collections.abc import Sequence
+from copy import copy
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ class ToyModel:
         backend, engine, sizes = selection.backend, selection.engine, checkpoint.sizes
         self.max_len = checkpoint.max_len
         self.min_tokens = 1
+        self.query_len: int | None = None
         self.weight_bytes = len(checkpoint.blocks) ** 4  # only the ratio matters: a drafter is cheap
         self.hidden_input = torch.zeros(0, sizes.width, dtype=sizes.dtype, device=backend.device) if is_head else None
         self.layers_by_plugin: dict[str, Sequence[CacheLayer]] = {}
@@ -91,11 +93,31 @@ class ToyModel:
             between_pieces(layer.attend, x, positions, out)
             return out
         assert isinstance(block.site, HeadSite)
-        heads = self._backend.linear(x, self._prepared[block.query_key_value]).unflatten(1, (-1, block.site.key_size))
-        self._backend.rotate(heads[:, : toy.HEADS + toy.KV_HEADS], positions, block.rotary)
         out = x.new_empty(len(x), toy.HEADS, block.site.key_size)
-        between_pieces(layer.attend, *heads.split([toy.HEADS, toy.KV_HEADS, toy.KV_HEADS], dim=1), out)
+        between_pieces(layer.attend, *self._heads(block, x, positions), out)
         return out
+
+    def _heads(self, block: toy.Block, x: Tensor, positions: Tensor) -> Sequence[Tensor]:
+        """The queries, keys and values."""
+        heads = self._backend.linear(x, self._prepared[block.query_key_value]).unflatten(
+            1, (-1, self._weights.sizes.head)
+        )
+        self._backend.rotate(heads[:, : toy.HEADS + toy.KV_HEADS], positions, block.rotary)
+        return torch.tensor_split(heads, [toy.HEADS, toy.HEADS + toy.KV_HEADS], dim=1)
+
+    def _store_context(self, inputs: ModelInputs) -> ModelOutput:
+        assert inputs.hidden is not None
+        for block, layer in zip(self._weights.blocks, self._attending, strict=True):
+            x = self._backend.normalize(inputs.hidden, block.attention_norm)
+            between_pieces(layer.store, *self._heads(block, x, inputs.positions)[1:])
+        return ModelOutput(x, x)
+
+    def as_block_head(self, block_width: int) -> list["ToyModel"]:
+        """The two passes of a block head, over this head's layers."""
+        context, block = copy(self), copy(self)
+        context.forward = self._store_context  # type: ignore[method-assign]
+        block.hidden_input, block.query_len = None, block_width or None
+        return [context, block]
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._backend.linear(hidden, self._prepared[self._weights.head], dtype=torch.float32)

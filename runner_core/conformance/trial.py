@@ -24,7 +24,8 @@ class Trial:
         self._case = case
         self._group = group
         self._rig = rig = Rig(subject, case, group, checked=True)
-        self._scheduler = Scheduler(case, rig.block_size, rig.blocks, rig.checkpoint.max_len)
+        block_width = rig.selection.proposer.block_width if rig.selection.proposer else 0
+        self._scheduler = Scheduler(case, rig.block_size, rig.blocks, rig.checkpoint.max_len, block_width)
         self._drafted: list[tuple[str, list[int], list[int]]] = []  # who, after which tokens, what
         self._propose = rig.runner.hooks.propose
         rig.runner.hooks.propose = self._checked_propose  # type: ignore[method-assign]

@@ -11,7 +11,7 @@ from runner_strategies.formats import StoredTensor, WeightFormat, WeightScheme, 
 from runner_strategies.graphs import CapturedGraph
 from runner_strategies.hooks import hookimpl
 from runner_strategies.lengths import Ints, Lengths, starts_of
-from runner_strategies.loading import AUXILIARY, DraftModule, Loader, VllmAdapter
+from runner_strategies.loading import AUXILIARY, DraftModule, DraftPass, Loader, VllmAdapter
 from runner_strategies.model_proposer import ModelProposer, ModelProposerOptions
 from runner_strategies.operands import (
     Activation,
@@ -62,6 +62,7 @@ __all__ = [
     "DeviceMemory",
     "DevicePlatform",
     "DraftModule",
+    "DraftPass",
     "Drafter",
     "Drafts",
     "EngineTraits",

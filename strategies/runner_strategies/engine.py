@@ -1,6 +1,6 @@
 """What a plugin may know about the engine it runs in. All of it is known before weights load."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import torch
@@ -48,6 +48,10 @@ class Speculation:
     """The fields of vLLM's speculative config."""
     greedy_drafts: bool = False
     """Whether drafts are the likeliest tokens, even for a request that samples."""
+    enforce_eager: bool = False
+    """Whether the draft model runs without graphs, whatever the target does."""
+    tokens_by_batch_size: Sequence[int] = ()
+    """If not empty, entry n is the most drafts after a step of n requests."""
 
 
 @frozen(kw_only=True)

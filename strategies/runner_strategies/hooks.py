@@ -109,7 +109,8 @@ class StartUp:
     def convert_table(self, weight: Weight) -> Weight | None:
         """What to use in place of an unquantised embedding or output layer, or None to leave it.
 
-        Fires once for each such weight, or for two that are tied. It may be on the meta device.
+        Fires once for each such weight, or for two that are tied. It may be on the meta device. A format that only
+        the draft model has is not asked about the target's.
         """
 
     @hookspec
@@ -137,8 +138,12 @@ class Lifecycle:
         """A connector began to fetch the request's cache. It is added in this step, a later one, or never."""
 
     @hookspec
-    def request_added(self, request_id: str, row: int) -> None:
-        """A request took a row. One that resumes after a preemption is added anew."""
+    def request_added(self, request_id: str, row: int, prompt_len: int, cache_salt: str | None) -> None:
+        """A request took a row. One that resumes after a preemption is added anew, and has output after its prompt.
+
+        Requests may share what a plugin has learnt only if their `cache_salt` is equal. It is empty for a request
+        without one. It is None if the engine's scheduler does not pass salts on; such a request may share nothing.
+        """
 
     @hookspec
     def request_rewound(self, request_id: str, row: int, position: int) -> None:

@@ -65,6 +65,23 @@ class Loader(Protocol):
 
 
 @frozen(eq=False)
+class DraftPass:
+    """One way to run a draft model. Each gets its own graphs, and all share the model's weights and KV cache."""
+
+    forward: Callable[..., Tensor | tuple[Tensor, Tensor]]
+    """Takes token ids, positions and, with a `hidden_input`, hidden states.
+
+    It returns the final hidden states, or those and the features for the next pass.
+    """
+    hidden_input: Tensor | None = None
+    """[0, width] It gives the width and type of `Batch.hidden`, if the pass takes that."""
+    logits: Callable[[Tensor], Tensor] | None = None
+    """Turns its hidden states into logits. None stands for the module's `compute_logits`."""
+    query_len: int | None = None
+    """The length of every query, if the pass only ever decodes. It then gets graphs for just that length."""
+
+
+@frozen(eq=False)
 class DraftModule:
     """What a proposer's adapter loaded."""
 
@@ -72,6 +89,8 @@ class DraftModule:
     """vLLM's draft model."""
     features: Callable[[Tensor, list[Tensor]], Tensor] | None = None
     """For a head: makes its hidden input from the target's last hidden states and its auxiliary ones."""
+    passes: Sequence[DraftPass] = ()
+    """If there are any, they replace the module's own forward pass, and become the proposer's `drafters`."""
 
 
 class VllmAdapter(Protocol):
@@ -92,7 +111,10 @@ class VllmAdapter(Protocol):
     def adapt_draft(
         self, plugin: Any, draft: DraftModule, target: nn.Module, tensors: Mapping[str, Tensor], config: Any
     ) -> DraftModule:
-        """For the target's format: fits a loaded drafter to the target. `tensors` are the target's side tensors."""
+        """For the target's format, and then each feature: adjusts a loaded drafter.
+
+        `tensors` are the target's side tensors.
+        """
 
     def attach(self, plugin: Any, model: nn.Module, loader: Loader, config: Any) -> Sequence[CacheLayer]:
         """For an attention plugin: puts its layers into the model, and returns them.

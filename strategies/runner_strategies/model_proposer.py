@@ -4,7 +4,7 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
-from attrs import evolve, frozen
+from attrs import evolve, field, frozen
 from torch import Tensor
 
 from runner_strategies.backend import Backend
@@ -21,6 +21,8 @@ class ModelProposerOptions(ProposerOptions):
 
     model: str = ""
     """The draft model's folder or Hugging Face name. Empty leaves it to `--speculative-config`."""
+    quantize: str = field(default="", kw_only=True)
+    """A format into which a 16-bit draft model is quantised while it loads, such as `int8`."""
 
 
 class ModelProposer(Proposer):
@@ -31,7 +33,7 @@ class ModelProposer(Proposer):
     """
 
     Options: ClassVar[type[Any]] = ModelProposerOptions
-    drafter_kind: ClassVar[Literal["head", "model"]] = "head"
+    drafter_kind: ClassVar[Literal["head", "block_head", "model"]] = "head"
 
     def __init__(self, options: Any, engine: EngineTraits, backend: Backend) -> None:
         super().__init__(options, engine, backend)
@@ -41,9 +43,9 @@ class ModelProposer(Proposer):
 
     @classmethod
     def vllm_settings(cls, options: Any) -> dict[str, Any]:
-        """Adds `model`, if the options name one."""
-        model = getattr(options, "model", "")
-        return super().vllm_settings(options) | ({"model": model} if model else {})
+        """Adds `model` and `quantization`, if the options name them."""
+        own = {"model": getattr(options, "model", ""), "quantization": getattr(options, "quantize", "")}
+        return super().vllm_settings(options) | {key: value for key, value in own.items() if value}
 
     def check_fit(self, draft: ModelTraits, target: ModelTraits) -> None:
         """Raises `Refusal` if the draft model cannot serve this target."""
@@ -67,7 +69,7 @@ class ModelProposer(Proposer):
 
     @hookimpl
     def propose(self, verified: Verified, count: int) -> Drafts | None:
-        """Runs `first_pass`, and then `next_pass` for each further draft."""
+        """Runs `first_pass`, and then `next_pass` for each further draft. Those go to the last of `drafters`."""
         assert self.drafter is not None
         batch, last = self.first_pass(verified)
         output = self.drafter.run(batch)
@@ -75,10 +77,11 @@ class ModelProposer(Proposer):
             return None
         hidden, features = output.hidden[last], output.features[last]
         drafts = [verified.draft(self.drafter.logits(hidden), 0)]
+        later = self.drafters[-1] if len(self.drafters) > 1 else self.drafter
         for step in range(1, count):
-            output = self.drafter.run(self.next_pass(verified.following.advanced(step - 1), features))
+            output = later.run(self.next_pass(verified.following.advanced(step - 1), features))
             features = output.features
-            drafts.append(verified.draft(self.drafter.logits(output.hidden), step))
+            drafts.append(verified.draft(later.logits(output.hidden), step))
         # The drafter's context may be shorter than the target's.
         positions_left = self.drafter.max_len - verified.following.positions_bound
         return Drafts(torch.stack(drafts, dim=1), np.clip(positions_left, 0, count))

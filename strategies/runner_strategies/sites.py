@@ -44,11 +44,20 @@ class HeadSite(Extensible):
 
     The layer made for it must write nothing, and its `attend` gets None for the keys and the values.
     """
+    given_context: bool = False
+    """Whether its earlier keys and values come from outside, as a block head's come from the target's hidden states.
+
+    The model then also calls `store(keys, values)` on the layer, which caches them as `attend` does, and reads nothing.
+    """
 
     @property
     def extensions(self) -> frozenset[str]:
-        """Those of `chunk`, `alibi` and `shared_kv` that apply. A layer that lacks one in its `honours` is refused."""
-        return self.scoring.extensions | frozenset(["shared_kv"] if self.shared_kv else [])
+        """Those of `chunk`, `alibi`, `shared_kv`, `non_causal` and `given_context` that apply.
+
+        A layer that lacks one in its `honours` is refused.
+        """
+        own = {"shared_kv": self.shared_kv, "non_causal": not self.scoring.causal, "given_context": self.given_context}
+        return self.scoring.extensions | {name for name, applies in own.items() if applies}
 
 
 @frozen(init=False)

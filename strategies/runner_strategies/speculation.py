@@ -1,14 +1,17 @@
 """What a proposer is given and what it returns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any, ClassVar, Literal, Protocol
 
+import numpy as np
+import torch
 from attrs import field, frozen, validators
 from torch import Tensor
 
 from runner_strategies.batch import Batch, ModelOutput
 from runner_strategies.engine import Speculation
-from runner_strategies.lengths import Ints
+from runner_strategies.lengths import Ints, starts_of
 from runner_strategies.plugin import Plugin
 
 
@@ -45,6 +48,28 @@ class Verified:
         newest = self.following.anchors[self._rows].tolist()
         rows = self.following.rows.tolist()
         return [self._tokens[row, : end + 1].cpu().numpy() for row, end in zip(rows, newest, strict=True)]
+
+    def tokens_from(self, starts: Ints) -> list[Ints]:
+        """Like `histories`, but each request's tokens begin at its position in `starts`, [S].
+
+        A proposer that keeps what it has read can so fetch only what is new, in one transfer for the whole batch.
+        """
+        lengths = self.following.anchors[self._rows].cpu().numpy() + 1 - starts
+        firsts = starts_of(lengths)
+        index = np.stack([self.following.rows.repeat(lengths), (starts - firsts[:-1]).repeat(lengths)])
+        index[1] += np.arange(firsts[-1])
+        tokens = self._tokens[tuple(self._rows.new_tensor(index))].cpu().numpy()
+        return [tokens[first:end] for first, end in pairwise(firsts.tolist())]
+
+    def newest_tokens(self) -> Tensor:
+        """[S] The token that each request has just sampled, on the device."""
+        return self._tokens[self._rows, self.following.anchors[self._rows]].long()
+
+    def fill(self, token: int, count: int) -> None:
+        """Puts `token` in the place of each request's first `count` drafts, as a block head's mask."""
+        distances = torch.arange(1, count + 1, device=self._rows.device)
+        positions = self.following.anchors[self._rows][:, None] + distances
+        self._tokens[self._rows[:, None], positions] = torch.full_like(positions, token, dtype=torch.int32)
 
     def draft(self, logits: Tensor, index: int) -> Tensor:
         """Picks each request's draft number `index` from float32 [S, vocabulary], and stores it for the next pass.
@@ -103,14 +128,21 @@ class Proposer(Plugin):
 
     vLLM then configures the draft model and reserves cache slots as it does for that method.
     """
-    drafter_kind: ClassVar[Literal["head", "model"] | None] = None
-    """What its adapter loads: a head that continues the target's hidden states, or a model that reads only tokens."""
+    drafter_kind: ClassVar[Literal["head", "block_head", "model"] | None] = None
+    """What its adapter loads: a head that continues the target's hidden states, or a model that reads only tokens.
+
+    A block head has two passes. The first caches the target's hidden states, and the second reads a block of tokens.
+    """
     learns: ClassVar[bool] = False
     """Whether a request's drafts may depend on other requests."""
-    extra_tokens: ClassVar[int] = 0
+    extra_tokens: int = 0
     """By how many tokens the drafter's queries are longer than the target's."""
+    block_width: int = 0
+    """If not 0, its drafting pass has this many tokens for each request, however many drafts are asked for."""
     drafter: Drafter | None = None
     """The draft model that its adapter loaded. The runner sets it."""
+    drafters: Sequence[Drafter] = ()
+    """That model once for each of its `DraftModule.passes`. The runner sets it, and `drafter` is the first."""
     rests: bool = False
     """An older way to say that `draft_passes(0)` is 0."""
 

@@ -13,6 +13,7 @@ from support.processes import run
 pytestmark = pytest.mark.xdist_group("cuda_dry_run")
 IN_MAKE_TEST = "qwen3", "deepseek_v3", "planted", "cached_gain"
 DEPLOYMENTS = ["qwen3", "deepseek_v3", slow("deepseek_v32"), slow("qwen3_eager"), slow("deepseek_v3_eager")]
+DEPLOYMENTS += map(slow, ["qwen3_dflash", "deepseek_v3_two_layers", "deepseek_v32_shared_index"])
 MARLIN, MARLIN_EXPERTS = "_C.marlin_gemm", "_moe_C.moe_wna16_marlin_gemm"
 # Each quantised deployment, with kernels that its decode steps must launch.
 QUANTIZED = {
@@ -67,8 +68,8 @@ def test_no_step_waits_for_the_device_or_compiles(name, report):
 
 
 @pytest.mark.parametrize("name", DEPLOYMENTS)
-def test_deepseek_runs_with_mtp(name, report):
-    assert (report(name)["stats"]["drafted"] > 0) == name.startswith("deepseek")
+def test_the_drafters_run(name, report):
+    assert (report(name)["stats"]["drafted"] > 0) == (name.startswith("deepseek") or "dflash" in name)
 
 
 @pytest.mark.parametrize("name", DEPLOYMENTS)

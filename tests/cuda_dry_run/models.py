@@ -123,11 +123,19 @@ EIGHT_RANKS_WITH_MTP = {
     "speculative_config": {"method": "mtp", "num_speculative_tokens": 2},
 }
 
+DFLASH_HEAD = QWEN3_8B | {
+    "architectures": ["DFlashDraftModel"],
+    "dflash_config": {"mask_token_id": 151669, "target_layer_ids": [0, 1]},
+}
+
 # Each has a configuration and vLLM's flags.
 DEPLOYMENTS = {
     "qwen3": (QWEN3_8B, {}),
     "deepseek_v3": (DEEPSEEK_V3, EIGHT_RANKS_WITH_MTP),
     "deepseek_v32": (DEEPSEEK_V32, EIGHT_RANKS_WITH_MTP),
+    "qwen3_dflash": (QWEN3_8B, {"speculative_config": {"method": "dflash", "num_speculative_tokens": 15}}),
+    "deepseek_v3_two_layers": (DEEPSEEK_V3 | {"num_nextn_predict_layers": 2}, EIGHT_RANKS_WITH_MTP),
+    "deepseek_v32_shared_index": (DEEPSEEK_V32 | {"index_share_for_mtp_iteration": True}, EIGHT_RANKS_WITH_MTP),
     "qwen3_awq": (QWEN3_8B | AWQ, {}),
     "deepseek_modelslim": (_without_format(DEEPSEEK_V3), EIGHT_RANKS_WITH_MTP),
     "qwen3_5": (QWEN3_5_9B, {"speculative_config": EIGHT_RANKS_WITH_MTP["speculative_config"]}),
@@ -135,4 +143,7 @@ DEPLOYMENTS = {
     "gpt_oss": (GPT_OSS_20B, {}),
     "gpt_oss_16_bit": (_without_format(GPT_OSS_20B), {}),
 }
-OTHER_FILES = {"deepseek_modelslim": {"quant_model_description.json": _modelslim_description()}}
+OTHER_FILES = {
+    "deepseek_modelslim": {"quant_model_description.json": _modelslim_description()},
+    "qwen3_dflash": {"dflash/config.json": DFLASH_HEAD},  # where vLLM looks for a head that no flag names
+}

@@ -19,7 +19,8 @@ FLAGS = {"load_format": "dummy", "skip_tokenizer_init": True, "max_model_len": 8
 FLAGS |= {"max_num_batched_tokens": 2048, "num_gpu_blocks_override": 4096}
 FLAGS |= {"distributed_executor_backend": RankZero}
 # Beside so few layers, a drafter would seem too dear to use.
-PROFILE = {"graph": {"sizes": [1, 64], "token_sizes": [128, 512]}, "plugins": {"mtp": {"adaptive": False}}}
+PROFILE = {"graph": {"sizes": [1, 64], "token_sizes": [128, 512]}}
+PROFILE["plugins"] = {"mtp": {"adaptive": False}, "dflash": {"adaptive": False}}
 SAMPLING = {
     "greedy": {"temperature": 0},
     "sampled": {"temperature": 0.8},
@@ -29,7 +30,7 @@ SAMPLING = {
 }
 
 DummyModelLoader.load_weights = lambda *_: None  # a meta tensor has nothing to fill
-load_class_here("DeepSeekMTPModel", "DeepseekV32MTPModel", "Qwen3_5MTP")
+load_class_here("DeepSeekMTPModel", "DeepseekV32MTPModel", "Qwen3_5MTP", "DFlashDraftModel")
 load_class_here(*(config["architectures"][0] for config, _ in DEPLOYMENTS.values()))
 
 
@@ -37,6 +38,7 @@ def start(deployment, profile=None, **more_flags):
     (config, flags), profile = DEPLOYMENTS[deployment], PROFILE | (profile or {})
     with tempfile.TemporaryDirectory() as folder:
         for name, content in {"config.json": config, **OTHER_FILES.get(deployment, {})}.items():
+            Path(folder, name).parent.mkdir(exist_ok=True)
             Path(folder, name).write_text(json.dumps(content))
         return Server(Engine(LLM(**runner_core.engine_args(profile, model=folder, **FLAGS | flags | more_flags))))
 

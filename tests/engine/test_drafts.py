@@ -6,14 +6,24 @@ import pytest
 import torch
 
 from support.checkpoints import tiny
-from support.drafters import PAIRS, Pair, assert_drafts_match, draft_model, eagle, eagle3, mtp, record_drafts
+from support.drafters import (
+    HOT,
+    PAIRS,
+    Pair,
+    assert_drafts_match,
+    draft_model,
+    eagle,
+    eagle3,
+    mtp,
+    record_drafts,
+    with_head,
+)
 from support.engines import engine, greedy, refused
+from support.hybrid_drafters import qwen_mtp
 from support.marks import slow
 from support.oracle import assert_matches, prompts
-from support.quantized import UNKNOWN_FORMAT, quantized, rewritten, without_keys
+from support.quantized import UNKNOWN_FORMAT, quantized, without_keys
 
-# Random drafters seldom agree with a greedy target. At a high temperature the shared noise makes them.
-HOT = {"temperature": 2.0, "seed": 11}
 # A graph mode, an update strategy, and whether scheduling is asynchronous.
 USUAL = "full", "static_buffers", True
 OTHERS = [
@@ -46,8 +56,11 @@ def test_drafts_equal_a_plain_recomputation(name, mode, update, overlapped):
     assert stats["accepted"] > 0
     assert stats["drafted_by_position"][2] > 0
     reasons = {"none": {"graphs_off"}, "full_decode_only": {"prefill"}}.get(mode, set())
+    if name == "mtp-3-layers":  # a full chunk starts two positions early, and so outgrows the largest graph
+        stats["draft_eager_steps"].pop("too_large", None)
     assert set(stats["eager_steps"]) == set(stats["draft_eager_steps"]) == reasons
-    assert mode == "none" or stats["draft_graph_replays"] > 2 * stats["graph_replays"] > 0
+    passes = 2 if pair.proposer in ("dflash", "dspark") else 3  # in a step that drafts
+    assert mode == "none" or stats["draft_graph_replays"] > (passes - 1) * stats["graph_replays"] > 0
 
 
 @pytest.mark.parametrize(
@@ -56,6 +69,11 @@ def test_drafts_equal_a_plain_recomputation(name, mode, update, overlapped):
         ("mtp-sfa", True),
         ("eagle", False),
         ("draft_model", True),
+        ("dflash", True),
+        ("mtp-3-layers", True),
+        slow("dspark-for-mla", False),
+        slow("mtp-3-layers", False),
+        slow("mtp-shared-index", True),
         slow("mtp-sfa", False),
         slow("eagle", True),
         slow("draft_model", False),
@@ -77,6 +95,47 @@ def test_drafts_after_prefix_hits_and_preemption(name, overlapped):
         assert e.tokens(long, greedy(70, **HOT)) == expected
         assert_drafts_match(pair, made, **HOT, every=9)
         assert e.stats["preemptions"] > 0
+
+
+@pytest.mark.parametrize(
+    ("make", "tokens"),
+    [
+        (lambda: mtp("deepseek_v32", layers=2), 4),
+        (lambda: mtp("glm4_moe", layers=3), 2),
+        (lambda: qwen_mtp("qwen3_5", layers=2), 2),
+    ],
+    ids=["more-drafts-than-layers", "fewer", "qwen3_5"],
+)
+def test_several_prediction_layers(make, tokens):
+    pair = make()
+    with engine(pair.target, pair.profile(tokens)) as e:
+        made = record_drafts(e)
+        assert_matches(pair.oracle, e.generate(prompts(1, 66), greedy(4)))
+        assert_drafts_match(pair, made)
+        e.generate(prompts(2, 30, 63), greedy(14, **HOT))
+        assert_drafts_match(pair, made, **HOT)
+        assert e.stats["accepted_by_position"][1] > 0
+
+
+def test_deeper_prediction_layers_stay_right_through_steps_with_few_drafts():
+    pair, ranges = mtp("deepseek_v3", layers=3), [(1, 1, 3), (2, 2, 1), (3, 8, 0)]
+    with engine(pair.target, pair.profile(), speculative_config={"num_speculative_tokens_per_batch_size": ranges}) as e:
+        made = record_drafts(e)
+        e.generate(prompts(9, 20, 12), [greedy(count, **HOT) for count in (30, 14, 6)])
+        assert {len(drafts) for _, drafts in made} == {1, 3}
+        assert_drafts_match(pair, made, **HOT)
+
+
+@pytest.mark.parametrize("in_checkpoint", [False, True])
+def test_the_flag_for_a_shared_index_overrides_the_checkpoint(in_checkpoint):
+    stored, asked = (mtp("deepseek_v32", share_index=each) for each in (in_checkpoint, not in_checkpoint))
+    flag = {"index_share_for_mtp_iteration": not in_checkpoint}
+    with engine(stored.target, stored.profile(), speculative_config=flag) as e:
+        made = record_drafts(e)
+        e.generate(prompts(5, 40), greedy(8))
+    with pytest.raises(AssertionError, match=r"draft [12] after"):
+        assert_drafts_match(stored, made)
+    assert_drafts_match(asked, made)
 
 
 def test_a_drafter_with_experts_on_a_dense_target():
@@ -160,11 +219,6 @@ def test_an_mtp_head_gets_the_keys_that_transformers_does_not_write():
         made = record_drafts(e)
         assert_matches(pair.oracle, e.generate(prompts(20), greedy(8)))
         assert_drafts_match(pair, made)
-
-
-def with_head(pair, change=lambda tensors: None, **config):
-    options = {"model": rewritten(pair.options["model"], change, **config)}
-    return Pair(pair.target, pair.oracle, pair.proposer, options, None)
 
 
 @pytest.mark.parametrize(

@@ -34,6 +34,8 @@ FAST = [
     case("mtp-mla", {"pcp": 2, "dcp": 2}, UNFUSED | HOST_PARAMS),
     case("eagle", {"pp": 2}),
     case("mtp-mla", {"dp": 2, "ep": True}),
+    case("dflash", {"tp": 2}),
+    case("mtp-shared-index", {"pcp": 2}),
 ]
 SLOW = [
     case("mtp-mla", {"tp": 2}, WHOLE_SHARED),
@@ -59,6 +61,14 @@ SLOW = [
     case("mtp-mla", {"dp": 2, "pp": 2, "ep": True}),
     case("draft_model", {"pp": 2, "pcp": 2}),
     case("deepseek_v3", {"tp": 2, "pcp": 2, "dcp": 2}, {"backend": "reference"}),
+    case("dflash", {"pp": 2}),
+    case("dflash", {"pcp": 2, "dcp": 2}, PIECEWISE),
+    case("dspark-for-mla", {"tp": 2, "dcp": 2}),
+    case("mtp-3-layers", {"tp": 2, "dcp": 2}),
+    case("mtp-3-layers", {"pcp": 2}),
+    case("mtp-3-layers", {"pp": 2}),
+    case("mtp-shared-index", {"tp": 2, "dcp": 2}, PIECEWISE),
+    case("mtp-shared-index", {"pcp": 2, "dcp": 2}),
 ]
 
 

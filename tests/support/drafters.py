@@ -1,6 +1,7 @@
 """Seeded draft checkpoints, each with a plain uncached recomputation of its drafts from transformers' layers."""
 
-from functools import cache, lru_cache
+from contextlib import ExitStack
+from functools import cache, lru_cache, partial
 
 import torch
 from attrs import frozen
@@ -10,8 +11,13 @@ from transformers.modeling_layers import MtpLayer
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from runner_strategies.portable.sampling import exponential_noise
+from support.block_heads import BlockHead
 from support.checkpoints import VOCAB, edit_config, new_folder, random_model, randomize, save, tiny
 from support.oracle import logits_of, reference_model
+from support.quantized import rewritten
+
+# Random drafters seldom agree with a greedy target. At a high temperature the shared noise makes them.
+HOT = {"temperature": 2.0, "seed": 11}
 
 
 @frozen
@@ -68,30 +74,63 @@ def _save_head(config, tensors, **changes):
     return str(folder)
 
 
+def chained(target, layers, logits):
+    """Each of `layers` reads the one before it, and tokens one further on. The last one makes any further drafts."""
+
+    @torch.no_grad()
+    def next_logits(history, drafts):
+        model, text, length = reference_model(target).model, history + drafts, len(history) - 1
+        features = out = model(torch.tensor([history[:-1]]), use_cache=False).last_hidden_state
+        for index in range(len(drafts) + 1):
+            depth = min(index, len(layers) - 1)
+            features = out if index == depth else torch.cat([features, out[:, -1:]], dim=1)
+            tokens = torch.tensor([text[depth + 1 : index + 1 + length]])
+            out = layers[depth](model.get_input_embeddings()(tokens), features, length)
+        return logits(out[0, -1])
+
+    return next_logits
+
+
+def _reusing_selection(length, _, __, selected):
+    """A hook on transformers' indexer: positions from `length` on get the selection of the one before them."""
+    last = selected[:, length - 1 : length]
+    last = last.where(last < length, last.min())  # in a short text, it fills up with positions that the mask hides
+    return torch.cat([selected[:, :length], last.expand(-1, selected.shape[1] - length, -1)], dim=1)
+
+
 @cache
-def mtp(family, **changes):
-    """The prediction layer is a third layer of the same model, which is then declared to have two."""
-    longer, plain = random_model(family, num_hidden_layers=3, **changes), random_model(family, **changes)
+def mtp(family, layers=1, share_index=False, **changes):
+    """The prediction layers are further layers of the same model, which is then declared to have two."""
+    longer, plain = random_model(family, num_hidden_layers=2 + layers, **changes), random_model(family, **changes)
     plain.load_state_dict(longer.state_dict(), strict=False)
-    block = longer.model.layers[2]
-    layer = MtpLayer(longer.config, type(block), type(block.input_layernorm), 2)
-    randomize(layer, seed=1)
-    layer.mtp_block = block
     oracle, target = save(plain), save(longer)
-    own = {"enorm": layer.enorm, "hnorm": layer.hnorm, "eh_proj": layer.eh_proj, "shared_head.norm": layer.post_norm}
-    own |= {"shared_head.head": longer.lm_head, "embed_tokens": longer.model.embed_tokens}
-    tensors = load_file(f"{target}/model.safetensors")
-    tensors |= {f"model.layers.2.{name}.weight": module.weight.detach().clone() for name, module in own.items()}
-    save_file(tensors, f"{target}/model.safetensors")
-    lists = {key: value for key in ("layer_types", "mlp_layer_types") if (value := getattr(plain.config, key, None))}
-    edit_config(target, num_hidden_layers=2, num_nextn_predict_layers=1, **lists)
+    tensors, heads = load_file(f"{target}/model.safetensors"), []
 
-    def head(embeddings, features):
+    def head(layer, embeddings, features, length=None):
         embeddings[:, 0] = 0  # as vLLM's class does, and transformers' does not
-        return layer(embeddings, features, cache=None, **layer_arguments(longer, features))
+        with ExitStack() as stack:
+            if share_index:
+                indexer = layer.mtp_block.self_attn.indexer
+                stack.enter_context(indexer.register_forward_hook(partial(_reusing_selection, length)))
+            return layer(embeddings, features, cache=None, **layer_arguments(longer, features))
 
-    next_logits = recomputed(oracle, lambda out: out.last_hidden_state, head, longer.lm_head)
-    return Pair(target, oracle, "mtp", {}, next_logits)
+    for index, block in enumerate(longer.model.layers[2:], 2):
+        layer = randomize(MtpLayer(longer.config, type(block), type(block.input_layernorm), index), seed=index - 1)
+        layer.mtp_block = block
+        own = {name: getattr(layer, name) for name in ("enorm", "hnorm", "eh_proj")}
+        own |= {"shared_head.norm": layer.post_norm, "shared_head.head": longer.lm_head}
+        own |= {"embed_tokens": longer.model.embed_tokens}
+        tensors |= {f"model.layers.{index}.{name}.weight": part.weight.detach().clone() for name, part in own.items()}
+        heads.append(partial(head, layer))
+    save_file(tensors, f"{target}/model.safetensors")
+    keys = {key: value for key in ("layer_types", "mlp_layer_types") if (value := getattr(plain.config, key, None))}
+    keys |= {"index_share_for_mtp_iteration": True} if share_index else {}
+    edit_config(target, num_hidden_layers=2, num_nextn_predict_layers=layers, **keys)
+    if layers > 1 or share_index:
+        return Pair(target, oracle, "mtp", {}, chained(oracle, heads, longer.lm_head))
+    return Pair(
+        target, oracle, "mtp", {}, recomputed(oracle, lambda out: out.last_hidden_state, *heads, longer.lm_head)
+    )
 
 
 @cache
@@ -144,6 +183,18 @@ def draft_model(target="llama", draft="mistral", make=tiny):
     )
 
 
+@cache
+def dflash(target=None, tokens=3, **settings):
+    """Its drafts depend on the size of the block, so use it with the same `tokens`."""
+    target, head = target or tiny("llama", num_hidden_layers=3), BlockHead(**settings)
+    folder = _save_head(head.config, head.tensors(), **head.keys())
+    return Pair(target, target, head.proposer, {"model": folder}, partial(head.next_logits, target, tokens))
+
+
+def dspark(target=None, **settings):
+    return dflash(target, **{"markov_rank": 8, "from_anchor": True, "reduced": True, **settings})
+
+
 PAIRS = {
     "mtp-mla": lambda: mtp("deepseek_v3"),
     "mtp-sfa": lambda: mtp("deepseek_v32"),
@@ -152,7 +203,16 @@ PAIRS = {
     "eagle3": eagle3,
     "draft_model": draft_model,
     "gqa-drafts-for-mla": lambda: draft_model("deepseek_v3", "llama"),
+    "mtp-3-layers": lambda: mtp("deepseek_v3", layers=3),
+    "mtp-shared-index": lambda: mtp("deepseek_v32", share_index=True),
+    "dflash": dflash,
+    "dspark-for-mla": lambda: dspark(tiny("deepseek_v3", num_hidden_layers=3)),
 }
+
+
+def with_head(pair, change=lambda tensors: None, **config):
+    options = {"model": rewritten(pair.options["model"], change, **config)}
+    return Pair(pair.target, pair.oracle, pair.proposer, options, None)
 
 
 def _record_drafts(worker):
@@ -191,12 +251,24 @@ def _remembered(next_logits, history, drafts):
     return next_logits(list(history), list(drafts)).clone()
 
 
-def assert_drafts_match(pair, made, temperature=0.0, seed=0, every=1):
+def usual_noise(seed, position):
+    return exponential_noise(seed, position, VOCAB).log()
+
+
+def assert_sampled_from(logits, answer, temperature, seed, tolerance, noise=usual_noise):
+    """The last rows of `logits` are those from which the answer's tokens are drawn."""
+    for position, token in enumerate(answer, len(logits) + 1 - len(answer)):
+        scores = logits[position - 1] / temperature - noise(seed, position)
+        assert scores[token] >= scores.max() - tolerance, f"token {position}"
+
+
+def assert_drafts_match(pair, made, temperature=0.0, seed=0, every=1, tolerance=0.0, noise=usual_noise):
+    """`tolerance` is for 16 bits: by how much a draft's logit may fall short of the best."""
     assert made
     for history, drafts in made[::every]:
         for index, token in enumerate(drafts):
             logits = _remembered(pair.next_logits, tuple(history), tuple(drafts[:index]))
             if temperature:
-                logits = logits / temperature - exponential_noise(seed, len(history) + index, VOCAB).log()
-            assert token == logits.argmax(), f"draft {index} after {len(history)} tokens"
+                logits = logits / temperature - noise(seed, len(history) + index)
+            assert logits[token] >= logits.max() - tolerance, f"draft {index} after {len(history)} tokens"
     made.clear()

@@ -17,6 +17,7 @@ DECODE_ONLY = {"mode": "full_decode_only"}  # where a test must see which batche
 FEW_GRAPHS = {"graph": {"sizes": [4], "token_sizes": [64]}}  # for a real model, whose graphs are slow to capture
 SAMPLER_STEPS = {"mask_logits", "penalize_logits", "sample_logits", "verify_drafts", "score_logits"}  # portable on cpu
 DRAFT_CLASSES = "DeepSeekMTPModel", "DeepseekV32MTPModel", "EagleLlamaForCausalLM", "Eagle3LlamaForCausalLM"
+DRAFT_CLASSES += "DFlashDraftModel", "Qwen3DSparkModel"
 
 
 def greedy(max_tokens=12, **options):

@@ -1,13 +1,14 @@
 """Drafters for models with recurrent layers. transformers has no MTP layers for them, so its parts make those here."""
 
-from functools import cache
+from functools import cache, partial
 
 import torch
+from attrs import evolve
 from safetensors.torch import load_file, save_file
 from torch import nn
 
 from support.checkpoints import edit_config, randomize, save
-from support.drafters import Pair, draft_model, eagle, eagle3, layer_arguments, recomputed
+from support.drafters import Pair, chained, dflash, draft_model, eagle, eagle3, layer_arguments, recomputed
 from support.hybrids import FULL, LINEAR, hybrid_model, tiny_hybrid
 from support.oracle import reference_model
 from support.quantized import rewritten
@@ -27,23 +28,19 @@ def _with_head(oracle, donor, own, head, **config):
 
 
 @cache
-def qwen_mtp(family, **changes):
-    donor = hybrid_model(family, seed=1, **changes | {"num_hidden_layers": 1, "layer_types": [FULL]})
+def qwen_mtp(family, layers=1, **changes):
+    donor = hybrid_model(family, seed=1, **changes | {"num_hidden_layers": layers, "layer_types": [FULL] * layers})
     norms = {name: type(donor.model.norm)(64) for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")}
     own = randomize(nn.ModuleDict({**norms, "fc": nn.Linear(128, 64, bias=False)}), seed=2)
 
-    def head(embeddings, features):
+    def head(embeddings, features, _=None, depth=0):
         hidden = own.fc(torch.cat([own.pre_fc_norm_embedding(embeddings), own.pre_fc_norm_hidden(features)], dim=2))
         axes = None if family == "qwen3_next" else 3  # Qwen3.5's rope has one for each direction of a video
-        return own.norm(donor.model.layers[0](hidden, **layer_arguments(donor, hidden, axes)))
+        return own.norm(donor.model.layers[depth](hidden, **layer_arguments(donor, hidden, axes)))
 
-    return _with_head(
-        tiny_hybrid(family, **changes),
-        donor,
-        own,
-        head,
-        **({} if family == "qwen3_next" else {"mtp_num_hidden_layers": 1}),
-    )
+    oracle, key = tiny_hybrid(family, **changes), {} if family == "qwen3_next" else {"mtp_num_hidden_layers": layers}
+    pair, heads = _with_head(oracle, donor, own, head, **key), [partial(head, depth=depth) for depth in range(layers)]
+    return pair if layers == 1 else evolve(pair, next_logits=chained(oracle, heads, reference_model(oracle).lm_head))
 
 
 @cache
@@ -73,6 +70,7 @@ HYBRID_PAIRS = {
     "mtp-nemotron_h": nemotron_mtp,
     "eagle-granite4": lambda: eagle("granite4", make=tiny_hybrid),
     "eagle3-qwen3_next": lambda: eagle3(tiny_hybrid("qwen3_next", num_hidden_layers=8, layer_types=(LINEAR, FULL) * 4)),
+    "dflash-qwen3_5": lambda: dflash(tiny_hybrid("qwen3_5")),
     "draft_model-qwen3_5": lambda: draft_model("qwen3_5", "llama", make=tiny_hybrid),
     "draft_model-kimi_linear": lambda: draft_model("kimi_linear", "llama", make=tiny_hybrid),
 }

@@ -41,7 +41,7 @@ WEIGHTS = {
 CANDIDATES = 200  # for each cell
 AXES = {
     "attention": ["gqa", "mla", "sfa", "gdn"],
-    "proposer": ["none", "ngram", "mtp", "eagle", "eagle3", "draft_model"],
+    "proposer": ["none", "ngram", "suffix", "mtp", "eagle", "eagle3", "dflash", "dspark", "draft_model"],
     "parallelism": list(LAYOUTS),
     "graph mode": ["none", "full_decode_only", "piecewise", "full_and_piecewise", "full"],
     "update": ["static_buffers", "host_params"],
@@ -73,7 +73,7 @@ def cells():
 
 def _target(attention, proposer):
     """The target, and the same as transformers loads it. It has one KV head, so that two tensor ranks share that."""
-    layers = 8 if proposer == "eagle3" else 2
+    layers = {"eagle3": 8, "dflash": 4, "dspark": 4}.get(proposer, 2)
     if attention == "gdn":
         changes = {"num_key_value_heads": 1, "linear_key_head_dim": 8, "linear_value_head_dim": 16}
         changes |= {"num_hidden_layers": layers, "layer_types": (LINEAR, FULL) * (layers // 2)}
@@ -88,7 +88,7 @@ def _target(attention, proposer):
 
 
 def _options(proposer):
-    if proposer in ("mtp", "ngram"):
+    if proposer in ("mtp", "ngram", "suffix"):
         return {"min_match": 1} if proposer == "ngram" else {}
     return (drafters.draft_model(draft="llama") if proposer == "draft_model" else getattr(drafters, proposer)()).options
 

@@ -13,7 +13,7 @@ from support.marks import few_schedules_then_all
 from support.processes import run
 
 OURS = [name for name, (entry, *_) in registry.installed().items() if entry.module.startswith("runner_")]
-NEED_VLLM = ["fp8", "compressed_tensors", "dense_layers", "experts"]
+NEED_VLLM = ["draft_lm_head", "fp8", "compressed_tensors", "dense_layers", "experts"]
 OURS = [name for name in OURS if name not in ("cuda", "npu", *NEED_VLLM)]  # tests/accelerators has the first two
 WRONG_NUMBERS, OTHER_DRAFTS = "has the logprobs", "when it ran alone"
 

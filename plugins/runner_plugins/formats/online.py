@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
+from itertools import pairwise
 from typing import Any, ClassVar
 
 import torch
@@ -19,9 +20,12 @@ WIDE_FLOATS = torch.bfloat16, torch.float16, torch.float32
 SMALLEST_SCALE = 1e-20
 ROUNDED_AT_ONCE = 1 << 18  # weights; their float32 copies stay in the processor's cache
 INT4_STEPS = 7.0, 7.5, 8.0, 8.5, 9.0  # into how many steps a group's largest weight may be divided
+FP4_VALUES = 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0  # by code; the same follow with a minus sign
+NVFP4_GROUP = 16
+LARGEST_FP8 = torch.finfo(torch.float8_e4m3fn).max
 
 
-def _in_slabs(round_rows: Callable[[Tensor], tuple[Tensor, Tensor]], weight: Tensor, _: tuple[int, int]) -> Tensors:
+def _in_slabs(round_rows: Callable[[Tensor], tuple[Tensor, Tensor]], weight: Tensor, _: object = None) -> Tensors:
     """A converter that rounds some rows at a time, and so needs little memory."""
     if expect_type(weight, *WIDE_FLOATS).dim() != 2:
         raise ValueError(f"it has the shape {list(weight.shape)}, and should be a matrix")
@@ -51,6 +55,29 @@ def _to_4_bits(group: int, rows: Tensor) -> tuple[Tensor, Tensor]:
         best, least = scales.where(errors < least, best), errors.minimum(least)
     codes = (groups / best).round_().clamp_(-OFFSET, OFFSET - 1).add_(OFFSET).to(torch.uint8)
     return join_codes(codes.flatten(1)[:, : rows.shape[1]]), best[..., 0].bfloat16()
+
+
+def _to_nvfp4(unit: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Each group has an FP8 scale, which counts in `unit`s."""
+    groups = rows.unflatten(1, (-1, NVFP4_GROUP)) / unit
+    scales = (groups.abs().amax(2, keepdim=True) / FP4_VALUES[-1]).clamp(max=LARGEST_FP8).to(torch.float8_e4m3fn)
+    halfway = rows.new_tensor([(low + high) / 2 for low, high in pairwise(FP4_VALUES)])
+    magnitudes = torch.bucketize(groups.abs() / scales.float().clamp(min=SMALLEST_SCALE), halfway)
+    return join_codes((magnitudes + len(FP4_VALUES) * (groups < 0)).to(torch.uint8).flatten(1)), scales[..., 0]
+
+
+def round_to_8_bits(matrix: Tensor, dtype: torch.dtype) -> Weight:
+    """With a scale for each output."""
+    rounded = _in_slabs(partial(_to_8_bits, dtype), matrix)
+    return Weight(rounded["weight"][None], rounded["weight_scale"][None], (1, matrix.shape[1]))
+
+
+def round_to_nvfp4(matrix: Tensor) -> Weight:
+    least, largest = matrix.aminmax()
+    unit = (largest.maximum(-least).float() / (FP4_VALUES[-1] * LARGEST_FP8)).clamp(min=SMALLEST_SCALE)
+    rounded = _in_slabs(partial(_to_nvfp4, unit), matrix)
+    codes, scales = rounded["weight"][None], rounded["weight_scale"][None]
+    return Weight(codes, scales, (1, NVFP4_GROUP), bits=4, encoding="e2m1", output_scales=unit.repeat(1, len(matrix)))
 
 
 def online_8_bit_scheme(dtype: torch.dtype) -> WeightScheme:
@@ -84,8 +111,7 @@ class Int8(WeightFormat):
         asked = self.options.vocabulary
         if not (self.backend.has_kernel(Backend.embed) if asked is None else asked):
             return None
-        rounded = _in_slabs(partial(_to_8_bits, torch.int8), weight.values[0], (weight.outputs, weight.inputs))
-        return Weight(rounded["weight"][None], rounded["weight_scale"][None], (1, weight.inputs))
+        return round_to_8_bits(weight.values[0], torch.int8)
 
 
 @frozen

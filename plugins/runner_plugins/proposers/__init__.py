@@ -1,4 +1,4 @@
-"""Speculative proposers. Those with a draft model share `ModelProposer`'s loop, and each holds only its difference."""
+"""Speculative proposers. Those with a draft model build on `ModelProposer`, and each holds only its difference."""
 
 from runner_plugins.proposers.draft_model import DraftModel
 from runner_plugins.proposers.eagle import Eagle

@@ -122,7 +122,7 @@ def _plan_memory(config: VllmConfig, selection: Selection, result: Plan) -> None
         with set_current_vllm_config(alone), torch.inference_mode():
             models = load_models(alone, selection, build)
             layers = cache.layer_configs(alone, models)
-            runner = Runner(selection, models.target, models.draft)
+            runner = Runner(selection, models.target, models.draft_passes)
             runner.bind(cache.one_block(layers, selection.backend, alone))
             weights, copies = (int(size * shares[0]) for size in (models.weight_bytes, models.copy_bytes))
             with refusing_a_failed_first_pass(config.model_config):

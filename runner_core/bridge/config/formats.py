@@ -50,9 +50,11 @@ def _from_file(model: ModelConfig, own: dict[str, Any] | None) -> tuple[str, dic
     return None
 
 
-def _while_loading(model: ModelConfig, profile: Profile) -> tuple[str, dict[str, Any]] | None:
+def _while_loading(model: ModelConfig, profile: Profile, is_target: bool) -> tuple[str, dict[str, Any]] | None:
     """The format into which a 16-bit checkpoint is to be quantised, with its settings."""
     flag, named = model.quantization, profile.weights.quantize
+    if flag and not is_target:  # a drafter's own format goes before the profile's
+        named = None
     if flag and named and canonical(flag) != named:
         raise Refusal(f'--quantization {flag} and quantize = "{named}" in the profile disagree; drop one of them')
     name = next((name for name in registry.format_names() if canonical(name) == (named or canonical(flag or ""))), None)
@@ -74,7 +76,7 @@ def _settle(model: ModelConfig, profile: Profile, *, is_target: bool) -> None:
         raise Refusal(
             f'{model.model} is quantised already; drop quantize = "{profile.weights.quantize}" from the profile'
         )
-    if found := found or (None if own else _while_loading(model, profile)):
+    if found := found or (None if own else _while_loading(model, profile, is_target)):
         model.quantization, settings = found
         model.hf_config.quantization_config = {**settings, "quant_method": model.quantization, SETTLED: True}
 

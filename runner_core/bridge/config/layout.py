@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 from copy import copy
 
+from attrs import evolve
 from vllm.config import ModelConfig, ParallelConfig, VllmConfig
 
 from runner_core.bridge.config.features import Feature, Features
 from runner_core.bridge.config.model_limits import format_plugin
+from runner_core.bridge.config.speculation import has_draft_model, is_on_one_rank
 from runner_strategies import Layout
 
 LOCAL_REPLICAS = "runner_local_replicas"  # in additional_config, since vLLM hides it from a dense model's workers
@@ -44,8 +46,11 @@ def parallel_features(config: VllmConfig) -> Features:
     yield Feature(f"all2all_backend={all2all}", f"--all2all-backend {all2all}", all2all != "allgather_reducescatter")
     is_external = parallel.distributed_executor_backend == "external_launcher"
     yield Feature("external_launcher", "--distributed-executor-backend external_launcher", is_external)
-    on_fewer = spec and spec.draft_tensor_parallel_size not in (None, parallel.tensor_parallel_size)
-    yield Feature("draft_tensor_parallel_size", "a drafter on fewer tensor-parallel ranks than its target", on_fewer)
+    yield Feature(
+        "draft_tensor_parallel_size",
+        "a drafter with experts on fewer tensor-parallel ranks than its target (draft_tensor_parallel_size)",
+        spec and has_draft_model(spec) and is_on_one_rank(config) and spec.draft_model_config.is_moe,
+    )
 
 
 def _misfits(model: ModelConfig, parallel: ParallelConfig, layout: Layout) -> Iterator[str]:
@@ -77,6 +82,9 @@ def impossible_sizes(config: VllmConfig) -> Iterator[str]:
     layout, spec, target = layout_of(config), config.speculative_config, config.model_config
     if layout.pipeline > (layers := target.get_total_num_hidden_layers()):
         yield f"--pipeline-parallel-size {layout.pipeline} is more than the {layers} layers of {target.model}"
-    for model in filter(None, [target, spec.draft_model_config if spec else None]):
-        for misfit in _misfits(model, config.parallel_config, layout):
+    models = [(target, layout)]
+    if spec is not None and has_draft_model(spec):
+        models.append((spec.draft_model_config, evolve(layout, tensor=1) if is_on_one_rank(config) else layout))
+    for model, its_layout in models:
+        for misfit in _misfits(model, config.parallel_config, its_layout):
             yield f"this layout cannot work for {model.model}: {misfit}"

@@ -6,6 +6,7 @@ from copy import copy
 from attrs import evolve
 from vllm.config import SpeculativeConfig, VllmConfig
 from vllm.logger import init_logger
+from vllm.v1.spec_decode.dynamic.utils import build_dynamic_sd_schedule_lookup
 
 from runner_core import registry
 from runner_core.bridge.config.features import Feature, Features
@@ -13,8 +14,9 @@ from runner_core.bridge.config.model_limits import format_features
 
 logger = init_logger("vllm.runner_core")
 
-UNSUPPORTED_FIELDS = (
-    *("parallel_drafting", "draft_lm_head_quantization", "num_speculative_tokens_per_batch_size", "enforce_eager"),
+# Start-up refuses each of these unless a plugin supports it.
+PLUGIN_FIELDS = (
+    *("parallel_drafting", "draft_lm_head_quantization", "dspark_draft_topk", "xpress_topc"),
     *("enable_adaptive_verification", "prefill_context_kv_only", "attention_backend", "speculator_options"),
 )
 
@@ -28,10 +30,22 @@ def has_draft_model(spec: SpeculativeConfig) -> bool:
     return spec.draft_model_config not in (None, spec.target_model_config)
 
 
+def is_on_one_rank(config: VllmConfig) -> bool:
+    """Whether the drafter is whole on each tensor-parallel rank. vLLM allows only that or the target's own split."""
+    spec = config.speculative_config
+    return bool(spec and spec.draft_tensor_parallel_size == 1 and config.parallel_config.tensor_parallel_size > 1)
+
+
+def tokens_by_batch_size(spec: SpeculativeConfig, max_requests: int) -> list[int]:
+    """The scheduler's own reading of `num_speculative_tokens_per_batch_size`."""
+    ranges = spec.num_speculative_tokens_per_batch_size
+    return build_dynamic_sd_schedule_lookup(ranges, max_requests, spec.num_speculative_tokens) if ranges else []
+
+
 def speculation_features(spec: SpeculativeConfig | None) -> Features:
     if spec is None:
         return
-    fields = {name: getattr(spec, name) for name in UNSUPPORTED_FIELDS} | {
+    fields = {name: getattr(spec, name) for name in PLUGIN_FIELDS} | {
         f"rejection_sample_method={spec.rejection_sample_method}": spec.rejection_sample_method != "standard",
         f"kv_cache_dtype={spec.kv_cache_dtype}": spec.kv_cache_dtype not in (None, "auto"),
     }

@@ -13,7 +13,7 @@ from runner_core.bridge.config.given_flags import GRAPHS, noted
 from runner_core.bridge.config.graph_flags import with_graph_flags
 from runner_core.bridge.config.layout import layout_of
 from runner_core.bridge.config.limits import features_asked_for, platform_backend, refuse_unsupported
-from runner_core.bridge.config.speculation import has_draft_model, method_of
+from runner_core.bridge.config.speculation import has_draft_model, method_of, tokens_by_batch_size
 from runner_core.bridge.model.config_keys import needs_transformers_code
 from runner_core.bridge.platforms.activation import how_to_choose
 from runner_core.profile.reading import load_profile
@@ -45,6 +45,8 @@ def _speculation(config: VllmConfig) -> Speculation | None:
         model=_model(spec.draft_model_config) if has_draft_model(spec) else None,
         settings=vars(spec),
         greedy_drafts=spec.draft_sample_method == "greedy",
+        enforce_eager=bool(spec.enforce_eager),
+        tokens_by_batch_size=tokens_by_batch_size(spec, config.scheduler_config.max_num_seqs),
     )
 
 

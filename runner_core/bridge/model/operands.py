@@ -13,7 +13,9 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, 
 
 from runner_core.bridge.model.mapped_tables import copy_mapped_tables, is_mapped
 from runner_core.bridge.model.stored_weights import StoredMethod
+from runner_core.hooks import Hooks
 from runner_core.packing import Packer
+from runner_core.profile.structure import canonical
 from runner_core.selection import Selection
 from runner_strategies import AnyWeight, Norm, Origin, Refusal, Rotary, Weight
 
@@ -33,7 +35,10 @@ class VllmLoader(Packer):
 
     def __init__(self, selection: Selection) -> None:
         super().__init__(selection.backend, selection.packing)
-        self._hooks = selection.hooks
+        self._selection = selection
+        # A format that only the drafter has must not change the target's tables.
+        own = canonical(selection.engine.model.quant_method or "")
+        self._hooks = Hooks({name: p for name, p in selection.plugins.items() if p.role != "format" or name == own})
         self._activations = selection.profile.weights.activations or "auto"
         self.names: dict[nn.Module, str] = {}
         self._max_len = 0
@@ -42,6 +47,8 @@ class VllmLoader(Packer):
         self._shared: dict[nn.Parameter, AnyWeight] = {}
 
     def start_model(self, model: nn.Module, max_len: int) -> None:
+        if self.names:  # the target comes first
+            self._hooks = self._selection.hooks
         self.names = {layer: name for name, layer in model.named_modules()}
         self._max_len = max_len
 

@@ -21,6 +21,13 @@ class CorrectedScheduler(FailsRequests):
         refuse_sleep_before_pausing()  # The scheduler is our only class that always runs in the engine's process.
         self._early_drafts: dict[str, list[int]] = {}
 
+    def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
+        """Also tells the worker each new request's `cache_salt`, which vLLM keeps to the scheduler."""
+        output = super().schedule(*args, **kwargs)
+        for new in output.scheduled_new_reqs:
+            vars(new)["cache_salt"] = self.requests[new.req_id].cache_salt or ""
+        return output
+
     def update_draft_token_ids(self, draft_token_ids: DraftTokenIds) -> None:
         """With pipeline parallelism, drafts arrive before the sampled token that they follow, so they wait for it."""
         if self.use_pp:

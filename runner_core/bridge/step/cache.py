@@ -18,7 +18,7 @@ from vllm.v1.worker.utils import allocate_kv_cache
 
 from runner_core.bridge.model.loading import Models
 from runner_core.memory import Needs, kv_bytes
-from runner_core.model_path import CacheGroup
+from runner_core.model_caches import CacheGroup
 from runner_strategies import Backend, CacheLayer, DeviceMemory, Refusal
 
 # In both, a layer's pages are [blocks, heads, block size, entry]. vLLM uses the second if DCP skips a layer.

@@ -109,6 +109,7 @@ def schedule_of(output: SchedulerOutput) -> Schedule:
                 new.num_computed_tokens,
                 new.block_ids,
                 _sampling_options(new.sampling_params),
+                getattr(new, "cache_salt", None),  # our scheduler adds it
             )
             for new in output.scheduled_new_reqs
         ],

@@ -72,7 +72,7 @@ class GQA(Attention):
 
 
 class GQALayer(CacheLayer):
-    honours = "chunk", "alibi", "shared_kv"
+    honours = "chunk", "alibi", "shared_kv", "non_causal", "given_context"
 
     def __init__(self, site: HeadSite, backend: Backend, chunkings: list[Chunking] | None = None) -> None:
         super().__init__(site.name)
@@ -96,6 +96,12 @@ class GQALayer(CacheLayer):
             self._chunkings.append(chunking)
         return self._chunkings.index(chunking)
 
+    def store(self, keys: Tensor, values: Tensor) -> None:
+        """Caches the keys and values of the pass's tokens, for a site with a `given_context`."""
+        metadata = self.slot.value
+        sequences = metadata.whole if isinstance(metadata, ChunkedSequences) else metadata
+        self.access.writer.write_kv(self._cache, keys, values, sequences.slots)
+
     def attend(self, query: Tensor, keys: Tensor | None, values: Tensor | None, out: Tensor) -> None:
         """All four are [T, heads, size]. A layer that shares another's cache gets no keys and values."""
         sequences, scoring = self.slot.value, self._site.scoring
@@ -104,6 +110,8 @@ class GQALayer(CacheLayer):
                 sequences = sequences.whole
             else:
                 sequences, scoring = sequences.split[self._split_index], self._within_chunk
+        if not scoring.causal and sequences.visible is not None:  # a causal mask, made for another model's sinks
+            sequences = evolve(sequences, visible=None)
         if keys is not None:
             self.access.writer.write_kv(self._cache, keys, values, sequences.slots)
         attended = self.access.reader.paged_attention(query, self._cache, sequences, scoring, out=out)

@@ -27,6 +27,9 @@ class _Impl:
         entries = (None, None) if self._shared_kv else (key, value)
         between_pieces(self._layer.attend, query, *entries, output)
 
+    def store(self, key: Tensor, value: Tensor) -> None:
+        between_pieces(self._layer.store, key, value)
+
 
 def _site(module: Any, plugin: AttentionPlugin, loader: Loader, earlier: dict[str, HeadSite]) -> HeadSite:
     asked, name, sizes = dict(module.impl.asked), module.layer_name, (module.head_size, module.head_size_v)
@@ -35,6 +38,10 @@ def _site(module: Any, plugin: AttentionPlugin, loader: Loader, earlier: dict[st
     owner = asked.pop("kv_sharing", None)
     if type(module) not in (Attention, ChunkedLocalAttention) or module.attn_type != "decoder":
         asked[type(module).__name__] = module.attn_type
+    # vLLM's layer knows neither of these, so a proposer's adapter sets them.
+    causal, given_context = getattr(module, "attends_causally", True), getattr(module, "given_context", False)
+    if sinks is not None and not causal:
+        asked["sinks without a causal mask"] = True
     if asked:
         raise Refusal(f"{name} uses {', '.join(asked)}, which the gqa plugin does not support")
     if slopes is not None:
@@ -44,11 +51,13 @@ def _site(module: Any, plugin: AttentionPlugin, loader: Loader, earlier: dict[st
         scale=module.impl.scale,
         window=module.sliding_window or 0,
         soft_cap=soft_cap,
+        causal=causal,
         chunk=chunk if chunk < plugin.engine.max_model_len else 0,
         alibi_slopes=slopes,
     )
     if owner is None:
-        return HeadSite(name, *sizes, scoring, loader.cache_format(name, *sizes, heads=module.num_kv_heads), sinks)
+        cache_format = loader.cache_format(name, *sizes, heads=module.num_kv_heads)
+        return HeadSite(name, *sizes, scoring, cache_format, sinks, given_context=given_context)
     if owner not in earlier:
         raise Refusal(f"{name} shares the KV cache of {owner}, so one attention plugin must take both")
     # The scheduler frees the blocks that the owner has no more use for.
@@ -75,7 +84,8 @@ def attach(plugin: AttentionPlugin, model: nn.Module, loader: Loader, **_: Any) 
         made = plugin.make_layers(site, loader.prepare)
         _refuse_ignored(site, made[0], module.layer_name, plugin)
         # Chunks and ALiBi depend on positions, which a shard numbers anew. vLLM also frees the blocks of past chunks.
-        if site.scoring.extensions or isinstance(module, ChunkedLocalAttention):
+        # A shard's mask is always causal.
+        if site.scoring.extensions or isinstance(module, ChunkedLocalAttention) or not site.scoring.causal:
             made[0].can_shard = False
         module.impl = _Impl(made[0], module.impl, site.shared_kv)  # type: ignore[assignment]
         module.use_direct_call = True  # on CUDA, vLLM would otherwise call it through a custom operator

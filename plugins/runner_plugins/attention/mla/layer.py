@@ -70,8 +70,8 @@ class MLALayer(CacheLayer):
         """Lets the backend convert blocks that a prefill node has sent."""
         self.backend.adopt_blocks(self._cache, blocks)
 
-    def attend(self, hidden: Tensor, positions: Tensor, out: Tensor) -> None:
-        """Fills `out`, [T, heads, value size]."""
+    def attend(self, hidden: Tensor, positions: Tensor, out: Tensor, selected: Tensor | None = None) -> None:
+        """Fills `out`, [T, heads, value size]. `selected` takes the place of the layer's own `select`."""
         metadata: MLAMetadata = self.slot.value
         sequences, prolog = metadata.sequences, self.weights.prolog
         if metadata.prefill is not None:
@@ -82,7 +82,8 @@ class MLALayer(CacheLayer):
         else:
             query, source = self._project_and_cache(prolog, hidden, positions, sequences.slots)
             query = prolog.absorb_query(self.backend, query)
-        self._attend_absorbed(query, sequences, self.select(hidden, source, positions), out)
+        selected = self.select(hidden, source, positions) if selected is None else selected
+        self._attend_absorbed(query, sequences, selected, out)
 
     def select(self, hidden: Tensor, query_source: Tensor, positions: Tensor) -> Tensor | None:
         """The cached positions that each token attends to, or None for all."""

@@ -90,6 +90,8 @@ class LatentAttention(MultiHeadLatentAttentionWrapper):
         self.parts: Any = mla_modules  # they stay children of the model's own attention module
         self.cache_name = f"{prefix}.attn"
         self.shares_index = skip_topk
+        self.selection: Tensor | None = mla_modules.topk_indices_buffer  # what the last pass attended to
+        self.given_selection: Tensor | None = None  # a drafter sets it for a pass that skips the indexer
         self.layers: Sequence[Any] = ()  # the plugin's
         LatentCache(self.cache_name, kv_lora_rank + qk_rope_head_dim, get_current_vllm_config())
 
@@ -126,7 +128,8 @@ class LatentAttention(MultiHeadLatentAttentionWrapper):
         if llama_4_scaling is not None:
             raise Refusal("the mla plugin does not support llama_4_scaling")
         out = hidden_states.new_empty(len(hidden_states), self.sizes.heads, self.sizes.value)
-        between_pieces(self.layers[0].attend, hidden_states, positions, out)
+        given = () if self.given_selection is None else (self.given_selection,)
+        between_pieces(self.layers[0].attend, hidden_states, positions, out, *given)
         result: Tensor = out.flatten(1) if skip_o_proj else self.parts.o_proj(out.flatten(1))[0]
         return result
 

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from runner_graph import all_gather
+from runner_plugins.proposers.vllm_adapter import embedding_name
 from runner_strategies import AUXILIARY, Ranks
 
 NAME = AUXILIARY + "_{:04}"
@@ -20,7 +21,7 @@ class LayerTaps:
         self._outputs: dict[str, Tensor] = {}
         first, end = decoder.start_layer, decoder.end_layer
         if first == 0 and 0 in taps:
-            decoder.embed_tokens.register_forward_hook(partial(self._collect, 0))
+            getattr(decoder, embedding_name(target)).register_forward_hook(partial(self._collect, 0))
         for tap in (tap for tap in taps if first < tap <= end):
             decoder.layers[tap - 1].register_forward_hook(partial(self._collect, tap))
         self._from_earlier_stages = [NAME.format(tap) for tap in taps if tap <= first]

@@ -37,12 +37,13 @@ class Vllm:
         batches = (self._prompts(requests, prompt_tokens) for requests in batch_sizes)
         return {f"decode, {len(batch)}": self.decode_rate(batch, new_tokens, **sampling) for batch in batches}
 
-    def generate(self, prompts, **sampling):
+    def generate(self, prompts, cache_salt=None, **sampling):
         """Returns the token ids generated for each prompt. Prompts are token ids too."""
         from vllm import SamplingParams
 
         params = SamplingParams(**{"temperature": 0, "ignore_eos": True, "detokenize": False, **sampling})
-        outputs = self.llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params, use_tqdm=False)
+        requests = [{"prompt_token_ids": prompt, "cache_salt": cache_salt} for prompt in prompts]
+        outputs = self.llm.generate(requests, params, use_tqdm=False)
         return [list(output.outputs[0].token_ids) for output in outputs]
 
     def perplexity(self, prompts):

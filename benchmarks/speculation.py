@@ -1,16 +1,20 @@
 """What each proposer gains or costs on SmolLM2, against the same engine without one."""
 
+import random
 import tempfile
+import time
 from contextlib import ExitStack
-from functools import cache, partial
-from itertools import product
+from functools import partial
+from itertools import count
 from pathlib import Path
-from statistics import harmonic_mean
+from statistics import harmonic_mean, median
 
-from transformers import AutoTokenizer
-
+import questions
 from fit_eagle import fit
-from harness import LARGER, SMALL, compare, interleaved, ours, report, run_parts
+from harness import LARGER, SMALL, interleaved, ours, report, run_parts
+from heads import trained
+from questions import chat
+from runner_plugins.proposers.text_index import TextIndex, doubling_lengths
 
 PASSAGE = (
     "The harbour closes to large ships when the wind passes forty knots. Pilots must then bring every vessel under "
@@ -33,52 +37,50 @@ COPYING = {
     "quoting": (f"Repeat this text exactly.\n\n{PASSAGE}", "The harbour closes"),
     "editing": (f"Rename the function to order_total.\n\n```python\n{CODE}\n```", "```python\ndef order_total("),
 }
-FORMS = (
-    "Explain {} to a beginner.",
-    "Write a short story about {}.",
-    "Why does {} matter?",
-    "Describe the history of {}.",
+# An agent does the same few jobs again and again, each time for another table. No prompt shows the answer's form.
+JOBS = (
+    ("Write a Python function that gets a row of the {} table by id from SQLite, and logs errors.", "```python\n"),
+    ("Write a Flask route that deletes an entry of {} by id, and returns 404 if there is none.", "```python\n"),
+    ("Write the JSON schema of a tool that searches {} by name, date and status.", "```json\n"),
 )
-TRAINING_TOPICS = [
-    *("gravity", "music", "farming", "chess", "trade", "weather", "poetry", "medicine", "travel", "cooking"),
-    *("language", "money", "electricity", "education", "friendship", "football", "painting", "sleep", "democracy"),
-    *("the ocean", "the moon", "computing", "photography", "sailing", "mining", "theatre", "geometry", "printing"),
-    *("fishing", "navigation", "architecture", "recycling"),
-]
-TEST_TOPICS = ["beekeeping", "glassmaking", "irrigation", "astronomy", "pottery", "forestry", "weaving", "cartography"]
+EARLIER_TABLES, NEW_TABLES = ("orders", "users", "invoices"), ("tickets", "shipments")
 LIMITS = {"max_model_len": 1024, "max_num_seqs": 32, "enable_prefix_caching": False}
 NEW_TOKENS = 81
-load_tokenizer = cache(AutoTokenizer.from_pretrained)
 
 
-def chat(text, answer=""):
-    tokenizer = load_tokenizer(SMALL)
-    turn = tokenizer.apply_chat_template(
-        [{"role": "user", "content": text}], add_generation_prompt=True, tokenize=False
-    )
-    return tokenizer.encode(turn + answer)
+def decode_rates(engine, workloads, round_numbers):
+    """Returns each workload's decode rate. A workload is a list of batches, which run one after another.
+
+    A salt for each round keeps `suffix` from drafting a text that it has seen in the round before.
+    """
+    number, rates = next(round_numbers), {}
+    for name, batches in workloads.items():
+        salted = partial(engine, cache_salt=f"{name} {number}")
+        if name.startswith("agent"):
+            salted("generate", prompts=jobs(EARLIER_TABLES), max_tokens=NEW_TOKENS)
+        rates[name] = harmonic_mean([salted("decode_rate", prompts=batch, new_tokens=NEW_TOKENS) for batch in batches])
+    return rates
 
 
-def questions(topics):
-    return [chat(form.format(topic)) for topic, form in product(topics, FORMS)]
-
-
-def decode_rates(engine, workloads):
-    """Returns each workload's decode rate. A workload is a list of batches, which run one after another."""
-    return {
-        name: harmonic_mean([engine("decode_rate", prompts=batch, new_tokens=NEW_TOKENS) for batch in batches])
-        for name, batches in workloads.items()
-    }
-
-
-def versus(title, plain, engines, workloads, rounds):
-    """Prints a comparison of each of `engines` with `plain`, the engine without a proposer."""
-    for engine in (plain, *engines.values()):
-        engine("generate", prompts=[chat("Hello")], max_tokens=8)
-    runs = {name: partial(decode_rates, engine, workloads) for name, engine in {"none": plain, **engines}.items()}
-    results = interleaved(runs, rounds)
-    for name in engines:
-        compare(title, (name, results[name]), {"no proposer": results["none"]})
+def versus(target, profiles, workloads, rounds):
+    """Prints a comparison of an engine for each of `profiles` with one that has no proposer."""
+    with ExitStack() as stack:
+        engines = {}
+        for name, profile in {"none": None, **profiles}.items():
+            engines[name] = stack.enter_context(ours(target, profile, **LIMITS))
+            engines[name]("generate", prompts=[chat("Hello")], max_tokens=8)
+        runs = {name: partial(decode_rates, engine, workloads, count()) for name, engine in engines.items()}
+        results = interleaved(runs, rounds)
+        stats = {name: engines[name]("stats") for name in profiles}
+    rows = [
+        [name, row, rate, results["none"][row], f"{rate / results['none'][row]:.2f}x"]
+        for name in profiles
+        for row, rate in results[name].items()
+    ]
+    report(target, ["Proposer", "Workload, requests", "tokens/s", "Without", "Ratio"], rows)
+    for name, own in stats.items():
+        counts = zip(own["accepted_by_position"][:4], own["drafted_by_position"], strict=False)
+        print(f"{name} had accepted, by position:", ", ".join(f"{accepted} of {made}" for accepted, made in counts))
 
 
 def proposer(name, **options):
@@ -86,50 +88,76 @@ def proposer(name, **options):
 
 
 def free_text():
-    asked = questions(TEST_TOPICS)
+    asked = questions.for_testing()
     return {"free text, 1": [[prompt] for prompt in asked[::9]], "free text, 32": [asked]}
 
 
-def ngram(rounds):
-    workloads = {f"{name}, 1": [[chat(*turn)]] for name, turn in COPYING.items()} | free_text()
-    with ours(SMALL, **LIMITS) as plain, ours(SMALL, "ngram", **LIMITS) as engine:
-        versus("SmolLM2-135M", plain, {"ngram": engine}, workloads, rounds)
+def jobs(tables):
+    return [chat(job.format(table), answer) for table in tables for job, answer in JOBS]
+
+
+def lookups(rounds):
+    workloads = {f"{name}, 1": [[chat(*turn)]] for name, turn in COPYING.items()}
+    workloads["agent, 1"] = [[prompt] for prompt in jobs(NEW_TABLES)]
+    versus(LARGER, {"ngram": "ngram", "suffix": "suffix"}, workloads | free_text(), rounds)
 
 
 def draft_model(rounds):
-    workloads = {
-        "quoting, 1": [[chat(*COPYING["quoting"])]],
-        **{name: batches[:2] for name, batches in free_text().items()},
+    profiles = {"draft_model": proposer("draft_model", model=SMALL)}
+    profiles |= {
+        f"draft_model in {kind}": proposer("draft_model", model=SMALL, quantize=kind) for kind in ("int8", "int4")
     }
-    with ours(LARGER, **LIMITS) as plain, ours(LARGER, proposer("draft_model", model=SMALL), **LIMITS) as engine:
-        versus("SmolLM2-360M drafted by the 135M", plain, {"draft_model": engine}, workloads, rounds)
-        stats = engine("stats")
-    print(f"\n{stats['accepted']} of {stats['drafted']} drafts were accepted.")
+    versus(LARGER, profiles, free_text(), rounds)
+
+
+def heads(rounds):
+    tokens = {"eagle3": 3, "dspark": 3, "dflash": 4}
+    versus(
+        LARGER, {name: proposer(name, model=trained(name), tokens=n) for name, n in tokens.items()}, free_text(), rounds
+    )
 
 
 def eagle(rounds):
-    with ExitStack() as stack:
-        folder, plain = (
-            Path(stack.enter_context(tempfile.TemporaryDirectory())),
-            stack.enter_context(ours(SMALL, **LIMITS)),
-        )
-        asked = questions(TRAINING_TOPICS)
+    """`speculators` does not train this older kind of head."""
+    asked = questions.for_training()[:: len(questions.TRAINING_FORMS) + 5]
+    with ours(SMALL, **LIMITS) as plain:
         answers = plain("generate", prompts=asked, max_tokens=140)
-        fit(
-            SMALL, [(prompt + answer)[:160] for prompt, answer in zip(asked, answers, strict=True)], folder, seconds=120
-        )
+    with tempfile.TemporaryDirectory() as folder:
+        texts = [(prompt + answer)[:160] for prompt, answer in zip(asked, answers, strict=True)]
+        fit(SMALL, texts, Path(folder), seconds=120)
+        versus(SMALL, {"eagle": proposer("eagle", model=folder)}, free_text(), rounds)
 
-        fixed, rows = proposer("eagle", model=str(folder), adaptive=False), []
-        for mode in ("full_decode_only", "none"):
-            with ours(SMALL, {**fixed, "graph": {"mode": mode}}, **LIMITS) as engine:
-                engine("generate", prompts=questions(TEST_TOPICS)[::4], max_tokens=NEW_TOKENS)
-                stats = engine("stats")
-            counts = zip(stats["accepted_by_position"], stats["drafted_by_position"], strict=True)
-            rows.append([mode, *(f"{accepted} of {drafted}" for accepted, drafted in counts)])
-        report("Eagle drafts accepted, on topics that the head has not seen", ["graph mode", "1st", "2nd", "3rd"], rows)
-        engine = stack.enter_context(ours(SMALL, proposer("eagle", model=str(folder)), **LIMITS))
-        versus("SmolLM2-135M", plain, {"eagle": engine}, free_text(), rounds)
+
+def step_microseconds(tokens, length, shortest, longest):
+    """The median time to add one token to an index of `length` tokens, and to look the newest up."""
+    text, times = TextIndex(doubling_lengths(shortest, min(longest, 16))), []
+    text.extend(tokens[:length])
+    for token in tokens[length : length + 500]:
+        started = time.perf_counter()
+        text.extend([token])
+        text.longest_matches(text.tokens[-longest:])
+        times.append(time.perf_counter() - started)
+    return median(times) * 1e6
+
+
+def long_texts(rounds):
+    """The tokens are those of this project's source, and of a text that has only four different ones."""
+    files = sorted(Path(__file__).parents[1].glob("runner_core/**/*.py"))
+    texts = {"source code": chat("".join(path.read_text() for path in files))}
+    texts["four tokens"] = random.Random(0).choices(range(4), k=129_000)
+    rows = []
+    for name, matches in {"ngram": (3, 6), "suffix": (2, 24)}.items():
+        for kind, tokens in texts.items():
+            assert len(tokens) >= 129_000
+            times = [
+                median(step_microseconds(tokens, length, *matches) for _ in range(rounds))
+                for length in (1_000, 16_000, 128_000)
+            ]
+            started = time.perf_counter()
+            TextIndex(doubling_lengths(matches[0], min(matches[1], 16))).extend(tokens[:128_000])
+            rows.append([name, kind, *times, (time.perf_counter() - started) * 1e3])
+    report("A step's lookup", ["Index", "Text", "µs at 1k", "at 16k", "at 128k", "ms to index 128k"], rows)
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, [ngram, draft_model, eagle])
+    run_parts(__doc__, [lookups, long_texts, draft_model, heads, eagle])

@@ -17,12 +17,13 @@ from support.drafters import (
     dflash,
     draft_model,
     dspark,
+    eagle,
     eagle3,
     mtp,
     record_drafts,
     usual_noise,
 )
-from support.engines import engine, greedy
+from support.engines import engine, greedy, refused
 from support.marks import slow
 from support.oracle import logits_of, prompts
 from support.ranks import apart
@@ -101,3 +102,22 @@ def test_lookups_on_the_emulated_npu():
         first, again = (e.tokens(prompts(120), greedy(40, **HOT)) for _ in range(2))
         assert first == again
         assert e.stats["accepted"] > 30
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["fp8", "nvfp4"])
+@apart
+def test_a_quantised_output_layer_on_vllms_kernels(kind):
+    pair, setting = mtp("deepseek_v3", **ALL_EXPERTS), {"draft_lm_head_quantization": kind}
+    with emulated_gpu(), engine(pair.target, pair.profile(backend="cuda"), speculative_config=setting, **FLAGS) as e:
+        made = record_drafts(e)
+        e.generate(prompts(5, 20), greedy(8))
+        assert_drafts_match(pair, made, tolerance=1.0)
+        assert "linear" not in e.stats["portable_operations"]
+
+
+@pytest.mark.parametrize("kind", ["fp8", slow("nvfp4")])
+@emulated
+def test_the_npu_refuses_those_formats_for_an_output_layer(kind):
+    profile, setting = eagle().profile(update="host_params", backend="npu"), {"draft_lm_head_quantization": kind}
+    refused("(?i)fp[48]", eagle().target, profile, speculative_config=setting, block_size=128, **FLAGS)

@@ -130,6 +130,16 @@ def test_what_cannot_work_is_refused(profile, flags, message):
     refused(message, tiny_hybrid("nemotron_h"), profile, **flags)
 
 
+def test_a_block_as_large_as_a_step_leaves_room_for_a_draft_models_slot():
+    pair = HYBRID_PAIRS["draft_model-qwen3_5"]()
+    with engine(pair.target, pair.profile(), block_size=64, max_num_batched_tokens=64, enable_prefix_caching=True) as e:
+        assert e.worker.cache_config.block_size == 64
+        e.add("long", prompts(150)[0], greedy(4))
+        finished = e.step(20)
+    assert len(finished) == 1
+    assert_matches(pair.oracle, finished)
+
+
 def test_a_recurrent_draft_model_is_refused():
     profile = {"strategies": {"proposer": "draft_model"}, "plugins": {"draft_model": {"model": tiny_hybrid("lfm2")}}}
     refused("recurrent layers|Mamba-style", tiny_hybrid("qwen3_5"), profile)

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from runner_core.bridge.commands.planning import plan
 from support.checkpoints import edit_config, new_folder
-from support.drafters import eagle, eagle3, record_drafts
+from support.drafters import dspark, eagle, eagle3, record_drafts
 from support.engines import arguments_for, engine, greedy, refused
 from support.marks import slow_but
 from support.oracle import assert_matches, assert_rounds_like, logprob_errors, prompts
@@ -158,13 +158,9 @@ def test_mtps_rotation():
     assert drafts_of(edited("modelslim_deepseek", rotate), MTP) == drafts_of(fixture("modelslim_deepseek"), MTP)
 
 
-def test_an_eagle3_head_reads_a_rotated_target_as_it_would_the_original():
-    head = eagle3().options["model"]
-    profile = {
-        "strategies": {"proposer": "eagle3"},
-        "plugins": {"eagle3": {"model": head, "tokens": 1, "adaptive": False}},
-    }
-    name = "modelslim_qwen3_quarot"
+@pytest.mark.parametrize("make", [eagle3, dspark])
+def test_a_head_reads_a_rotated_target_as_it_would_the_original(make):
+    name, profile = "modelslim_qwen3_quarot", make().profile(tokens=1)
     rotated, original = (drafts_of(model, profile, count=20) for model in (fixture(name), source(name)))
     alike = [rotated[history] == original[history] for history in rotated.keys() & original.keys()]
     assert len(alike) > 20

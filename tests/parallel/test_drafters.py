@@ -96,3 +96,14 @@ def test_salts_reach_workers_in_other_processes(sizes):
             accepted.append(e.on_ranks("runner_stats")[-1]["accepted"])
     assert accepted[1] < 5
     assert accepted[2] > 30
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["fp8", "nvfp4"])
+@apart
+def test_each_rank_quantises_its_share_of_the_drafters_output_layer(kind):
+    pair = PAIRS["mtp-mla"]()
+    with spread(pair.target, pair.profile(), {"tp": 2}, speculative_config={"draft_lm_head_quantization": kind}) as e:
+        record_drafts(e)
+        assert_matches(pair.oracle, e.generate(prompts(5, 20), greedy(8)))
+        assert_drafts_match(pair, recorded_drafts(e), tolerance={"fp8": 0.3, "nvfp4": 1.0}[kind])

@@ -12,7 +12,7 @@ from support.checkpoints import tiny
 from support.drafters import assert_drafts_match, mtp, record_drafts, recorded_drafts, served
 from support.engines import greedy
 from support.marks import slow
-from support.oracle import assert_matches, prompts
+from support.oracle import assert_matches, logits_of, prompts
 from support.ranks import apart, spread
 from support.transfers import connector, decode_profile
 
@@ -149,21 +149,33 @@ def test_prefill_and_decode_in_separate_engines(name, sizes, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("prefill", "decode"), [({"pcp": 2}, {}), ({"pcp": 2, "dcp": 2}, {"tp": 2, "dcp": 2})], ids=str
+    ("name", "prefill", "decode"),
+    [
+        ("mtp-mla", {"pcp": 2}, {}),
+        ("mtp-mla", {"pcp": 2, "dcp": 2}, {"tp": 2, "dcp": 2}),
+        ("mtp-3-layers", {"pcp": 2}, {}),
+        ("dflash", {"tp": 2}, {}),
+    ],
+    ids=str,
 )
 @apart
-def test_nixl_between_different_layouts(prefill, decode):
+def test_nixl_between_different_layouts(name, prefill, decode):
     def engine(role, profile, sizes):
         envs.disable_envs_cache()
         os.environ.update(OVER_LOOPBACK, VLLM_NIXL_SIDE_CHANNEL_PORT=str(free_ports(1)[0]))
         transfer = KVTransferConfig(kv_connector="NixlConnector", kv_role=role, kv_buffer_device="cpu")
         return spread(pair.target, profile, sizes, kv_transfer_config=transfer)
 
-    (pair, profile), inputs = served("mtp-mla"), prompts(70)
+    (pair, profile), inputs = served(name), prompts(70)
+    # With three prediction layers, vLLM keeps the prompt's last two tokens from the prefill side, whose drafter then
+    # caches guesses for them. If the first of them is the one that it samples, the first layer's cache is still right.
+    if is_cut := name == "mtp-3-layers":
+        inputs[0][68] = int(logits_of(pair.oracle, inputs[0][:68])[-1].argmax())
     with engine("kv_producer", profile, prefill) as first, engine("kv_consumer", decode_profile(profile), decode) as e:
         [sent] = first.generate(inputs, greedy(1, extra_args={"kv_transfer_params": {"do_remote_decode": True}}))
         record_drafts(e)
         outputs = e.generate(inputs, greedy(extra_args={"kv_transfer_params": sent.kv_transfer_params}))
         assert_matches(pair.oracle, outputs)
-        assert_drafts_match(pair, recorded_drafts(e))
-        assert (e.stats["eager_steps"], e.stats["plugin_stats"]["pd_recompute"]["recomputed"]) == ({}, 1)
+        assert_drafts_match(pair, [(text, drafts[: 1 if is_cut else None]) for text, drafts in recorded_drafts(e)])
+        steps = e.stats["eager_steps"], e.stats["plugin_stats"]["pd_recompute"]["recomputed"]
+    assert steps == (({"prefill": 1}, 0) if is_cut else ({}, 1))

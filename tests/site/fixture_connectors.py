@@ -18,6 +18,7 @@ class LayerByLayer(KVConnectorBase_V1, SupportsHMA):
     def __init__(self, vllm_config, role, kv_cache_config):
         super().__init__(vllm_config, role, kv_cache_config)
         self.loads = self._kv_transfer_config.kv_role == "kv_consumer"
+        self.prompts = {}
         self.groups = {name: i for i, group in enumerate(kv_cache_config.kv_cache_groups) for name in group.layer_names}
 
     def folder(self, prompt):
@@ -45,7 +46,24 @@ class LayerByLayer(KVConnectorBase_V1, SupportsHMA):
 
     def build_connector_meta(self, scheduler_output):
         items = [(self.folder(new.prompt_token_ids), new.block_ids) for new in scheduler_output.scheduled_new_reqs]
+        if not self.loads:
+            items += self.later_chunks(scheduler_output)
         return Transfers([item for item in items if item[0].exists() or not self.loads])
+
+    def later_chunks(self, scheduler_output):
+        """A prompt that takes several steps is saved again after each."""
+        self.prompts |= {
+            new.req_id: (new.prompt_token_ids, new.block_ids) for new in scheduler_output.scheduled_new_reqs
+        }
+        running = scheduler_output.scheduled_cached_reqs
+        for key, more, computed in zip(
+            running.req_ids, running.new_block_ids, running.num_computed_tokens, strict=True
+        ):
+            prompt, blocks = self.prompts[key]
+            if computed < len(prompt):
+                blocks = [old + new for old, new in zip(blocks, more, strict=True)] if more else blocks
+                self.prompts[key] = prompt, blocks
+                yield self.folder(prompt), blocks
 
     def register_kv_caches(self, kv_caches):
         self.pages = kv_caches

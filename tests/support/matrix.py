@@ -118,6 +118,8 @@ def outcome(cell):
         "enable_chunked_prefill": cell["chunking"],
         "max_num_batched_tokens": 64 if cell["chunking"] else 256,
     }
+    if proposer == "suffix":  # so that it finds drafts in random text
+        flags["speculative_config"] = {"suffix_decoding_max_tree_depth": 1}
     inputs = prompts(33, 1, 240 if cell["attention"] == "gdn" else 90)  # blocks are large beside a state
     with ExitStack() as stack:
         try:

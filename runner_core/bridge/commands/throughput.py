@@ -10,13 +10,14 @@ from vllm import LLM, SamplingParams
 
 
 def _arrivals(
-    llm: LLM, prompts: Sequence[list[int]], new_tokens: int, **sampling: Any
+    llm: LLM, prompts: Sequence[list[int]], new_tokens: int, cache_salt: str | None = None, **sampling: Any
 ) -> Iterator[tuple[float, list[int]]]:
     """Runs the prompts. Whenever tokens arrive, yields the time and the number of tokens that each request has."""
     params = SamplingParams(max_tokens=new_tokens, ignore_eos=True, detokenize=False, **{"temperature": 0, **sampling})
     counts = {uuid.uuid4().hex: 0 for _ in prompts}
     for request_id, prompt in zip(counts, prompts, strict=True):
-        llm.llm_engine.add_request(request_id, {"type": "token", "prompt_token_ids": prompt}, params)
+        request: Any = {"type": "token", "prompt_token_ids": prompt, "cache_salt": cache_salt}
+        llm.llm_engine.add_request(request_id, request, params)
     while llm.llm_engine.has_unfinished_requests():
         outputs: Sequence[Any] = llm.llm_engine.step()
         counts.update((output.request_id, len(output.outputs[0].token_ids)) for output in outputs)

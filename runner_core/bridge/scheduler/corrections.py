@@ -14,11 +14,16 @@ from runner_core.bridge.scheduler.failing import FailsRequests
 
 
 class CorrectedScheduler(FailsRequests):
-    """vLLM's scheduler, extended to fail single requests and to schedule drafts correctly in a pipeline."""
+    """vLLM's scheduler, extended to fail single requests and to schedule drafts correctly."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         refuse_sleep_before_pausing()  # The scheduler is our only class that always runs in the engine's process.
+        if spec := self.vllm_config.speculative_config:
+            # A draft model's slot comes out of the budget. vLLM forgets that when it checks whether a whole block of
+            # a recurrent model fits in a step, and would wait for ever for room for one.
+            budget = self.scheduler_config.max_num_batched_tokens - spec.max_num_new_slots_for_drafting
+            self.max_num_scheduled_tokens: int = min(self.max_num_scheduled_tokens, budget)
         self._early_drafts: dict[str, list[int]] = {}
 
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:

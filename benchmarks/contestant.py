@@ -32,6 +32,23 @@ class Vllm:
     def decode_rate(self, prompts, new_tokens, **sampling):
         return self._timing["decode_rate"](self.llm, prompts, new_tokens, **sampling)
 
+    def begin(self, prompts, new_tokens, cache_salt):
+        """Runs until every request has a token. The engine must be in this process, so that it rests between calls."""
+        self._arrivals = (counts for _, counts in self._timing["_arrivals"](self.llm, prompts, new_tokens, cache_salt))
+        self._tokens, self._new_tokens = sum(next(filter(all, self._arrivals))), new_tokens
+
+    def proceed(self, seconds):
+        """Decodes for about that long. Returns the tokens and the seconds, and whether the batch is still full.
+
+        As in `decode_rate`, the step in which the first request ends does not count.
+        """
+        before, started, spent = self._tokens, time.perf_counter(), 0.0
+        while spent < seconds and max(counts := next(self._arrivals)) < self._new_tokens:
+            self._tokens, spent = sum(counts), time.perf_counter() - started
+        if spent < seconds:
+            list(self._arrivals)
+        return self._tokens - before, spent, spent >= seconds
+
     def decode_only(self, batch_sizes, prompt_tokens, new_tokens, **sampling):
         """Like `throughput`, but for decode only. It reuses its prompts, so the prefix cache saves their prefill."""
         batches = (self._prompts(requests, prompt_tokens) for requests in batch_sizes)

@@ -3,15 +3,15 @@
 import random
 import tempfile
 import time
+from collections import Counter
 from contextlib import ExitStack
-from functools import partial
-from itertools import count
+from itertools import product
 from pathlib import Path
-from statistics import harmonic_mean, median
+from statistics import median
 
 import questions
 from fit_eagle import fit
-from harness import LARGER, SMALL, interleaved, ours, report, run_parts
+from harness import LARGER, SMALL, ours, report, run_parts
 from heads import trained
 from questions import chat
 from runner_plugins.proposers.text_index import TextIndex, doubling_lengths
@@ -46,38 +46,50 @@ JOBS = (
 EARLIER_TABLES, NEW_TABLES = ("orders", "users", "invoices"), ("tickets", "shipments")
 LIMITS = {"max_model_len": 1024, "max_num_seqs": 32, "enable_prefix_caching": False}
 NEW_TOKENS = 81
+TURN_SECONDS = 0.25
+IN_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 
 
-def decode_rates(engine, workloads, round_numbers):
-    """Returns each workload's decode rate. A workload is a list of batches, which run one after another.
-
-    A salt for each round keeps `suffix` from drafting a text that it has seen in the round before.
-    """
-    number, rates = next(round_numbers), {}
-    for name, batches in workloads.items():
-        salted = partial(engine, cache_salt=f"{name} {number}")
-        if name.startswith("agent"):
-            salted("generate", prompts=jobs(EARLIER_TABLES), max_tokens=NEW_TOKENS)
-        rates[name] = harmonic_mean([salted("decode_rate", prompts=batch, new_tokens=NEW_TOKENS) for batch in batches])
-    return rates
+def decode_rates(engines, workload, batches, salt):
+    """Each engine's rate over the batches. Engines take turns within a batch, so that a busy host slows all alike."""
+    tokens, seconds = Counter(), Counter()
+    if workload.startswith("agent") and "suffix" in engines:  # no other proposer learns from earlier requests
+        engines["suffix"]("generate", prompts=jobs(EARLIER_TABLES), max_tokens=NEW_TOKENS, cache_salt=salt)
+    for batch in batches:
+        running = dict(engines)
+        for engine in engines.values():
+            engine("begin", prompts=batch, new_tokens=NEW_TOKENS, cache_salt=salt)
+        while running:
+            for name, engine in list(running.items()):
+                more_tokens, more_seconds, is_full = engine("proceed", seconds=TURN_SECONDS)
+                tokens[name] += more_tokens
+                seconds[name] += more_seconds
+                if not is_full:
+                    del running[name]
+    return {name: tokens[name] / seconds[name] for name in engines}
 
 
 def versus(target, profiles, workloads, rounds):
     """Prints a comparison of an engine for each of `profiles` with one that has no proposer."""
     with ExitStack() as stack:
-        engines = {}
-        for name, profile in {"none": None, **profiles}.items():
-            engines[name] = stack.enter_context(ours(target, profile, **LIMITS))
-            engines[name]("generate", prompts=[chat("Hello")], max_tokens=8)
-        runs = {name: partial(decode_rates, engine, workloads, count()) for name, engine in engines.items()}
-        results = interleaved(runs, rounds)
+        engines = {
+            name: stack.enter_context(ours(target, profile, IN_PROCESS, **LIMITS))
+            for name, profile in {"none": None, **profiles}.items()
+        }
+        for engine in engines.values():
+            engine("generate", prompts=[chat("Hello")], max_tokens=8)
+        # A salt for each round keeps `suffix` from drafting a text that it has seen in the round before.
+        results = {
+            workload: [decode_rates(engines, workload, batches, f"{workload} {each}") for each in range(rounds)]
+            for workload, batches in workloads.items()
+        }
         stats = {name: engines[name]("stats") for name in profiles}
-    rows = [
-        [name, row, rate, results["none"][row], f"{rate / results['none'][row]:.2f}x"]
-        for name in profiles
-        for row, rate in results[name].items()
-    ]
-    report(target, ["Proposer", "Workload, requests", "tokens/s", "Without", "Ratio"], rows)
+    rows = []
+    for name, (workload, runs) in product(profiles, results.items()):
+        ratios = [run[name] / run["none"] for run in runs]
+        rates = (median(run[each] for run in runs) for each in (name, "none"))
+        rows.append([name, workload, *rates, f"{median(ratios):.2f}x", f"{min(ratios):.2f} to {max(ratios):.2f}"])
+    report(target, ["Proposer", "Workload, requests", "tokens/s", "Without", "Ratio", "Range"], rows)
     for name, own in stats.items():
         counts = zip(own["accepted_by_position"][:4], own["drafted_by_position"], strict=False)
         print(f"{name} had accepted, by position:", ", ".join(f"{accepted} of {made}" for accepted, made in counts))

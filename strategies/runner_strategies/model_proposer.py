@@ -34,6 +34,10 @@ class ModelProposer(Proposer):
 
     Options: ClassVar[type[Any]] = ModelProposerOptions
     drafter_kind: ClassVar[Literal["head", "block_head", "model"]] = "head"
+    later_pass: int = 0
+    """Which of `drafters` makes the drafts after the first."""
+    idle_pass: int = 0
+    """If not 0, one of `drafters` that only fills the cache. It serves steps of single tokens that draft nothing."""
 
     def __init__(self, options: Any, engine: EngineTraits, backend: Backend) -> None:
         super().__init__(options, engine, backend)
@@ -56,6 +60,10 @@ class ModelProposer(Proposer):
         if draft != target:
             raise Refusal(f"the drafter does not fit its target: its {what} is {draft}, and the target's is {target}")
 
+    def draft_passes(self, count: int) -> int:
+        """An `idle_pass` counts as none."""
+        return count if self.idle_pass else super().draft_passes(count)
+
     def first_pass(self, verified: Verified) -> tuple[Batch, Tensor]:
         """The pass that catches up with the target, and the index in it from which each request's first draft comes.
 
@@ -69,15 +77,18 @@ class ModelProposer(Proposer):
 
     @hookimpl
     def propose(self, verified: Verified, count: int) -> Drafts | None:
-        """Runs `first_pass`, and then `next_pass` for each further draft. Those go to the last of `drafters`."""
+        """Runs `first_pass`, and then `next_pass` for each further draft."""
         assert self.drafter is not None
         batch, last = self.first_pass(verified)
+        if self.idle_pass and not count and batch.num_decodes == len(batch.rows) == batch.num_tokens:
+            self.drafters[self.idle_pass].run(batch)
+            return None
         output = self.drafter.run(batch)
         if not count:
             return None
         hidden, features = output.hidden[last], output.features[last]
         drafts = [verified.draft(self.drafter.logits(hidden), 0)]
-        later = self.drafters[-1] if len(self.drafters) > 1 else self.drafter
+        later = self.drafters[self.later_pass] if self.later_pass else self.drafter
         for step in range(1, count):
             output = later.run(self.next_pass(verified.following.advanced(step - 1), features))
             features = output.features

@@ -5,6 +5,7 @@ from itertools import cycle
 import pytest
 import torch
 
+from released.install import released_example
 from support.checkpoints import tiny
 from support.drafters import (
     HOT,
@@ -159,6 +160,56 @@ def test_a_draft_model_rests_under_load_and_catches_up(overlapped):
         assert outputs[0].num_cached_tokens == 64
         assert e.stats["accepted"] > 0
         assert_drafts_match(pair, [(history, drafts) for history, drafts in made if len(history) > 160], **HOT)
+
+
+def _count_attention(worker):
+    backend, calls = worker.selection.backend, []
+    attend = backend.paged_attention
+    backend.paged_attention = lambda *arguments, **named: calls.append(1) or attend(*arguments, **named)
+    return calls
+
+
+@pytest.mark.parametrize(("name", "mode"), [("eagle", "none"), ("eagle3", "full"), ("eagle", "piecewise")])
+def test_an_idle_head_only_fills_its_cache_and_later_drafts_from_it(name, mode):
+    pair, setting = PAIRS[name](), {"num_speculative_tokens_per_batch_size": [(1, 1, 3), (2, 8, 0)]}
+    with engine(
+        pair.target, pair.profile(graph={"mode": mode}), speculative_config=setting, async_scheduling=False
+    ) as e:
+        made = record_drafts(e)
+        e.add("long", prompts(5)[0], greedy(30, **HOT))
+        e.add("short", prompts(9, seed=1)[0], greedy(20))
+        e.step()
+        [calls] = e.on_ranks(_count_attention)
+        e.step(5)
+        assert len(calls) == (0 if mode == "full" else 5 * 2)  # the target's two layers, unless a graph holds them
+        e.drain()
+    assert min(len(history) for history, _ in made) > 20
+    assert_drafts_match(pair, made, **HOT)
+
+
+def test_a_head_idles_on_an_attention_plugin_that_cannot_only_store():
+    pair, setting = eagle(), {"num_speculative_tokens_per_batch_size": [(1, 1, 3), (2, 8, 0)]}
+    profile = pair.profile()
+    profile["strategies"]["attention"] = ["metered_gqa"]
+    with released_example(), engine(pair.target, profile, speculative_config=setting) as e:
+        made = record_drafts(e)
+        e.generate(prompts(5, 9), [greedy(20), greedy(10)])
+    assert_drafts_match(pair, made)
+
+
+def test_a_draft_model_that_stops_drafting_skips_the_prompts_that_have_arrived():
+    pair, setting = draft_model("llama", "llama"), {"num_speculative_tokens_per_batch_size": [(1, 1, 3), (2, 8, 0)]}
+    with engine(pair.target, pair.profile(adaptive=True), speculative_config=setting, async_scheduling=False) as e:
+        made = record_drafts(e)
+        e.add("first", prompts(5)[0], greedy(40, **HOT))
+        e.step()
+        before = e.stats["draft_pass_tokens"]
+        e.add("second", prompts(50, seed=1)[0], greedy(6))
+        e.step(3)
+        assert 0 < e.stats["draft_pass_tokens"] - before <= 4
+        e.drain()
+    assert max(len(history) for history, _ in made) > 15
+    assert_drafts_match(pair, made, **HOT)
 
 
 @pytest.mark.parametrize(("tokens", "backend"), [(1, "cpu"), (8, "cpu"), (2, "reference")])

@@ -107,3 +107,18 @@ def test_each_rank_quantises_its_share_of_the_drafters_output_layer(kind):
         record_drafts(e)
         assert_matches(pair.oracle, e.generate(prompts(5, 20), greedy(8)))
         assert_drafts_match(pair, recorded_drafts(e), tolerance={"fp8": 0.3, "nvfp4": 1.0}[kind])
+
+
+@pytest.mark.parametrize("sizes", [REPLICAS, slow({"pcp": 2, "dcp": 2}), slow({"tp": 2})], ids=str)
+@apart
+def test_a_head_that_idles_under_load_drafts_rightly_afterwards(sizes):
+    """One replica is loaded, and the other drafts all along."""
+    pair, inputs = PAIRS["eagle-for-mla"](), prompts(20, *[3] * 23, 9)
+    profile, limits = pair.profile(adaptive=True, graph={"sizes": [2, 25]}), {"max_num_seqs": 25}
+    where = {"replicas": [0] * 24 + [1]} if "dp" in sizes else {}
+    with spread(pair.target, profile, sizes, max_num_batched_tokens=164, **limits) as e:
+        record_drafts(e)
+        e.generate(inputs, [greedy(count, **HOT) for count in (70, *[20] * 23, 60)], **where)
+        made = [(history, drafts) for history, drafts in recorded_drafts(e) if history[:20] == inputs[0]]
+    assert not any(30 < len(history) < 36 for history, _ in made)
+    assert_drafts_match(pair, made, **HOT)

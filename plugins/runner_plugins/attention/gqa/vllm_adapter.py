@@ -19,6 +19,7 @@ class _Impl:
         vars(self).update(vars(pending))  # the sizes, which vLLM reads here
         self._layer = layer
         self._shared_kv = shared_kv
+        self.can_store = "given_context" in layer.honours and not shared_kv
 
     def forward(
         self, _: nn.Module, query: Tensor, key: Tensor, value: Tensor, *__: Any, output: Tensor, **___: Any

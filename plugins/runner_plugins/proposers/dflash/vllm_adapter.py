@@ -46,7 +46,7 @@ def load_block_head(plugin: Any, target: Any, config: Any, load: Load, architect
     if (architecture := model_config.architecture) not in architectures:
         method = plugin.speculation.method
         raise Refusal(f"the {method} proposer does not support {architecture}, only {', '.join(architectures)}")
-    head: Any = eagle.load_draft(target, config, load).module
+    head = eagle.load_sharing(target, config, load)
     decoder = head.model
     decoder._fused_kv_weight = None  # a second copy of the weights, for vLLM's kernels
     if not decoder.has_separate_mask_embedding:

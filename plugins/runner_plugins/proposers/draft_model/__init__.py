@@ -58,8 +58,14 @@ class DraftModel(ModelProposer):
             skipped = np.where(
                 self._skipped[batch.rows] == ALL_TOKENS, batch.positions_bound, self._skipped[batch.rows]
             )
-            if not count and not batch.draft_lens.any():
-                self._skipped[batch.rows] = skipped + batch.query_lens
+            if not count:
+                # Only the device knows how many drafts were kept, so a request that had any cannot be skipped yet.
+                had_drafts = np.flatnonzero(batch.draft_lens)
+                self._skipped[batch.rows] = np.where(batch.draft_lens, 0, skipped + batch.query_lens)
+                if len(had_drafts):
+                    assert self.drafter is not None
+                    decodes = int(np.count_nonzero(had_drafts < batch.num_decodes))
+                    self.drafter.run(evolve(batch.take(had_drafts), num_decodes=decodes))
                 return None
             self._skipped[batch.rows] = 0
             for index in np.flatnonzero(skipped):

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from attrs import evolve
 from vllm.model_executor.models.interfaces import supports_eagle3
 from vllm.v1.worker.gpu.spec_decode.eagle.eagle3_utils import (
     get_eagle3_aux_layers_from_config,
@@ -36,9 +37,9 @@ def prepare_target(plugin: Plugin, target: Any, config: Any, **_: Any) -> None:
         LayerTaps(target, taps, plugin.ranks)
 
 
-def load_draft(target: Any, config: Any, load: Load, **_: Any) -> DraftModule:
-    loaded = eagle.load_draft(target, config, load)
+def load_draft(target: Any, config: Any, load: Load, plugin: Any = None, **_: Any) -> DraftModule:
+    loaded = eagle.load_draft(target, config, load, plugin)
     if not _reads_layers(config):
         return loaded
     head: Any = loaded.module
-    return DraftModule(head, features=lambda _, layers: head.combine_hidden_states(torch.cat(layers, dim=1)))
+    return evolve(loaded, features=lambda _, layers: head.combine_hidden_states(torch.cat(layers, dim=1)))

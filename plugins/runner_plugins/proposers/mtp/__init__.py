@@ -41,6 +41,7 @@ class MTP(ModelProposer):
         self.shares_index = shares and bool(draft.config.get("index_topk")) and engine.max_drafts > 1
         # With that setting, vLLM's scheduler plans for the first layer alone.
         self.layers = 1 if shares else min(_stored_layers(draft), engine.max_drafts)
+        self.later_pass = int(self.shares_index)
         self.extra_tokens = self.layers - 1
         self._overlap = Overlap(self.layers - 1, engine, backend)
 

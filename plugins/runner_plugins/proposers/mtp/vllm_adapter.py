@@ -9,15 +9,17 @@ import torch
 from vllm.config import VllmConfig
 
 from runner_plugins.attention.mla.vllm_adapter import latent_modules
+from runner_plugins.proposers.mtp import MTP
 from runner_plugins.proposers.mtp.index_share import IndexShare
 from runner_plugins.proposers.vllm_adapter import Load, hidden_input, is_missing, load_head
 from runner_strategies import DraftModule, DraftPass, Refusal
 
 
 def _passes(plugin: Any, head: Any) -> list[DraftPass]:
-    # A third party's proposer may use this adapter too.
-    layers, hidden = getattr(plugin, "layers", 1), hidden_input(plugin)
-    if getattr(plugin, "shares_index", False):
+    if not isinstance(plugin, MTP):  # a third party's proposer may use this adapter too
+        return []
+    layers, hidden = plugin.layers, hidden_input(plugin)
+    if plugin.shares_index:
         return IndexShare(head, next(latent_modules(head)), hidden).passes()
     if layers == 1:
         return []
@@ -29,11 +31,11 @@ def _passes(plugin: Any, head: Any) -> list[DraftPass]:
     ]
 
 
-def load_draft(plugin: Any, target: Any, config: VllmConfig, load: Load, **_: Any) -> DraftModule:
+def load_draft(target: Any, config: VllmConfig, load: Load, plugin: Any = None, **_: Any) -> DraftModule:
     # The layers size their buffers by this limit, and their queries may be longer than the target's.
     config = copy(config)
     limits = config.scheduler_config = copy(config.scheduler_config)
-    limits.max_num_batched_tokens += plugin.extra_tokens * limits.max_num_seqs
+    limits.max_num_batched_tokens += getattr(plugin, "extra_tokens", 0) * limits.max_num_seqs
     head = load_head(target, config, load)
     own, targets = head.model.embed_tokens, target.model.embed_tokens
     table = getattr(targets, "weight", None)  # a packed one has another name

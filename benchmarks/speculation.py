@@ -116,9 +116,7 @@ def lookups(rounds):
 
 def draft_model(rounds):
     profiles = {"draft_model": proposer("draft_model", model=SMALL)}
-    profiles |= {
-        f"draft_model in {kind}": proposer("draft_model", model=SMALL, quantize=kind) for kind in ("int8", "int4")
-    }
+    profiles["draft_model in int4"] = proposer("draft_model", model=SMALL, quantize="int4")
     versus(LARGER, profiles, free_text(), rounds)
 
 

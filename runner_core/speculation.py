@@ -140,7 +140,8 @@ class Speculator:
     def _observe(self) -> None:
         if (result := self._unobserved) is not None and result.rejected is not None:
             drafted = result.batch.draft_lens
-            self.budget.observe(drafted, drafted - result.rejected_on_host())
+            self.budget.observe(drafted, accepted := drafted - result.rejected_on_host())
+            self._state.settle(result.batch, accepted)
         self._unobserved = None
 
     def stats(self) -> dict[str, Any]:

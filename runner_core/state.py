@@ -36,9 +36,10 @@ class RequestState:
         self.tokens.reserve(self.padding_row, self._margin)
         self._computed: Tensor | None = None
         # The host's bounds on `computed`. The upper one is the scheduler's count, which assumes that drafts in flight
-        # are accepted. The lower one counts no draft.
+        # are accepted. The lower one counts a draft only once the host has heard that it was accepted.
         self._computed_upper = np.zeros(size, dtype=np.int64)
         self._computed_lower = np.zeros(size, dtype=np.int64)
+        self._unsettled_steps = np.zeros(size, dtype=np.int64)  # with drafts whose fate the host has not heard
         self._prefill_lens = np.zeros(size, dtype=np.int64)
         self._draft_lens = np.zeros(size, dtype=np.int64)
 
@@ -50,7 +51,7 @@ class RequestState:
         return self._computed
 
     def _set_computed(self, row: int, position: int) -> None:
-        self._computed_lower[row] = position
+        self._computed_lower[row], self._unsettled_steps[row] = position, 0
         if not self.max_drafts:
             self._computed = None
         else:  # assigning a number to an element would copy it from the host, and wait for the device
@@ -118,6 +119,8 @@ class RequestState:
             scheduled_drafts = np.array([schedule.draft_room.get(request_id, 0) for request_id in ids], dtype=np.int64)
             draft_lens = np.minimum(scheduled_drafts, self._draft_lens[rows])
             query_lens += draft_lens - scheduled_drafts
+        # While a proposer is idle, the lower bound is the position itself. That spares the step work on the device.
+        is_settled = not self._exact and len(rows) > 0 and not self._unsettled_steps[rows].any()
         return Batch(
             request_ids=ids,
             rows=rows,
@@ -126,8 +129,8 @@ class RequestState:
             prefill_lens=self._prefill_lens[rows],
             anchors=self.computed,
             offsets=np.zeros(len(ids), dtype=np.int64),
-            positions_bound=self._computed_upper[rows],
-            exact=self._exact,
+            positions_bound=(self._computed_lower if is_settled else self._computed_upper)[rows],
+            exact=self._exact or is_settled,
         )
 
     def cells(self, rows: Ints, positions: Lengths, shift: int = 0) -> Tensor:
@@ -168,6 +171,16 @@ class RequestState:
         after = before.index_select(0, rows) + (steps if rejected is None else steps - rejected)
         self._computed = before.index_copy(0, rows, after)
         self._draft_lens[batch.rows] = 0
+        self._unsettled_steps[batch.rows] += batch.draft_lens > 0
+
+    def settle(self, batch: Batch, accepted: Ints) -> None:
+        """Takes the number of drafts that each request accepted in the step before the latest.
+
+        It skips a row that has been reset since, as the latest step cannot have had drafts for that.
+        """
+        is_awaited = (batch.draft_lens > 0) & (self._unsettled_steps[batch.rows] > 0)
+        self._computed_lower[batch.rows] += accepted * is_awaited
+        self._unsettled_steps[batch.rows] -= is_awaited
 
     def store_drafts(self, rows: Ints, drafts: Drafts) -> None:
         """Writes each row's drafts after its newest token."""

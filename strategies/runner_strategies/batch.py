@@ -76,7 +76,7 @@ class Batch:
     positions_bound: Ints
     """[R] An upper bound on the position of each request's first token, which the host knows without waiting."""
     exact: bool
-    """Whether `positions_bound` holds the true positions. It always does in an engine without drafts."""
+    """Whether `positions_bound` holds the true positions. It does unless drafts may still be in flight."""
     num_decodes: int = 0
     """The number of decoding requests, which come first in the batch. It is 0 until the batch is classified."""
     token_shift: int = 0

@@ -187,6 +187,25 @@ def test_an_idle_head_only_fills_its_cache_and_later_drafts_from_it(name, mode):
     assert_drafts_match(pair, made, **HOT)
 
 
+@pytest.mark.parametrize("name", ["eagle", "dflash"])
+def test_the_host_knows_the_positions_again_once_drafting_stops(name):
+    pair, setting = PAIRS[name](), {"num_speculative_tokens_per_batch_size": [(1, 1, 3), (2, 8, 0)]}
+    [first, second], params = prompts(5, 9), greedy(60, **HOT, logprobs=None)
+    with engine(pair.target, pair.profile(), speculative_config=setting, async_scheduling=True) as e:
+        batches, classify = [], e.runner._classify
+        e.runner._classify = lambda batch: batches.append(batch) or classify(batch)
+        e.add("first", first, params)
+        e.step(12)
+        assert (e.stats["accepted"] > 0, batches[-1].exact) == (True, False)
+        e.add("second", second, greedy(10, logprobs=None))
+        e.step(5)
+        assert batches[-1].exact
+        answer = list(e.drain()[-1].outputs[0].token_ids)
+    assert all(each.positions_bound.tolist() == each.anchors[each.rows].tolist() for each in batches[14:] if each.exact)
+    with engine(pair.target) as plain:
+        assert [answer] == plain.tokens([first], params)
+
+
 def test_a_head_idles_on_an_attention_plugin_that_cannot_only_store():
     pair, setting = eagle(), {"num_speculative_tokens_per_batch_size": [(1, 1, 3), (2, 8, 0)]}
     profile = pair.profile()

@@ -16,7 +16,7 @@ from runner_core.bridge.commands.engine import _arguments
 from runner_core.bridge.compat import IS_0_35
 from runner_core.bridge.config import settings
 from runner_core.bridge.config.given_flags import GRAPHS, graph_flags_among
-from runner_core.bridge.config.speculation import UNSUPPORTED_FIELDS
+from runner_core.bridge.config.speculation import PLUGIN_FIELDS
 from runner_core.bridge.config.traits import select
 from runner_core.bridge.refused_calls import REFUSED_CALLS
 from runner_core.bridge.scheduler.choice import has_our_scheduler, settle_scheduler_from_worker
@@ -51,7 +51,7 @@ def test_every_engine_argument_is_classified():
 
 def test_every_speculative_setting_is_classified():
     in_tables = {setting.path.split(".")[1] for setting in TABLES if setting.path.startswith("speculative_config.")}
-    classes = [classified.SPECULATIVE, classified.OF_REFUSED_SPECULATION, set(UNSUPPORTED_FIELDS), in_tables]
+    classes = [classified.SPECULATIVE, classified.OF_REFUSED_SPECULATION, set(PLUGIN_FIELDS), in_tables]
     assert_covers(classes, {field.name for field in fields(SpeculativeConfig)})
 
 

@@ -81,12 +81,13 @@ SPECULATIVE = _names("""
     draft_tensor_parallel_size tensor_parallel_size draft_decode_context_parallel_size draft_load_config
     prompt_lookup_max prompt_lookup_min draft_sample_method rejection_sample_method kv_cache_dtype
     prefill_skip_draft_verification target_model_config target_parallel_config draft_model_config draft_parallel_config
+    enforce_eager num_speculative_tokens_per_batch_size index_share_for_mtp_iteration
+    suffix_decoding_max_tree_depth suffix_decoding_max_cached_requests suffix_decoding_corpus_tokens
+    suffix_decoding_max_spec_factor suffix_decoding_min_token_prob
 """)
 OF_REFUSED_SPECULATION = _names("""
     draft_enable_eplb resolved_draft_num_redundant_experts synthetic_acceptance_rates synthetic_acceptance_length
-    suffix_decoding_max_tree_depth suffix_decoding_max_cached_requests suffix_decoding_corpus_tokens
-    suffix_decoding_max_spec_factor suffix_decoding_min_token_prob dspark_draft_topk xpress_topc fly_window_size
-    fly_entropy_threshold fly_entropy_top_k
+    fly_window_size fly_entropy_threshold fly_entropy_top_k
 """)
 
 # Methods whose default in vLLM's WorkerBase is right for us.

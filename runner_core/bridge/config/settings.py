@@ -78,7 +78,6 @@ WITHOUT_EFFECT = (
     _flag("observability_config.enable_layerwise_nvtx_tracing"),
     _flag("observability_config.jit_monitor_mode", "warn"),
     _flag("observability_config.jit_monitor_verbose"),
-    _nested("speculative_config.index_share_for_mtp_iteration"),
     _nested("speculative_config.use_local_argmax_reduction"),
 )
 

@@ -16,6 +16,8 @@ from speculators.losses import resolve_loss_config
 from speculators.models import DFlashDraftModel, DSparkDraftModel, Eagle3DraftModel
 from transformers import AutoConfig, AutoModel, LlamaConfig, Qwen3Config
 
+# Where the processor has bfloat16 products, they are four times as fast. Elsewhere they are slower.
+DTYPE = torch.bfloat16 if torch.cpu.get_capabilities().get("avx512_bf16") else torch.float32
 LAYERS = [12, 24, 31]  # the heads read the residual stream after this many of the target's layers
 DRAFT_VOCABULARY = 6144
 TEXTS_IN_A_STEP = 4
@@ -33,7 +35,7 @@ HEADS = {
 @torch.no_grad()
 def target_states(target, texts):
     """For each text, [tokens, 4, width]: the states that a head reads, and those before the target's last norm."""
-    model, last, found = AutoModel.from_pretrained(target, dtype=torch.float32), [], []
+    model, last, found = AutoModel.from_pretrained(target, dtype=DTYPE), [], []
     model.norm.register_forward_pre_hook(lambda _, inputs: last.append(inputs[0]))
     for start in range(0, len(texts), 8):
         part = [torch.tensor(prompt + answer) for prompt, answer in texts[start : start + 8]]
@@ -96,7 +98,8 @@ def train(name, target, texts, states, epochs):
     for step, first in enumerate(range(0, len(order), TEXTS_IN_A_STEP)):
         progress = first / len(order)
         optimizer.param_groups[0]["lr"] = LEARNING_RATE * min(30 * progress + 0.02, 1 - progress)
-        _, loss, _ = head(**packed(name, order[first : first + TEXTS_IN_A_STEP]), **settings)
+        with torch.autocast("cpu", enabled=torch.bfloat16 == DTYPE):
+            _, loss, _ = head(**packed(name, order[first : first + TEXTS_IN_A_STEP]), **settings)
         optimizer.zero_grad()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(parameters, 1.0)

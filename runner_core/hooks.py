@@ -15,7 +15,9 @@ from runner_strategies import (
     CacheFormat,
     CacheSite,
     CapturedGraph,
+    Dispatcher,
     Drafts,
+    ExpertSite,
     ModelInputs,
     ModelTraits,
     Phase,
@@ -82,6 +84,8 @@ class Hooks:
         self._classifiers = _by_plugin(self._hook.classify, plugins)
         self._splitters = _by_plugin(self._hook.split, plugins)
         self._cache_splitters = _by_plugin(self._hook.split_cache, plugins)
+        self._dispatchers = _by_plugin(self._hook.dispatch_experts, plugins)
+        self.pass_beginners = list(_by_plugin(self._hook.begin_pass, plugins).values())  # usually none
         self._updaters = list(_by_plugin(self._hook.update_graph, plugins).values())
 
     def seconds(self) -> dict[str, dict[str, float]]:
@@ -146,6 +150,21 @@ class Hooks:
             if (wrapped := splitter(access=access, interleave=interleave)) is not None:
                 access = _expect(wrapped, CacheAccess, name, "split_cache")
         return access
+
+    def expert_slots(self, experts: int, is_draft: bool) -> int | None:
+        slots: int | None = self._hook.expert_slots(experts=experts, is_draft=is_draft)
+        return slots
+
+    def dispatch_experts(self, site: ExpertSite, local: Dispatcher) -> Dispatcher:
+        dispatcher = local
+        for name, wrap in self._dispatchers.items():
+            answer = wrap(site=site, dispatcher=dispatcher)
+            if answer is None and self._plugins[name].role == "dispatch" and site.token_groups:
+                raise PluginError(name, "dispatch_experts", f"the tokens of {site.name} must reach other ranks")
+            if not (answer is None or callable(answer)):
+                raise PluginError(name, "dispatch_experts", f"it must return a function or None, not {answer!r}")
+            dispatcher = answer or dispatcher
+        return dispatcher
 
     def build_metadata(self, plugin: str, batch: Batch, sequences: Sequences, captured: bool) -> object:
         return self._builders[plugin](batch=batch, sequences=sequences, captured=captured)

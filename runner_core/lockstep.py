@@ -4,8 +4,8 @@ import torch
 import torch.distributed as dist
 from attrs import astuple, frozen
 
-from runner_graph import Shape
-from runner_strategies import Batch, Ranks
+from runner_graph import Shape, all_gather
+from runner_strategies import Backend, Batch, Ranks
 
 
 @frozen
@@ -29,11 +29,13 @@ class PassSize:
         return Shape(self.tokens, self.requests, self.prefill > 0)
 
 
-def agree(local: PassSize, ranks: Ranks) -> PassSize:
+def agree(local: PassSize, ranks: Ranks, backend: Backend) -> PassSize:
     """Returns the maximum of each field over the ranks that must run this pass together. It is a collective."""
     group = ranks.experts if ranks.data.size > 1 else ranks.prefill_context
     if group.size == 1:
         return local
     numbers = torch.tensor(astuple(local))
+    if group.transport and backend.shares_host_memory:
+        return PassSize(*map(max, *all_gather(numbers, group).tolist()))
     dist.all_reduce(numbers, dist.ReduceOp.MAX, group.host)
     return PassSize(*numbers.tolist())

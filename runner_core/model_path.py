@@ -22,6 +22,7 @@ from runner_graph.buffers import map_tensors
 from runner_graph.verification import require_equal
 from runner_strategies import Batch, CacheLayer, GraphPool, ModelInputs, ModelOutput, Refusal
 
+TARGET = "target"  # the name of its path
 MOST_LOGITS_IN_A_GRAPH = 256  # rows; a graph keeps their memory, whereas an eager call may allocate it in each step
 
 Draw = Callable[[Tensor], Tensor | None]  # logits -> tokens
@@ -90,6 +91,7 @@ class ModelPath:
         self.caches: ModelCaches = (
             same_model.caches if same_model else ModelCaches(model.layers_by_plugin, state, selection)
         )
+        self.before_whole_graph: Callable[[], None] | None = None  # for work that layers would do in Python
         self._verify_every = selection.profile.graph.verify
         self._state = state
         self._hooks = selection.hooks
@@ -109,7 +111,8 @@ class ModelPath:
         if shares:
             batch = shares[-1].batch
         wanted = self._size_of(batch)
-        while (size := agree(wanted, self._ranks)).index != self._index:  # another replica needs another pass first
+        # Another replica may need another of the model's passes first.
+        while (size := agree(wanted, self._ranks, self._backend)).index != self._index:
             batch = evolve(batch, hidden=None if batch.hidden is None else batch.hidden.clone())
             self._empty_pass(size)
         output = self._pass(batch, size)
@@ -120,7 +123,7 @@ class ModelPath:
 
     def dummy_run(self) -> bool:
         """Runs an empty pass if another data-parallel replica needs this rank's experts. Returns whether one did."""
-        if self._ranks.data.size == 1 or not (size := agree(PassSize(), self._ranks)).tokens:
+        if self._ranks.data.size == 1 or not (size := agree(PassSize(), self._ranks, self._backend)).tokens:
             return False
         self._empty_pass(size)
         return True
@@ -156,6 +159,8 @@ class ModelPath:
     def _pass(self, batch: Batch, size: PassSize) -> ModelOutput:
         shape, counts, tokens = self.plan.choose(size.shape), self.counts, batch.num_tokens
         self.caches.begin_pass()
+        for begin in self._hooks.pass_beginners:
+            begin(batch=batch, is_draft=self.name != TARGET)
         if isinstance(shape, Shape):
             output = self._replay(shape, self._graph_inputs(batch, shape, size.longest), tokens)
         else:
@@ -173,6 +178,8 @@ class ModelPath:
             inputs = map_tensors(inputs, torch.clone)  # a drafter's may lie in the memory that the replay writes
             self.caches.checks_ranges = True
         restore_states = self.caches.states.snapshot() if verifying and self.caches.states else None
+        if self.before_whole_graph and not graph.piecewise:
+            self.before_whole_graph()
         self._hooks.update_graph(graph, inputs)
         output = graph.replay() if tokens == shape.tokens else graph.replay().first(tokens)
         if verifying:

@@ -39,8 +39,8 @@ def _supports(name: str, feature: str, kind: Any = None) -> bool:
 
 
 def _can_be_added(profile: Profile) -> Iterator[str]:
-    """The installed plugins that may join without being named. A profile's list of attention plugins is final."""
-    roles = ("feature", "attention") if profile.strategies.attention is None else ("feature",)
+    """The installed plugins that may join without being named. A profile's attention and dispatch are final."""
+    roles = ["feature", *(role for role in ("attention", "dispatch") if getattr(profile.strategies, role) is None)]
     for name in registry.installed():
         try:
             role = registry.load(name).role

@@ -7,7 +7,7 @@ import numpy as np
 from attrs import asdict, evolve
 
 from runner_core.model_caches import CacheGroup
-from runner_core.model_path import Model, ModelPath
+from runner_core.model_path import TARGET, Model, ModelPath
 from runner_core.pipeline import Pipeline
 from runner_core.sampling.options import SamplerSettings
 from runner_core.sampling.result import StepResult
@@ -39,7 +39,7 @@ class Runner:
         plan, ranks = selection.graph_plan(query_lens(engine.max_drafts + 1), model.min_tokens), selection.ranks
         sampled = ranks.pipeline.is_last and ranks.prefill_context.size == 1
         self.sampler = Sampler(self.state, model.logits, engine.model.vocab_size, sampling or SamplerSettings())
-        self.target = ModelPath("target", model, plan, self.state, selection, self.sampler.draw if sampled else None)
+        self.target = ModelPath(TARGET, model, plan, self.state, selection, self.sampler.draw if sampled else None)
         self.speculator = Speculator(selection, self.state, self.sampler, model, draft_passes)
         self.pipeline = Pipeline(ranks.pipeline, self.state, model.hidden_input)
         self.paths = [self.target, *self.speculator.paths]
@@ -133,12 +133,14 @@ class Runner:
     def stats(self) -> dict[str, Any]:
         graphs = [graph for path in self.paths for graph in path.graphs.values()]
         plugin_stats = {name: plugin.stats() for name, plugin in self.selection.plugins.items()}
+        groups = asdict(self.selection.ranks, recurse=False)
         return {
             "backend": self.selection.backend_name,
             "plugins": list(self.selection.plugins),
             "plugin_stats": {name: figures for name, figures in plugin_stats.items() if figures},
             "plugin_seconds": self.hooks.seconds(),
             "portable_operations": sorted(op.__name__ for op in self.selection.backend.portable_operations),
+            "bytes_sent": {axis: group.transport.bytes_sent for axis, group in groups.items() if group.transport},
             "steps": self.steps,
             "graphs": len(graphs),
             "graph_callbacks": max((graph.callbacks for graph in graphs), default=0),

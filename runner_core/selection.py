@@ -33,6 +33,7 @@ from runner_strategies import (
 logger = logging.getLogger(__name__)  # not under vLLM's, which our commands silence
 
 RECURRENT_LAYERS = "recurrent_layers"  # the feature
+ALL2ALL_BACKEND = "all2all_backend="  # how the features of that flag begin
 CONTEXT_AXES = {  # the flag, and the plugin that serves it unless the profile says otherwise
     "prefill_context": ("--prefill-context-parallel-size", "pcp"),
     "decode_context": ("--decode-context-parallel-size", "dcp"),
@@ -95,6 +96,7 @@ class Selection:
         draft = engine.speculation.model if engine.speculation else None
         self.draft_attention = self._choose_attention(draft) if draft else None
         self._choose_context_parallel()
+        self._choose_dispatch(engine.model, draft)
         self.graph_mode = self._choose_graph_mode(enforce_eager, mode_reason)
         if self.graph_mode != "none":
             self.backend.check_graphs()
@@ -233,6 +235,20 @@ class Selection:
                     f"{flag} is above 1, so strategies.context_parallel = {list(named)} must hold exactly one "
                     f"plugin that serves it, such as '{default}'"
                 )
+
+    def _choose_dispatch(self, *models: ModelTraits | None) -> None:
+        named, layout = self.profile.strategies.dispatch, self.engine.layout
+        flag = next((feature for feature in self.engine.features if feature.startswith(ALL2ALL_BACKEND)), None)
+        if flag:
+            # A backend that supports the flag does so through `device_all_to_all`.
+            name = next(iter(self._providers_in("dispatch")), "all_to_all")
+            if named not in (None, name) and not self._class(str(named)).supports(flag):
+                raise Refusal(f"the profile's dispatch '{named}' and {flag} disagree; drop one of them")
+            self._add("dispatch", named or name, "--all2all-backend")
+        elif named:
+            self._add("dispatch", named, "named in the profile")
+        elif any(model and model.has_experts for model in models) and evolve(layout, pipeline=1) != Layout():
+            self._add("dispatch", "all_gather", "the default")
 
     def _refuse_split_recurrence(self) -> None:
         splitters = [name for name, plugin in self.plugins.items() if hasattr(plugin, "split")]

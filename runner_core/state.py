@@ -27,7 +27,7 @@ class RequestState:
         self.tables: list[BlockTable] = []  # one for each KV cache group
         self._free = list(reversed(range(engine.max_requests)))
         self.max_drafts = engine.max_drafts
-        self._exact = not (overlapped and engine.max_drafts)
+        self.is_always_exact = not (overlapped and engine.max_drafts)  # whether the host knows every position
         self._margin = 2 * engine.max_drafts + 2  # a step writes tokens and drafts this far beyond what it computes
         self.longest = engine.max_model_len + self._margin  # the longest sequence that any pass can have
 
@@ -120,7 +120,7 @@ class RequestState:
             draft_lens = np.minimum(scheduled_drafts, self._draft_lens[rows])
             query_lens += draft_lens - scheduled_drafts
         # While a proposer is idle, the lower bound is the position itself. That spares the step work on the device.
-        is_settled = not self._exact and len(rows) > 0 and not self._unsettled_steps[rows].any()
+        is_settled = not self.is_always_exact and len(rows) > 0 and not self._unsettled_steps[rows].any()
         return Batch(
             request_ids=ids,
             rows=rows,
@@ -130,7 +130,7 @@ class RequestState:
             anchors=self.computed,
             offsets=np.zeros(len(ids), dtype=np.int64),
             positions_bound=(self._computed_lower if is_settled else self._computed_upper)[rows],
-            exact=self._exact or is_settled,
+            exact=self.is_always_exact or is_settled,
         )
 
     def cells(self, rows: Ints, positions: Lengths, shift: int = 0) -> Tensor:

@@ -71,8 +71,10 @@ class StatePlanner:
         last_drafts = padded(self._last_drafts[batch.rows] * (batch.positions_bound >= batch.prefill_lens), requests, 0)
         self._last_drafts[rows] = drafts
 
-        put: Any = np.asarray if batch.exact else self._upload
-        ends: Numbers = sequences.kv_lens.known if batch.exact else sequences.kv_lens.device.int()
+        # Not `batch.exact`, which may change between steps: the last window's start must be where this step looks.
+        on_host = self._state.is_always_exact
+        put: Any = np.asarray if on_host else self._upload
+        ends: Numbers = sequences.kv_lens.known if on_host else sequences.kv_lens.device.int()
         starts, before = ends - put(drafts + 1), ends - put(lens + 1)
         accepted = (before - self._replace_last_starts(rows, starts)) * put(np.sign(last_drafts))
         source = before - accepted, put(last_drafts), accepted
@@ -91,7 +93,7 @@ class StatePlanner:
             read, written = columns[table.block_size]
             sources = cells[(put(1 + np.arange(requests) * width) + read) * has_source]
             targets = cells[(put(1 + owners * width) + written) * has_target]
-            if batch.exact:
+            if on_host:
                 sources, targets = self._state.backend.upload_all(sources, targets)
             found[group] = StateSlots(sequences.query_starts, sources, targets, *forms)
         return found

@@ -109,7 +109,7 @@ class HostGraphPool(Arena):
 
 
 def recording() -> HostGraph | None:
-    """The host graph that is being recorded, if any."""
+    """The host graph that is being recorded, if any. Only its identity is public."""
     return _recording.get()
 
 

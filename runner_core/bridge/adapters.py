@@ -26,4 +26,4 @@ def call_adapters(selection: Selection, function: str, **arguments: Any) -> None
     """Calls this function in each adapter that has it, the backend's first."""
     for name, component in {selection.backend_name: selection.backend, **selection.plugins}.items():
         if found := adapter_function(name, component, function):
-            found(backend=selection.backend, **arguments)
+            found(backend=selection.backend, plugin=component, **arguments)

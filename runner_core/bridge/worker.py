@@ -25,6 +25,7 @@ from vllm.v1.worker.utils import copy_kv_cache_blocks_inplace
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from runner_core.bridge.adapters import call_adapters
+from runner_core.bridge.config.connectors import works_layer_by_layer
 from runner_core.bridge.config.settings import warn_of_settings
 from runner_core.bridge.config.speculation import config_for_groups
 from runner_core.bridge.config.traits import sampler_settings
@@ -32,12 +33,19 @@ from runner_core.bridge.model.classes import refusing_a_failed_first_pass
 from runner_core.bridge.model.loading import load_models
 from runner_core.bridge.platforms import cuda as cuda_platform
 from runner_core.bridge.ranks.agreement import select_together
-from runner_core.bridge.ranks.groups import join_groups, lacks_groups, registering_graph_buffers, rejoin_groups
+from runner_core.bridge.ranks.groups import (
+    connect_ranks,
+    join_groups,
+    lacks_groups,
+    registering_graph_buffers,
+    rejoin_groups,
+)
 from runner_core.bridge.ranks.machine import share_machine
 from runner_core.bridge.refused_calls import refusing_calls
 from runner_core.bridge.scheduler.choice import has_our_scheduler
 from runner_core.bridge.step import cache
 from runner_core.bridge.step.connector import Connector, NoConnector
+from runner_core.bridge.step.layer_transfers import LayerTransfers
 from runner_core.bridge.step.outputs import PendingOutput, transfers_only
 from runner_core.bridge.step.requests import schedule_of
 from runner_core.memory import measure_needs
@@ -59,6 +67,7 @@ class Worker(WorkerBase):
         super().__init__(vllm_config, *args, **kwargs)
         self._has_our_scheduler = has_our_scheduler(vllm_config)
         self._has_experts = config_for_groups(vllm_config).model_config.is_moe
+        self._has_connector = bool(self.kv_transfer_config and self.kv_transfer_config.is_kv_transfer_instance)
         self._connector = NoConnector()
         self._memory: dict[str, int] = {}
         self._warm_up_seconds = 0.0
@@ -103,7 +112,7 @@ class Worker(WorkerBase):
         with self._starting():
             ranks = join_groups(self.vllm_config, self.rank, self.local_rank, self.distributed_init_method)
             self.selection = selection = select_together(self.vllm_config)
-            selection.join(ranks)
+            selection.join(connect_ranks(ranks, selection.backend, self.parallel_config))
             for decision in selection.decisions:
                 logger.info("%s: %s (%s)", decision.role, decision.name, decision.reason)
             if self.rank == 0:
@@ -127,6 +136,15 @@ class Worker(WorkerBase):
                 sampling=sampler_settings(self.vllm_config),
                 overlapped=bool(self.scheduler_config.async_scheduling),
             )
+            self._watch_layers()
+
+    def _watch_layers(self) -> None:
+        self._layer_transfers = transfers = LayerTransfers()
+        if self._has_connector and works_layer_by_layer(self.kv_transfer_config):
+            backend, draft = self.selection.backend, self._models.draft
+            transfers.watch(self._models.target.layers, draft.layers if draft else (), backend)
+            if not backend.reads_on_host:  # the device's graphs cannot call Python
+                self.runner.target.before_whole_graph = transfers.await_loads
 
     def get_model(self) -> nn.Module:
         module: nn.Module = self._models.target.module
@@ -173,8 +191,8 @@ class Worker(WorkerBase):
 
     @torch.inference_mode()
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
-        if self.kv_transfer_config is not None and self.kv_transfer_config.is_kv_transfer_instance:
-            self._connector = Connector(self.vllm_config, kv_cache_config)
+        if self._has_connector:
+            self._connector = Connector(self.vllm_config, kv_cache_config, self._layer_transfers)
         with self._connector.allocating():
             groups = cache.allocate(kv_cache_config, self.selection.backend, self.vllm_config)
         self._bind(groups)
@@ -207,12 +225,14 @@ class Worker(WorkerBase):
     def _execute(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:
         if self._profiler:
             self._profiler.step()
+        self._connector.release_blocks(scheduler_output)
         if stale := scheduler_output.new_block_ids_to_zero:
             cache.zero_blocks(self._groups, stale, self.selection.backend)
         if copies := scheduler_output.kv_cache_block_copies:
             copy_kv_cache_blocks_inplace(self._pages, self._blocks, copies)
         self._connector.before_step(scheduler_output)
         self.runner.execute(schedule_of(scheduler_output))
+        self._connector.after_pass()
         if scheduler_output.num_scheduled_tokens:
             return None
         return transfers_only(self._connector.after_step())
@@ -286,6 +306,7 @@ class Worker(WorkerBase):
             "_models",
             "_groups",
             "_pages",
+            "_layer_transfers",
         ):  # of the weights, the graphs and the cache
             vars(self).pop(holder, None)
         destroy_model_parallel()

@@ -104,7 +104,8 @@ def _subject(plugin: str | type, profile: Profile) -> Subject:
 
 def _works_only_through_vllm(kind: Any) -> bool:
     has_hooks = any(hasattr(member, f"{PROJECT}_impl") for _, member in getmembers(kind, isfunction))
-    return bool(kind.role == "format" or (kind.role == "feature" and not has_hooks))
+    is_for_layers = kind.role == "format" or hasattr(kind, "dispatch_experts")
+    return bool(is_for_layers or (kind.role == "feature" and not has_hooks))
 
 
 def reports(plugins: Sequence[str | type], backend: str | None, source: ProfileSource) -> Iterator[Report]:

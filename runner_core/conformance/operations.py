@@ -183,8 +183,21 @@ def _peaks(bench: Bench) -> list[Tensor]:
 
 
 GQA, LATENT = (2, 128, 128), (1, 576, 512)
+
+
 # Ascend's documentation forbids what the checks that name an option or a slot do, though it works in practice.
+def _slots_and_load(bench: Bench) -> list[Tensor]:
+    """Three ranks' rows, of which 5, 0 and 8 are real. Each of 6 experts has two slots."""
+    backend, ids = bench.backend, bench.on_device(torch.arange(48).view(24, 2) * 5 % 6)
+    table = torch.cat([torch.arange(12).view(6, 2).flip(0), torch.full((1, 2), -1)])
+    counts, table, load = (bench.on_device(x.int()) for x in (torch.tensor([7, 1, 12]), table, torch.ones(12)))
+    slots = backend.map_experts(backend.drop_padding(ids, counts, 2), table)
+    backend.count_choices(load, slots)
+    return [slots, load]
+
+
 CHECKS: dict[str, Check] = {
+    "experts' slots and their load, without padding": _slots_and_load,
     "a cache write with negative slots": partial(_written_keys, latent=False),
     "a latent cache write with negative slots": partial(_written_keys, latent=True),
     "paged attention over packed queries (see the option paged_attention)": partial(_paged, sizes=GQA),
@@ -217,7 +230,7 @@ def predates_kernels(backend: Backend) -> bool:
 
 def checks_for(backend: Backend) -> dict[str, Check]:
     """`CHECKS`, without those that are newer than this backend."""
-    newer = _other_formats, _custom_experts, _with_alibi, *RECURRENCES.values()
+    newer = _other_formats, _custom_experts, _with_alibi, _slots_and_load, *RECURRENCES.values()
     return {name: check for name, check in CHECKS.items() if not (check in newer and predates_kernels(backend))}
 
 

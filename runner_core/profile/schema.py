@@ -33,6 +33,7 @@ class Strategies:
     proposer: Name | None = None
     graph_update: Name | None = None
     features: tuple[Name, ...] | None = None
+    dispatch: Name | None = None
 
 
 @frozen

@@ -7,6 +7,7 @@ from runner_strategies.cache_formats import CacheEncoding, CacheFormat, CachePar
 from runner_strategies.dispatch import kernel, operation
 from runner_strategies.engine import EngineTraits, GraphMode, ModelTraits, Speculation
 from runner_strategies.errors import Refusal
+from runner_strategies.experts import DeviceAllToAll, Dispatcher, ExpertSite
 from runner_strategies.formats import StoredTensor, WeightFormat, WeightScheme, common_scheme, stored_names
 from runner_strategies.graphs import CapturedGraph
 from runner_strategies.hooks import hookimpl
@@ -25,9 +26,10 @@ from runner_strategies.operands import (
     Routing,
     Scoring,
 )
+from runner_strategies.pending import Pending
 from runner_strategies.platform import DevicePlatform
 from runner_strategies.plugin import Plugin
-from runner_strategies.ranks import Communicator, Group, Layout, Ranks
+from runner_strategies.ranks import Communicator, Group, Layout, Ranks, Transport
 from runner_strategies.recurrence import Convolution, DeltaGates, GatedNorm, StateSlots, StateSpace
 from runner_strategies.rounding import InputQuantization, InputTransform
 from runner_strategies.runtime import DeviceGraph, DeviceMemory, GraphPool
@@ -58,15 +60,18 @@ __all__ = [
     "Convolution",
     "DeltaGates",
     "DeltaSite",
+    "DeviceAllToAll",
     "DeviceGraph",
     "DeviceMemory",
     "DevicePlatform",
+    "Dispatcher",
     "DraftModule",
     "DraftPass",
     "Drafter",
     "Drafts",
     "EngineTraits",
     "ExpertMLP",
+    "ExpertSite",
     "GatedNorm",
     "GraphMode",
     "GraphPool",
@@ -95,6 +100,7 @@ __all__ = [
     "PackedWeight",
     "Packing",
     "Partial",
+    "Pending",
     "Phase",
     "Plugin",
     "Prepare",
@@ -115,6 +121,7 @@ __all__ = [
     "StateSpaceSite",
     "StoredTensor",
     "TokenPenalties",
+    "Transport",
     "Verified",
     "VllmAdapter",
     "Weight",

@@ -1,5 +1,7 @@
 """A device, as the runner and its plugins see it. They ask for operations, and never test for a device."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import ClassVar, Literal
 
 import torch
@@ -8,20 +10,23 @@ from torch import Tensor
 
 from runner_strategies.cache_formats import CacheFormat, QuantizedCache
 from runner_strategies.component import Component
+from runner_strategies.dispatch_operations import DispatchOperations
 from runner_strategies.engine import EngineTraits, GraphMode
 from runner_strategies.errors import Refusal
+from runner_strategies.experts import DeviceAllToAll, ExpertSite
 from runner_strategies.operands import KVCache, LatentProlog
 from runner_strategies.operations import Operations
 from runner_strategies.platform import DevicePlatform
+from runner_strategies.ranks import Group
 from runner_strategies.recurrent_operations import RecurrentOperations
 from runner_strategies.rounding import InputQuantization
-from runner_strategies.weights import AnyWeight, Prepare, Weight
+from runner_strategies.weights import AnyWeight, Prepare, Weight, tensors_by_matrix
 
 Packing = Literal["never", "quantized", "always"]
 """Which weights are given to `Backend.pack`."""
 
 
-class Backend(Component, Operations, RecurrentOperations):
+class Backend(Component, Operations, RecurrentOperations, DispatchOperations):
     """A device's runtime, the operations that run on it, and the layouts of its weights and caches.
 
     A subclass must set `device`, and implement `memory`, `graph_pool`, `allocate`, `upload` and `download`. All else
@@ -75,6 +80,21 @@ class Backend(Component, Operations, RecurrentOperations):
         A weight on the meta device must stay there, since memory is planned with such weights.
         """
         return weight
+
+    @contextmanager
+    def editing(self, weight: AnyWeight) -> Iterator[list[Tensor]]:
+        """The tensors of a stack that are indexed by matrix. What the block writes into them changes it in place.
+
+        A backend overrides this if a matrix of its packed stacks cannot be read or written by an index.
+        """
+        yield tensors_by_matrix(weight, len(weight.values))
+
+    def device_all_to_all(self, site: ExpertSite, group: Group) -> DeviceAllToAll | None:
+        """The device's own all-to-all for a layer whose tokens differ on all ranks of `group`, if it has one.
+
+        All those ranks call it together. It raises `Refusal` for a layer that its kernels can never take.
+        """
+        return None
 
     def prepare_prolog(self, prolog: LatentProlog, prepare: Prepare) -> LatentProlog:
         """Turns unpacked weights into those that `latent_prolog` takes, which are packed under every policy."""

@@ -9,7 +9,9 @@ from runner_strategies.engine import ModelTraits
 
 CONTRACT = 1  # the version of the hooks and records; it rises only when a plugin would have to change
 
-Role = Literal["backend", "classify", "attention", "context_parallel", "proposer", "graph_update", "format", "feature"]
+Role = Literal[
+    "backend", "classify", "attention", "context_parallel", "dispatch", "proposer", "graph_update", "format", "feature"
+]
 
 
 @frozen

@@ -32,6 +32,8 @@ class ModelTraits:
     """The name of its weight format, or None for unquantised weights."""
     expands_latents: bool = False
     """Whether its code expands latents before it caches them, as transformers' does. It then has `HeadSite`s."""
+    has_experts: bool = False
+    """Whether it is a mixture of experts."""
 
 
 @frozen(kw_only=True)

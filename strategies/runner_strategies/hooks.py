@@ -1,5 +1,6 @@
 """An implementation is a method marked `@hookimpl`, and may take any subset of a hook's arguments.
-`classify`, `split`, `split_cache`, `build_metadata` and `update_graph` go to one plugin at a time, without wrappers.
+`classify`, `split`, `begin_pass`, `split_cache`, `dispatch_experts`, `build_metadata` and `update_graph` go to one
+plugin at a time, without wrappers.
 
 Hooks fire on the worker's own thread, on every rank that holds the model in question. Ranks that are given
 the same batch must answer alike, so an answer must not depend on time or chance.
@@ -13,6 +14,7 @@ from runner_strategies.attention import CacheAccess
 from runner_strategies.batch import Batch, ModelInputs, Sequences, Share
 from runner_strategies.cache_formats import CacheFormat, CacheSite
 from runner_strategies.engine import ModelTraits
+from runner_strategies.experts import Dispatcher, ExpertSite
 from runner_strategies.graphs import CapturedGraph
 from runner_strategies.lengths import Ints
 from runner_strategies.speculation import Drafts, Verified
@@ -25,7 +27,7 @@ hookspec = pluggy.HookspecMarker(PROJECT)
 
 
 class Decisions:
-    """The five decisions of a step. They see whole batches, and never fire inside a capture."""
+    """The decisions of a step. They see whole batches, and never fire inside a capture."""
 
     @hookspec
     def classify(self, batch: Batch) -> Ints | None:
@@ -42,6 +44,14 @@ class Decisions:
         Fires before each pass of the target or a drafter. Plugins apply in the profile's order, each to the part
         that the one before it kept. A part must have its decoding requests first and its own rows of `batch.hidden`.
         It may be empty. The runner pads the parts of all ranks to one shape.
+        """
+
+    @hookspec
+    def begin_pass(self, batch: Batch, is_draft: bool) -> None:
+        """A pass is about to run on this rank's part of a batch. Tensors that a graph reads may be changed in place.
+
+        Fires on all the ranks that share experts together, so it may call their collectives. The batch is empty on a
+        replica that runs only because another needs its experts.
         """
 
     @hookspec(firstresult=True)
@@ -127,6 +137,22 @@ class StartUp:
         Fires for each group whenever a model is given its cache. Plugins apply in the profile's order. If `interleave`
         is a number, the decode-context ranks take turns to store that many positions. If it is None, every rank
         stores every position.
+        """
+
+    @hookspec(firstresult=True)
+    def expert_slots(self, experts: int, is_draft: bool) -> int | None:
+        """How many experts each rank is to have room for, in a layer of this many. None leaves vLLM's division.
+
+        Fires for each layer whose experts are spread over ranks. Slots are then numbered rank by rank, and those beyond
+        a rank's own experts start as copies of them. The plugin must turn experts into slots in `dispatch_experts`.
+        """
+
+    @hookspec
+    def dispatch_experts(self, site: ExpertSite, dispatcher: Dispatcher) -> Dispatcher | None:
+        """How a layer's tokens reach their experts, or None to leave `dispatcher`.
+
+        Fires for each layer of routed experts as it is converted. The dispatch plugin is asked first, and is given one
+        that applies only this rank's experts. Then each feature may wrap what the plugin before it made.
         """
 
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from runner_strategies.attention import CacheLayer
 from runner_strategies.cache_formats import CacheFormat
+from runner_strategies.experts import Dispatcher, ExpertSite
 from runner_strategies.operands import Norm, Rotary
 from runner_strategies.weights import AnyWeight, Weight
 
@@ -44,6 +45,12 @@ class Loader(Protocol):
 
         `heads` counts the KV heads on this rank. The layer that uses the answer must keep it as its `cache_format`.
         """
+
+    def expert_slots(self, experts: int) -> int | None:
+        """The plugins' answer to the hook of this name, for the model that is being converted."""
+
+    def dispatcher(self, site: ExpertSite) -> Dispatcher | None:
+        """How tokens reach a layer's experts, or None if they stay on this rank and no plugin steps in."""
 
     def is_norm(self, layer: nn.Module) -> bool:
         """Whether `Backend.normalize` with `norm(layer)` does all that the layer does."""
@@ -99,8 +106,11 @@ class VllmAdapter(Protocol):
     All are optional. They are called with keywords, and should accept others. `config` is the `VllmConfig`.
     """
 
-    def register(self, config: Any, backend: Any) -> None:
-        """Registers things with vLLM before the model is built. A backend may have this too. It may be called again."""
+    def register(self, config: Any, backend: Any, plugin: Any = None) -> None:
+        """Registers things with vLLM, or reads its settings, before the model is built.
+
+        A backend may have this too. It may be called again.
+        """
 
     def prepare_target(self, plugin: Any, target: nn.Module, config: Any) -> None:
         """For a proposer: adjusts the loaded target, on every pipeline stage."""

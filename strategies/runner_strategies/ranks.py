@@ -1,5 +1,6 @@
 """How an engine is spread over processes."""
 
+from collections.abc import Callable
 from typing import Literal, Protocol
 
 from attrs import frozen
@@ -42,6 +43,26 @@ class Communicator(Protocol):
         """This rank's part, along `dim`, of the sum of every rank's tensor."""
 
 
+class Transport(Protocol):
+    """A backend's own way to move tensors between the ranks of one group. Its graphs can record it."""
+
+    @property
+    def bytes_sent(self) -> int:
+        """What this rank has sent to the others so far."""
+
+    def exchange(
+        self, out: Tensor, x: Tensor, *, summed: bool = False, counts: tuple[Tensor, Tensor] | None = None
+    ) -> Callable[[], None]:
+        """Starts a collective on contiguous tensors, and returns the function that waits for it.
+
+        `x` is [1, ...] to send the same to every rank, or [ranks, ...] to send each a part. `out` is [ranks, ...] and
+        gets what each rank sent here. With `summed`, it is [1, ...] and gets their sum, and it may be `x`.
+
+        With `counts`, both are [ranks, rows, ...], and only each part's first rows travel. It says how many go to each
+        rank and how many come from each, in int64. The second may be the `out` of an exchange that was started earlier.
+        """
+
+
 @frozen(eq=False)
 class Group:
     """The ranks along one axis, including this process. Pass it to the collectives in `runner_graph`."""
@@ -56,6 +77,8 @@ class Group:
     """torch's process group for tensors on the host. It may be None if `size` is 1."""
     communicator: Communicator | None = None
     """On CUDA, vLLM's communicator. The collectives in `runner_graph` prefer it to `device`."""
+    transport: Transport | None = None
+    """What `Backend.connect` gave for this group. The collectives prefer it to all else."""
 
     @property
     def is_last(self) -> bool:

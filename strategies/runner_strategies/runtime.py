@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
@@ -12,6 +13,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from runner_strategies.lengths import Lengths
+from runner_strategies.pending import Pending
+from runner_strategies.ranks import Group, Transport
 
 
 class DeviceGraph(Protocol):
@@ -86,6 +89,21 @@ class Runtime(ABC):
 
     def share_machine(self, ranks: int) -> None:  # noqa: B027
         """Tells the backend how many ranks run on this machine, before anything is allocated."""
+
+    def connect(self, group: Group, timeout_seconds: float) -> Transport | None:
+        """Its own collectives for this group, or None to leave them to torch. All the group's ranks call it together.
+
+        A collective must raise an error if a rank has ended, or does not answer within the timeout.
+        """
+        return None
+
+    def start_beside(self, function: Callable[..., Tensor], *arguments: Tensor) -> Pending[Tensor]:
+        """Starts `function(*arguments)` beside the work that follows, which must not change the arguments.
+
+        An accelerator queues it on a second stream, so it must call no collective. Elsewhere it is deferred. In a
+        graph, wait for it within the same piece.
+        """
+        return Pending(partial(function, *arguments), is_deferred=True)
 
     def versions(self) -> dict[str, str]:
         """The device's model and the versions of its software, by name, for the report of `runner-core check`."""

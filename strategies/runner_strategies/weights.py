@@ -158,6 +158,17 @@ AnyWeight = Weight | PackedWeight
 """What an operation takes: a weight that is packed or not."""
 
 
+def tensors_by_matrix(record: Weight | PackedWeight | InputQuantization, matrices: int) -> list[Tensor]:
+    """The tensors of a weight, and of its rounding, that have an entry for each matrix."""
+    found = []
+    for value in astuple(record, recurse=False):
+        if isinstance(value, InputQuantization):
+            found += tensors_by_matrix(value, matrices)
+        elif isinstance(value, Tensor) and value.shape[:1] == (matrices,):
+            found.append(value)
+    return found
+
+
 class Prepare(Protocol):
     """Makes a weight ready for the backend's operations, and counts it in the memory plan."""
 

@@ -153,3 +153,17 @@ def test_each_planted_fault_is_caught(report):
 
 def test_a_gain_that_is_first_converted_inside_a_capture_is_caught(report):
     assert "first made inside a graph's capture" in report("cached_gain")
+
+
+@pytest.mark.slow
+def test_deepep_and_load_balancing_neither_wait_nor_compile_and_shared_experts_fork(report):
+    found = report("deepseek_v3_deepep")
+    assert (found["faults"], found["dispatches"]) == ([], ["low latency"])
+    assert {"fork", "triton.fused_moe_kernel"} <= set(found["steps"]["64 sampled"]["replayed"])
+
+
+@pytest.mark.slow
+def test_vllms_own_connector_offloads(report):
+    found = report("offload")
+    assert (found["cached"], found["faults"]) == (96, [])
+    assert found["copier"].startswith("vllm.")

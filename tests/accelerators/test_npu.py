@@ -146,7 +146,7 @@ def test_w8a8_and_which_weights_are_nz(variable, policy, expected):
         assert {"npu_quant_matmul", "npu_dynamic_quant", "npu_grouped_matmul"} <= set(calls(e))
         model = e.worker.get_model()
         head, table = (layer.quant_method.linear.operand for layer in (model.lm_head, model.model.embed_tokens))
-        weights = model.model.layers[0].mlp.experts.down, head, table
+        weights = model.model.layers[0].mlp.experts.site.down, head, table
         assert tuple(weight.values.data_ptr() in Device.current.nz for weight in weights) == (*expected, False)
 
 

@@ -41,6 +41,10 @@ def noting_allocations(function):
 
 
 def npu_format_cast(input, acl_format):
+    if acl_format == 2:
+        assert is_nz(input)
+        assert input.dtype != torch.int32, "the cast knows no int4"
+        return input.clone()
     assert (acl_format, Device.current.config.allow_internal_format) == (29, True)
     assert input.dtype in (*HALVES, torch.int8)
     assert input.is_contiguous()

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ascend import attention, formats, products, recurrence, sampling
+from ascend import attention, formats, mc2, products, recurrence, sampling
 from ascend.attention import HALVES, dense
 from ascend.runtime import Device
 from ascend.wheel import KEPT
@@ -192,7 +192,9 @@ def implement(device):
     KEPT.append(library := torch.library.Library("npu", "IMPL"))
     NpuBackend.device_type = "cpu"
     NpuBackend.pack, torch.mm = formats.noting_allocations(NpuBackend.pack), formats.checking_nz(torch.mm)
-    members = vars(attention) | vars(formats) | vars(products) | vars(recurrence) | vars(sampling) | globals()
+    mc2.name_groups()
+    members = vars(attention) | vars(formats) | vars(mc2) | vars(products) | vars(recurrence) | vars(sampling)
+    members |= globals()
     kernels = {name: kernel for name, kernel in members.items() if name.startswith("npu_")}
     kernels["npu_fused_infer_attention_score"] = attention.fused_infer_attention
     for name, kernel in kernels.items():

@@ -3,18 +3,21 @@
 import functools
 import importlib.machinery
 import os
+import sys
 import tempfile
 import types
 from collections import Counter
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from runner_backends.host.memory import host_memory
+from runner_backends.npu import graphs
 from runner_graph import HostGraphPool
 from runner_graph.host import recording, unrecorded
+from support.streams import OrderedStream
 
 DEVICE_FILE = "emulated-davinci"  # a process that has opened the device holds such a file, as it would /dev/davinci0
 WITHOUT_OPENING = {"is_available", "is_initialized", "device_count", "empty_cache"}
@@ -36,14 +39,15 @@ def has_opened_the_device(pid):
     return any(DEVICE_FILE in link for link in links)
 
 
-class Stream:
+class Stream(OrderedStream):
     def __init__(self, is_default=False):
+        super().__init__()
         if not is_default:
             Device.current.open()
         self.waited_after = -1  # this many replays
 
     def wait_stream(self, other):
-        assert other is not self
+        super().wait_stream(other)
         self.waited_after = Device.current.replays
 
 
@@ -118,6 +122,8 @@ class Device:
         self._stream, self._pools = Stream(is_default=True), []
         self.config = types.SimpleNamespace(allow_internal_format=False)
         self._opened_by = None
+        self._second_streams = set()
+        self.soc_version = 220  # an Atlas A2
 
     def open(self):
         """As torch_npu, which starts on first use, and cannot start again in a child that was forked after that."""
@@ -135,6 +141,9 @@ class Device:
 
     def get_device_name(self):
         return "emulated Ascend"
+
+    def get_soc_version(self):
+        return self.soc_version
 
     def current_device(self):
         return 0
@@ -168,6 +177,14 @@ class Device:
 
     @contextmanager
     def stream(self, stream):
+        """The stream for a graph's updates has rules of its own."""
+        is_for_updates = stream in graphs._streams(sys.modules["torch_npu"].npu)
+        self._second_streams |= set() if is_for_updates else {stream}
+        with nullcontext() if is_for_updates else stream.beside(self._stream), self._on(stream):
+            yield
+
+    @contextmanager
+    def _on(self, stream):
         before, self._stream = self._stream, stream
         try:
             yield
@@ -182,8 +199,10 @@ class Device:
     def graph(self, graph, pool, stream, auto_dispatch_capture=False, capture_error_mode="global"):
         assert stream is not self._stream, "the default stream cannot be captured"
         self.capturing = graph
-        with self.stream(stream), pool.record() as graph.recorded:
+        with self._on(stream), pool.record() as graph.recorded:
             yield
+        for second in self._second_streams:
+            second.require_joined()
         self.capturing = None
 
     def graph_task_group_begin(self, stream):

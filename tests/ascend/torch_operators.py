@@ -12,7 +12,7 @@ import zipfile
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ascend import wheel
+from ascend import formats, wheel
 
 FLOATS = {torch.float32, torch.float16, torch.bfloat16}
 BYTES, INT16, INT32, INT64 = {torch.int8, torch.uint8}, {torch.int16}, {torch.int32}, {torch.int64}
@@ -136,6 +136,8 @@ class DeviceRules(TorchDispatchMode):
         taken = TAKES.get(name) or TAKES.get(func.__name__)
         if taken and isinstance(args[0], torch.Tensor) and args[0].dtype not in taken:
             raise Rejected(f"{name} does not take {args[0].dtype}, at {_caller()}")
+        if name in ("index_select", "index_copy") and formats.is_nz(args[0]):
+            raise Rejected(f"{name} would take a weight in NZ for a plain one, at {_caller()}")
         result = func(*args, **kwargs)
         if why := _why_slow(func, name, args, kwargs, result):
             raise OffTheAiCore(f"{why}, at {_caller()}")

@@ -55,7 +55,7 @@ def define_operators(torch_npu):
             "get_cann_version": lambda *_, **__: "9.1.0",
             "_is_gte_cann_version": lambda *_, **__: True,
         },
-        "torch_npu.npu._backends": {"get_soc_version": lambda: 220},
+        "torch_npu.npu._backends": {"get_soc_version": lambda: torch_npu.npu.get_soc_version.__wrapped__()},
     }.items():
         sys.modules[name] = module = types.ModuleType(name)
         vars(module).update(members)

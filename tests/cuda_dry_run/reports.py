@@ -12,8 +12,9 @@ from cuda_dry_run.models import DEPLOYMENTS
 from cuda_dry_run.serving import start
 from runner_backends.cuda import CudaBackend
 from runner_strategies import Refusal
-from support.engines import load_class_here
+from support.engines import greedy, load_class_here
 from support.families import every_kind_of_layer, families, tiny_config
+from vllm_kernels import all_to_all
 
 
 def serve(deployment, **flags):
@@ -104,7 +105,28 @@ def cache_a_gain():
             return str(refusal)
 
 
+def serve_with_deepep():
+    """Prefill context parallelism gives each rank its own tokens, without the several engines of data parallelism."""
+    all_to_all.install_libraries()
+    layout = {"tensor_parallel_size": 1, "prefill_context_parallel_size": 8, "all2all_backend": "deepep_low_latency"}
+    balancing = {"enable_eplb": True, "eplb_config": {"num_redundant_experts": 8}}
+    return serve("deepseek_v3", **layout, **balancing) | {"dispatches": sorted(set(all_to_all.SENT))}
+
+
+def offload():
+    """The tokens that come back after the GPU's cache has lost them, and whose code copies them."""
+    server = start("qwen3", kv_offloading_size=0.05, block_size=16)
+    prompt = list(range(100))
+    server.engine.generate([prompt], greedy(2))
+    server.engine.forget_prefixes()
+    [output] = server.engine.generate([prompt], greedy(2))
+    copier = type(server.engine.worker._connector._connector.connector_worker.worker)
+    return {"cached": output.num_cached_tokens, "copier": copier.__module__, "faults": LEDGER.faults}
+
+
 REPORTS = {
+    "deepseek_v3_deepep": serve_with_deepep,
+    "offload": offload,
     "qwen3": functools.partial(serve, "qwen3"),
     "deepseek_v3": functools.partial(serve, "deepseek_v3"),
     "deepseek_v32": functools.partial(serve, "deepseek_v32"),

@@ -13,6 +13,8 @@ from types import SimpleNamespace
 import torch
 
 from cuda_dry_run.ledger import LEDGER
+from runner_backends.accelerator.backend import _second_stream
+from support.streams import OrderedStream
 
 GPUS, NAME, CAPABILITY, MEMORY = 8, "NVIDIA H100 80GB HBM3", (9, 0), 80 << 30
 PROPERTIES = SimpleNamespace(
@@ -20,13 +22,13 @@ PROPERTIES = SimpleNamespace(
 )
 
 
-class Stream:
+class Stream(OrderedStream):
     cuda_stream = 0
 
     def __init__(self, *_, **__):
-        pass
+        super().__init__()
 
-    def wait_stream(self, stream):
+    def wait_event(self, event):
         pass
 
     def synchronize(self):
@@ -39,6 +41,12 @@ class Event:
 
     def record(self, stream=None):
         self._step = LEDGER.step
+
+    def query(self):
+        return self._step != LEDGER.step
+
+    def elapsed_time(self, end):
+        return 1.0
 
     def synchronize(self):
         """A step may wait for an earlier step's result, because the GPU then still has work."""
@@ -60,8 +68,22 @@ def graph(native, pool, stream, capture_error_mode):
     LEDGER.captured = native.nodes
     try:
         yield
+        for second in SECOND_STREAMS:
+            second.require_joined()
     finally:
         LEDGER.captured = None
+
+
+MAIN_STREAM, SECOND_STREAMS = Stream(), set()
+
+
+def stream(second):
+    """Only the stream for shared experts is held to the rules. Others are used at start-up, or by vLLM."""
+    if second is not _second_stream(torch.cuda):
+        return nullcontext()
+    SECOND_STREAMS.add(second)
+    LEDGER.launch("fork")
+    return second.beside(MAIN_STREAM)
 
 
 def _returning(value):
@@ -87,18 +109,19 @@ def _replace_runtime():
         **dict.fromkeys(["memory_reserved", "memory_allocated", "max_memory_allocated"], 0),
         **dict.fromkeys(["is_available", "is_initialized", "can_device_access_peer"], True),
         **dict.fromkeys(["mem_get_info", "get_memory_info"], (MEMORY // 2, MEMORY)),
-        **dict.fromkeys(["stream", "device_index"], nullcontext()),
+        "device_index": nullcontext(),
         "device_count": GPUS,
         "get_device_name": NAME,
         "get_device_capability": CAPABILITY,
         "get_device_properties": PROPERTIES,
-        "current_stream": Stream(),
+        "current_stream": MAIN_STREAM,
     }
     replacements = {name: _returning(value) for name, value in constants.items()}
-    replacements |= {each.__name__: each for each in (Stream, Event, CUDAGraph, graph, synchronize)}
+    replacements |= {each.__name__: each for each in (Stream, Event, CUDAGraph, graph, stream, synchronize)}
     replacements["is_current_stream_capturing"] = lambda: LEDGER.captured is not None
     for module in (torch.cuda, torch.accelerator):
         vars(module).update({name: value for name, value in replacements.items() if hasattr(module, name)})
+    torch.Event = Event
     torch._C._construct_storage_from_data_pointer = lambda _, __, size: torch.UntypedStorage(size, device="meta")
 
 

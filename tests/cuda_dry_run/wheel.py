@@ -77,6 +77,8 @@ def call(func, args, kwargs):
     name = func.overloadpacket.__name__
     if name in ANSWERS:
         return ANSWERS[name]
+    if name == "swap_blocks_batch":  # its operands are lists of addresses, on the host
+        return LEDGER.launch(name)
     if any(isinstance(leaf, Tensor) and not leaf.is_meta for leaf in tree_leaves((args, kwargs))):
         raise RuntimeError(f"{func} cannot read a tensor on the host")
     LEDGER.launch(name := f"{func.namespace}.{name}")

@@ -3,12 +3,15 @@
 import asyncio
 import inspect
 import logging
+import os
 import pickle
 import re
 import socket
+import time
 import weakref
 from contextlib import nullcontext
 from copy import copy
+from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import Mock
 
@@ -23,7 +26,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map_only
 from vllm import SamplingParams, _custom_ops
 from vllm.config import ParallelConfig, set_current_vllm_config
-from vllm.distributed import get_tp_group
+from vllm.distributed import get_tp_group, nixl_utils
 from vllm.distributed.kv_transfer import kv_transfer_state
 from vllm.entrypoints.launchers.launcher import serve_http
 from vllm.forward_context import set_forward_context
@@ -50,13 +53,17 @@ from runner_core.bridge.config.layout import config_for_layers
 from runner_core.bridge.scheduler.choice import USERS_OWN
 from runner_core.bridge.scheduler.failing import request_error
 from runner_core.bridge.server import ServerGuard, guard
+from runner_core.bridge.step.connector import _sleeping_nixl_thread
+from runner_core.proxy.local import OVER_LOOPBACK
 from runner_core.sampling.failures import Failure
 from support.checkpoints import tiny, with_tokenizer
 from support.engines import engine, greedy
 from support.oracle import reference_model
+from support.ranks import apart
 from support.transfers import connector
 
 aten = torch.ops.aten
+TASKS = Path("/proc/self/task")
 
 
 def test_the_page_lists_every_private_name_and_no_other():
@@ -403,3 +410,20 @@ def test_transformers_names_its_attention_and_its_gate():
     assert model.config._attn_implementation == "eager"
     gate, up = (gate_up := torch.randn(2, 8)).chunk(2, dim=-1)
     assert torch.allclose(model.model.layers[-1].mlp.experts._apply_gate(gate_up), nn.functional.silu(gate) * up)
+
+
+@apart
+def test_nixls_thread_sleeps_only_with_our_timeout():
+    """A thread that spins is always runnable, however busy the machine is."""
+    os.environ.update(OVER_LOOPBACK)
+
+    def runnable_threads():
+        time.sleep(0.2)
+        samples = [time.sleep(0.007) or path.read_text() for _ in range(20) for path in TASKS.glob("*/stat")]
+        return sum(sample.rpartition(") ")[2].startswith("R") for sample in samples) / 20 - 1  # less this one
+
+    with _sleeping_nixl_thread():
+        agents = [nixl_utils.NixlWrapper("ours")]
+    assert runnable_threads() < 0.5
+    agents.append(nixl_utils.NixlWrapper("theirs"))
+    assert runnable_threads() > 0.5

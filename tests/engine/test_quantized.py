@@ -35,7 +35,7 @@ def test_packing_policy(policy, packed):
     with engine(stored, {"weights": {"packing": policy}}) as e:
         assert_matches(restored, e.generate(prompts(70)))
         model = e.worker.get_model()
-        experts, head = model.model.layers[1].mlp.experts.down, model.lm_head.quant_method.linear.operand
+        experts, head = model.model.layers[1].mlp.experts.site.down, model.lm_head.quant_method.linear.operand
         assert (isinstance(experts, PackedWeight), isinstance(head, PackedWeight)) == packed
         assert experts.values.dtype.itemsize == 1
         assert isinstance(e.runner.target.model.layers[0].weights.prolog.down, PackedWeight)
@@ -62,7 +62,7 @@ def test_gpt_oss_in_mxfp4():
     with engine(stored) as e:
         assert_matches(restored, e.generate(prompts(3, 80)))
         assert e.stats["graph_replays"] > 0 == e.stats["graph_callbacks"]
-        experts = e.worker.get_model().model.layers[0].mlp.experts.down
+        experts = e.worker.get_model().model.layers[0].mlp.experts.site.down
         assert sum(tensor.nbytes for tensor in experts.tensors) * 8 == 4.25 * len(experts.values) * 64 * 64
 
 

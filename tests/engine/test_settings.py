@@ -76,7 +76,6 @@ def test_the_tables_name_real_fields():
         ({"use_fp64_gumbel": True}, "--use-fp64-gumbel"),
         ({"moe_backend": "triton"}, "--moe-backend"),
         ({"linear_backend": "cutlass"}, "--linear-backend"),
-        ({"kv_offloading_size": 1}, "--kv-offloading-size"),
         ({"attention_config": {"use_non_causal": True}}, "--attention-config.use_non_causal"),
         ({"speculative_config": {**NGRAM, "moe_backend": "triton"}}, "--speculative-config.moe_backend"),
     ],

@@ -222,7 +222,7 @@ def test_drafting_adapts_to_acceptance_and_load():
     [
         ("ngram", {"method": "scripted"}, "proposer 'ngram' and --speculative-config's method 'scripted' disagree"),
         (scripted(3), {"num_speculative_tokens": 2}, "sets num_speculative_tokens to 3 but --speculative-config has 2"),
-        (None, {"method": "ngram", "num_speculative_tokens": 9}, "more than 8 tokens"),
+        (None, {"method": "ngram", "num_speculative_tokens": 17}, "more than 16 tokens"),
         (
             None,
             {"method": "ngram", "rejection_sample_method": "synthetic", "synthetic_acceptance_length": 2},

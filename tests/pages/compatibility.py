@@ -21,8 +21,10 @@ the dequantised ones. For an 8-bit KV cache it gets a cache that rounds, and the
 under a quarter of that against a cache that does not.
 
 There is one run for each attention, proposer and parallelism. Graph mode, update strategy, PD (through a file
-connector), async scheduling, chunking, the prefix cache, the KV cache's type (the model's, FP8 or int8) and the weights
+connector), async scheduling, chunking, the prefix cache, KV offloading, the experts' dispatch, EPLB, shared memory or
+gloo, the KV cache's type (the model's, FP8 or int8) and the weights
 ({weights}) vary between them, so that every pair of values occurs.
+Dispatch, EPLB and shared memory take effect only where experts lie on several ranks.
 {equal} runs were equal, and they cover {covered} of the {all} pairs.
 """
 

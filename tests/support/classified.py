@@ -39,15 +39,15 @@ HONOURED = _names("""
     prefill_context_parallel_size decode_context_parallel_size dcp_kv_cache_interleave_size cp_kv_cache_interleave_size
     mamba_cache_dtype mamba_block_size enable_mamba_shared_prefix_checkpoint
     distributed_timeout_seconds spec_method spec_model spec_tokens
-    disable_custom_all_reduce disable_nccl_for_dp_synchronization
+    enable_eplb all2all_timeout_seconds disable_custom_all_reduce disable_nccl_for_dp_synchronization
 """)  # the last asks for what we always do
 # Refused by `bridge/config/limits.py` or by a plugin, whole or for some values.
 LIMITED = _names("""
     enable_return_routed_experts aux_output_config return_sampling_mask runner convert enable_prompt_embeds enable_lora
-    kv_cache_dtype distributed_executor_backend all2all_backend enable_dbo ubatch_size enable_eplb cpu_offload_gb
+    kv_cache_dtype distributed_executor_backend all2all_backend enable_dbo ubatch_size eplb_config cpu_offload_gb
     offload_group_size quantization quantization_config watermark_config profiler_config ec_transfer_config
     enable_sleep_mode attention_backend logits_processors enable_fault_tolerance weight_transfer_config
-    speculative_config kv_transfer_config
+    speculative_config kv_transfer_config kv_offloading_size kv_offloading_backend
     mamba_config mamba_ssm_cache_dtype use_replayssm enable_mamba_cache_stochastic_rounding
 """)
 # A field of these gets a warning, unless it is honoured or refused.
@@ -70,8 +70,8 @@ OF_REFUSED_FEATURES = _names("""
     replayssm_buffer_len mamba_cache_philox_rounds mamba_ssu_algorithm
     sleep_mode_backend sleep_mode_offload_cudagraph sleep_preserve_parameter_names enable_nccl_comm_suspend
     checkpoint_prepare_on_startup offload_backend cpu_offload_params offload_num_in_group offload_prefetch_step
-    offload_params dbo_decode_token_threshold dbo_prefill_token_threshold dbo_schedule eplb_config
-    elastic_ep_max_dp_size fault_tolerance_config kv_offloading_backend kv_cache_dtype_skip_layers pooler_config
+    offload_params dbo_decode_token_threshold dbo_prefill_token_threshold dbo_schedule
+    elastic_ep_max_dp_size fault_tolerance_config kv_cache_dtype_skip_layers pooler_config
     diffusion_config engram_config swa_bounded_replay
 """)
 
@@ -83,10 +83,11 @@ SPECULATIVE = _names("""
     prefill_skip_draft_verification target_model_config target_parallel_config draft_model_config draft_parallel_config
     enforce_eager num_speculative_tokens_per_batch_size index_share_for_mtp_iteration
     suffix_decoding_max_tree_depth suffix_decoding_max_cached_requests suffix_decoding_corpus_tokens
-    suffix_decoding_max_spec_factor suffix_decoding_min_token_prob
+    suffix_decoding_max_spec_factor suffix_decoding_min_token_prob draft_enable_eplb
+    resolved_draft_num_redundant_experts
 """)
 OF_REFUSED_SPECULATION = _names("""
-    draft_enable_eplb resolved_draft_num_redundant_experts synthetic_acceptance_rates synthetic_acceptance_length
+    synthetic_acceptance_rates synthetic_acceptance_length
     fly_window_size fly_entropy_threshold fly_entropy_top_k
 """)
 

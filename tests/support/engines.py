@@ -64,6 +64,14 @@ class Engine:
         """Unwritten KV and the graphs' memory become NaN, which spreads if anything reads it."""
         self.on_ranks(_poison)
 
+    def forget_prefixes(self):
+        """Only a connector can bring them back. A short request first lets it finish its stores."""
+        self.generate([[3]], greedy(2))
+        assert self._reset_prefix_cache()
+
+    def _reset_prefix_cache(self):
+        return self.llm.reset_prefix_cache()
+
     def generate(self, prompts, params=None):
         prompts = [{"prompt_token_ids": prompt} if isinstance(prompt, list) else prompt for prompt in prompts]
         return self.llm.generate(prompts, params or greedy(), use_tqdm=False)

@@ -7,6 +7,8 @@ from contextlib import ExitStack
 from functools import cache
 from itertools import combinations, product
 
+from vllm.config import KVTransferConfig
+
 from support import drafters
 from support.checkpoints import tiny
 from support.compressed import compressed
@@ -51,6 +53,10 @@ AXES = {
     "prefix cache": [False, True],
     "weights": list(WEIGHTS),
     "KV cache": ["auto", "fp8", "int8_per_token_head"],
+    "dispatch": ["all_gather", "all_to_all"],
+    "EPLB": [False, True],
+    "shared memory": [False, True],
+    "offloading": [False, True],
 }
 EQUAL = "equal"
 
@@ -93,6 +99,17 @@ def _options(proposer):
     return (drafters.draft_model(draft="llama") if proposer == "draft_model" else getattr(drafters, proposer)()).options
 
 
+def _offloading(other):
+    """vLLM's flag would replace another connector, so the two are nested."""
+    if other is None:
+        return {"kv_offloading_size": 0.02}
+    settings = {"kv_connector": "OffloadingConnector", "kv_connector_extra_config": {"cpu_bytes_to_use": 20 << 20}}
+    keys = "kv_connector", "kv_connector_module_path", "kv_connector_extra_config", "kv_role"
+    nested = {"connectors": [{key: getattr(other, key) for key in keys}, settings | {"kv_role": "kv_both"}]}
+    both = KVTransferConfig(kv_connector="MultiConnector", kv_role=other.kv_role, kv_connector_extra_config=nested)
+    return {"kv_transfer_config": both}
+
+
 def _reason(error):
     text = str(error.errors()[0]["ctx"]["error"] if hasattr(error, "errors") else error)
     return re.sub(r"^Worker failed with error '|', please check the stack trace.*", "", text)
@@ -118,6 +135,13 @@ def outcome(cell):
         "enable_chunked_prefill": cell["chunking"],
         "max_num_batched_tokens": 64 if cell["chunking"] else 256,
     }
+    profile["strategies"]["dispatch"] = cell["dispatch"]
+    profile.setdefault("plugins", {})["cpu"] = {"shared_memory": cell["shared memory"]}
+    spreads_experts = bool({"tp", "dp", "pcp"} & sizes.keys())
+    if spreads_experts and (cell["EPLB"] or cell["dispatch"] == "all_to_all"):
+        sizes = sizes | {"ep": True}
+    if balances := spreads_experts and cell["EPLB"]:
+        flags |= {"enable_eplb": True, "eplb_config": {"step_interval": 3, "num_redundant_experts": 2}}
     if proposer == "suffix":  # so that it finds drafts in random text
         flags["speculative_config"] = {"suffix_decoding_max_tree_depth": 1}
     inputs = prompts(33, 1, 240 if cell["attention"] == "gdn" else 90)  # blocks are large beside a state
@@ -129,6 +153,8 @@ def outcome(cell):
                     # A state cannot be cut short afterwards, so it must not have seen the last token.
                     e.generate([inputs[0][: 32 if cell["attention"] == "gdn" else None]], greedy(1))
                 profile, flags["kv_transfer_config"] = decode_profile(profile), connector(folder, "kv_consumer")
+            if cell["offloading"]:
+                flags |= _offloading(flags.get("kv_transfer_config"))
             e = stack.enter_context(spread(target, profile, sizes, **flags))
         except (ValueError, RuntimeError) as error:
             deliberate = isinstance(error, ValueError) or "Worker failed with error" in str(error)
@@ -138,13 +164,20 @@ def outcome(cell):
         outputs = e.generate(inputs, greedy(8)) + e.generate(inputs[2:], greedy(3))
         if cell["attention"] == "gdn":  # if blocks differ in size, vLLM caches a state when a prompt comes again
             outputs[3:] = e.generate(inputs[2:], greedy(3))
-        stats = e.on_ranks("runner_stats")
+        stats, prefix_hit = e.on_ranks("runner_stats"), outputs[3].num_cached_tokens > 0
+        if cell["offloading"] and cell["prefix cache"]:
+            e.forget_prefixes()
+            outputs += e.generate(inputs[2:], greedy(3))
+            assert outputs[-1].num_cached_tokens > 0
     if cell["KV cache"] == "auto":
         assert_matches(oracle, outputs)
     else:
         assert_rounds_like(with_rounded_cache(oracle, cell["KV cache"]), oracle, outputs)
     assert cell["attention"] in stats[0]["plugins"]
-    assert (outputs[0].num_cached_tokens == 32, outputs[3].num_cached_tokens > 0) == (cell["PD"], cell["prefix cache"])
+    assert (outputs[0].num_cached_tokens == 32) == cell["PD"]
+    assert prefix_hit == cell["prefix cache"] or (prefix_hit and cell["offloading"])
+    assert any(own["plugin_stats"].get("eplb", {}).get("rebalances") for own in stats) == balances
+    assert bool(stats[0]["bytes_sent"]) == (spreads_experts and cell["shared memory"])
     assert any(own["graph_replays"] for own in stats) == (cell["graph mode"] != "none")
     assert any(own["drafted"] for own in stats) == (proposer != "none")
     return EQUAL

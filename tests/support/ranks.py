@@ -93,6 +93,9 @@ class Replicas(Engine):
         asking = self.llm.engine_core.call_utility_all_async("collective_rpc", function, None, arguments, None)
         return [answer for replica in self._loop.run_until_complete(asking) for answer in replica]
 
+    def _reset_prefix_cache(self):
+        return self._loop.run_until_complete(self.llm.reset_prefix_cache())
+
     def generate(self, prompts, params=None, replicas=(0, 1)):
         """Prompts go to `replicas` in turn."""
         each = params if isinstance(params, list) else [params or greedy()] * len(prompts)

@@ -1,6 +1,7 @@
 """Memory, copies and matrix products on a device whose torch module looks like `torch.cuda`."""
 
 from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from runner_strategies import AnyWeight, Backend, DeviceMemory, Weight, kernel
+from runner_strategies import AnyWeight, Backend, DeviceMemory, Pending, Weight, kernel
 
 
 def _is_unquantized(weight: AnyWeight) -> bool:
@@ -37,6 +38,12 @@ def _restore_and_multiply(out: Tensor, x: Tensor, weight: Weight, bias: Tensor |
 
 def _multiply_per_head(out: Tensor, x: Tensor, matrices: Tensor) -> None:
     torch.bmm(x.transpose(0, 1), matrices.to(x.dtype).mT, out=out.transpose(0, 1))
+
+
+@cache
+def _second_stream(runtime: Any) -> Any:
+    """One serves the process. Its first use is in a model's eager trial pass, where libraries can start."""
+    return runtime.Stream()
 
 
 class AcceleratorBackend(Backend):
@@ -75,6 +82,19 @@ class AcceleratorBackend(Backend):
             return copy
 
         return wait
+
+    def start_beside(self, function: Callable[..., Tensor], *arguments: Tensor) -> Pending[Tensor]:
+        """Queues the function on the second stream, behind all that the current one has been given so far."""
+        second = _second_stream(self.runtime)
+        second.wait_stream(self.runtime.current_stream())
+        with self.runtime.stream(second):
+            result = function(*arguments)
+
+        def join(_: object) -> Tensor:
+            self.runtime.current_stream().wait_stream(second)
+            return result
+
+        return Pending(partial(join, arguments))  # it keeps the arguments, which the second stream may still read
 
     @kernel(Backend.linear, when=_is_unquantized)
     def _blas_linear(

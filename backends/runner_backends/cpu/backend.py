@@ -4,12 +4,14 @@ import torch
 from attrs import field, frozen, validators
 from torch import Tensor
 
+from runner_backends.cpu import shared_memory
 from runner_backends.cpu.attention import AttentionKernels
+from runner_backends.cpu.dispatch import DispatchKernels
 from runner_backends.cpu.library import Instructions, Library
 from runner_backends.cpu.products import ProductKernels
 from runner_backends.cpu.recurrence import RecurrentKernels
 from runner_graph import HostGraphPool
-from runner_strategies import Activation, Backend, Choice, GraphPool, Norm, Packing, Rotary, kernel
+from runner_strategies import Activation, Backend, Choice, GraphPool, Group, Norm, Packing, Rotary, Transport, kernel
 
 
 @frozen
@@ -20,9 +22,11 @@ class CpuOptions:
     """How many threads run the kernels. 0 takes as many as torch uses."""
     instructions: Instructions = "auto"
     """Which build of the kernels runs. `auto` takes the fastest that the processor supports."""
+    shared_memory: bool = True
+    """Whether ranks on one machine exchange tensors through shared memory. If not, they use gloo."""
 
 
-class CpuBackend(ProductKernels, AttentionKernels, RecurrentKernels):
+class CpuBackend(ProductKernels, AttentionKernels, RecurrentKernels, DispatchKernels):
     """C kernels on packed weights, with graphs that replay in one native call."""
 
     Options = CpuOptions
@@ -38,6 +42,10 @@ class CpuBackend(ProductKernels, AttentionKernels, RecurrentKernels):
         """By now torch has this rank's share of the threads, so the kernels take the same number."""
         super().share_machine(ranks)
         self.library.threads = self.options.threads or torch.get_num_threads()
+
+    def connect(self, group: Group, timeout_seconds: float) -> Transport | None:
+        """Shared memory, if all the group's ranks are on this machine."""
+        return shared_memory.connect(self.library, group, timeout_seconds) if self.options.shared_memory else None
 
     def graph_pool(self) -> GraphPool:
         """A pool whose graphs replay consecutive launches in one call into C."""

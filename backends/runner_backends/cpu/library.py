@@ -27,6 +27,12 @@ _TENSOR = struct.Struct("Q10q")
 _ABSENT = bytes(_TENSOR.size)
 _LAUNCH = struct.Struct("Qq")  # as in team.c
 _INTEGER, _REAL = struct.Struct("q"), struct.Struct("d")
+# By their numbers in mailboxes.c, the only kernels that can fail.
+FAILURES = {
+    1: "Rank {} of a group has ended, while this one waits for it in a collective",
+    2: "Timed out in a collective, while waiting for rank {} of its group",
+    3: "Rank {} of a group is in a collective of another size than this rank's",
+}
 
 
 def _describe(tensor: Tensor) -> bytes:
@@ -55,7 +61,13 @@ def _open(instructions: str) -> ctypes.CDLL:
     except OSError as error:
         raise Refusal(f"the {instructions} CPU kernels do not load: {error}") from error
     library.run.argtypes = ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64
+    library.run.restype = ctypes.c_int64
     return library
+
+
+def _error(failure: int) -> RuntimeError:
+    rank, kind = divmod(failure, 256)
+    return RuntimeError(FAILURES[kind].format(rank))
 
 
 def _supported() -> tuple[str, ...]:
@@ -77,6 +89,7 @@ class Library:
         self.threads = threads
         self._library = _open(self.instructions)
         self.layout = Layout(*(ctypes.c_int64 * 3).in_dll(self._library, "packing"))
+        self.mailbox_sizes: list[int] = list((ctypes.c_int64 * 3).in_dll(self._library, "mailbox_sizes"))
         self._addresses: dict[str, int] = {}
 
     def launch(self, kernel: str, *arguments: Any) -> None:
@@ -87,9 +100,12 @@ class Library:
             encoded = b"".join(map(_encode, arguments))
             launch = _LAUNCH.pack(self._addresses[kernel], _LAUNCH.size + len(encoded)) + encoded
             if not record_launch(launch, arguments):
-                self._library.run(launch, len(launch), self.threads)
+                self._run(launch, self.threads)
 
     def link(self, launches: Sequence[bytes]) -> Callable[[], None]:
         """One call into C that runs all these launches."""
-        joined = b"".join(launches)
-        return partial(self._library.run, joined, len(joined), self.threads)
+        return partial(self._run, b"".join(launches), self.threads)
+
+    def _run(self, launches: bytes, threads: int) -> None:
+        if failure := self._library.run(launches, len(launches), threads):
+            raise _error(failure)

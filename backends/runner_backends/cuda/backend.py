@@ -19,11 +19,15 @@ from runner_strategies import (
     Backend,
     CacheFormat,
     Convolution,
+    DeviceAllToAll,
     EngineTraits,
+    ExpertSite,
     GraphPool,
+    Group,
     InputQuantization,
     KVCache,
     Partial,
+    Pending,
     QuantizedCache,
     Refusal,
     Rotary,
@@ -33,6 +37,8 @@ from runner_strategies import (
     Weight,
     kernel,
 )
+
+ALL2ALL_BACKENDS = "deepep_low_latency", "deepep_high_throughput", "flashinfer_nvlink_one_sided"
 
 
 def _weak(tensor: Tensor) -> Tensor:
@@ -90,6 +96,8 @@ class CudaBackend(CudaSampling):
     """The type that the engine computes in, once `check_engine` has seen it."""
     weight_formats: WeightFormats | None = None
     """Without it, a quantised weight is restored for each product."""
+    all_to_all_for: Callable[[Backend, ExpertSite, Group], DeviceAllToAll] | None = None
+    """The adapter sets it, since the kernels come through vLLM."""
 
     def __new__(cls, options: Any) -> "CudaBackend":
         return super().__new__(Interpreted if triton.knobs.runtime.interpret else cls)
@@ -97,6 +105,15 @@ class CudaBackend(CudaSampling):
     def __init__(self, options: Any) -> None:
         super().__init__(options)
         self.device = self._find_device()
+
+    @classmethod
+    def supports(cls, feature: str) -> bool:
+        """Some of vLLM's all-to-all back ends."""
+        return feature in [f"all2all_backend={name}" for name in ALL2ALL_BACKENDS]
+
+    def device_all_to_all(self, site: ExpertSite, group: Group) -> DeviceAllToAll | None:
+        """The back end that `--all2all-backend` names."""
+        return None if self.all_to_all_for is None else self.all_to_all_for(self, site, group)
 
     def _find_device(self) -> torch.device:
         """The current GPU. This does not open it, as a server's parent process makes a backend too."""
@@ -224,6 +241,10 @@ class Interpreted(HostBackend, CudaBackend):
     def versions(self) -> dict[str, str]:
         """There is no GPU."""
         return {"device": "none: Triton's interpreter", "triton": triton.__version__}
+
+    def start_beside(self, function: Callable[..., Tensor], *arguments: Tensor) -> Pending[Tensor]:
+        """The interpreter has no streams."""
+        return Backend.start_beside(self, function, *arguments)
 
     def compile_attention(self, query: Tensor, cache: KVCache, sequences: Sequences, scoring: Scoring) -> None:
         """The interpreter compiles nothing."""

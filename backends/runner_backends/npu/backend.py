@@ -1,15 +1,16 @@
 """The npu backend: its runtime, its layouts, and which operands each of Ascend's operators takes."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from importlib import import_module
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 from attrs import frozen
 from torch import Tensor
 
-from runner_backends.npu import attention, encoded, experts, products, rows, schemes, sparse, weights, widening
+from runner_backends.npu import attention, encoded, experts, mc2, products, rows, schemes, sparse, weights, widening
 from runner_backends.npu import cache as caches
 from runner_backends.npu import prolog as prologs
 from runner_backends.npu.cache import NpuCache
@@ -23,10 +24,13 @@ from runner_strategies import (
     AnyWeight,
     Backend,
     CacheFormat,
+    DeviceAllToAll,
     DevicePlatform,
     EngineTraits,
     ExpertMLP,
+    ExpertSite,
     GraphPool,
+    Group,
     InputQuantization,
     KVCache,
     LatentProlog,
@@ -142,6 +146,7 @@ class NpuBackend(NpuSampling, NpuRecurrence):
         self._memo = PassMemo()
         self._model_dtype = self.dtypes[0]
         self._model_config: Mapping[str, Any] = {}
+        self._mc2_name = ""
         self._keeps_lanes = False  # whether rope must leave a key's lanes in the checkpoint's order
 
     @cached_property
@@ -179,6 +184,20 @@ class NpuBackend(NpuSampling, NpuRecurrence):
         """The weight in its operator's layout, and in NZ if the operator reads that."""
         self.runtime.config.allow_internal_format = True
         return weights.pack(weight, self._model_dtype)
+
+    @contextmanager
+    def editing(self, weight: AnyWeight) -> Iterator[list[Tensor]]:
+        """Values in NZ are edited as a plain copy."""
+        is_nz = isinstance(weight, weights.NpuWeight) and weight.is_nz
+        plain = weights.out_of_nz(cast(weights.NpuWeight, weight)) if is_nz else nullcontext(weight)
+        with plain as editable, super().editing(editable) as tensors:
+            yield tensors
+
+    def device_all_to_all(self, site: ExpertSite, group: Group) -> DeviceAllToAll:
+        """The MC2 operators. All layers share one communicator."""
+        most_tokens = mc2.most_tokens(site, group.size, soc := self.runtime.get_soc_version())
+        self._mc2_name = self._mc2_name or mc2.own_communicator(group, self.device)
+        return mc2.MC2(self, site, group, self._mc2_name, soc, most_tokens)
 
     def prepare_prolog(self, prolog: LatentProlog, prepare: Prepare) -> LatentProlog:
         """The weights as the fused operator wants them, if it takes their sizes."""

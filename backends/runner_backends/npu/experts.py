@@ -123,16 +123,39 @@ def _fuses_swiglu(gate_up: NpuWeight, down: AnyWeight) -> bool:
     return gate_up.scheme == Scheme.W8A8 and gate_up.is_nz and reads_int8 and sizes_fit
 
 
+def local_count(gate_up: AnyWeight) -> int:
+    """The experts on this rank. One alone is packed as a plain matrix."""
+    return len(gate_up.values) if gate_up.values.dim() == 3 else 1
+
+
+def one_expert(backend: Backend, x: Tensor, gate_up: AnyWeight, down: AnyWeight, mlp: ExpertMLP) -> Tensor:
+    """Its weights are plain matrices, which the grouped product does not read in NZ."""
+    first, second = (None if bias is None else bias[0] for bias in (mlp.gate_up_bias, mlp.down_bias))
+    return backend.linear(_activated(backend.linear(x, gate_up, first), mlp), down, second)
+
+
+def sorted_experts(
+    rows: Tensor, scales: Tensor | None, counts: Tensor, gate_up: NpuWeight, down: AnyWeight, mlp: ExpertMLP
+) -> Tensor:
+    """Each expert on its own run of the rows. They are int8 with `scales` if `gate_up` rounds by token."""
+    groups, dtype = Groups(counts, len(rows)), gate_up.dtype
+    if mlp is SWIGLU and _fuses_swiglu(gate_up, down):
+        rows, scales = torch.ops.npu.npu_grouped_matmul_swiglu_quant_v2(
+            rows, [gate_up.values], [gate_up.scales], scales, counts, group_list_type=1
+        )
+    else:
+        rows, scales = _activated(_grouped(rows, scales, gate_up, mlp.gate_up_bias, groups, dtype), mlp), None
+    return _grouped(rows, scales, operand(down, dtype), mlp.down_bias, groups, dtype)
+
+
 def mix(
     backend: Backend, x: Tensor, weights: Tensor, ids: Tensor, gate_up: AnyWeight, down: AnyWeight, mlp: ExpertMLP
 ) -> Tensor:
     """The routed experts' weighted sum. Other ranks' experts become one more expert, outside the active range."""
-    count, absent = len(gate_up.values) if gate_up.values.dim() == 3 else 1, ids < 0
+    count, absent = local_count(gate_up), ids < 0
     weights = weights.masked_fill(absent, 0).to(x.dtype)
-    if count == 1:  # its weights are plain matrices, which the grouped product does not read in NZ
-        first, second = (None if bias is None else bias[0] for bias in (mlp.gate_up_bias, mlp.down_bias))
-        hidden = _activated(backend.linear(x, gate_up, first), mlp)
-        return backend.linear(hidden, down, second).mul_(weights.sum(1, keepdim=True))
+    if count == 1:
+        return one_expert(backend, x, gate_up, down, mlp).mul_(weights.sum(1, keepdim=True))
     gate_up = operand(gate_up, x.dtype)
     rows, row_of_choice, counts, scales = torch.ops.npu.npu_moe_init_routing_v2(
         x.contiguous(),
@@ -144,13 +167,6 @@ def mix(
         active_expert_range=[0, count],
         quant_mode=1 if gate_up.scheme in BY_TOKEN else -1,
     )
-    groups = Groups(counts, len(rows))
-    if mlp is SWIGLU and _fuses_swiglu(gate_up, down):
-        rows, scales = torch.ops.npu.npu_grouped_matmul_swiglu_quant_v2(
-            rows, [gate_up.values], [gate_up.scales], scales, counts, group_list_type=1
-        )
-    else:
-        rows, scales = _activated(_grouped(rows, scales, gate_up, mlp.gate_up_bias, groups, x.dtype), mlp), None
-    outputs = _grouped(rows, scales, operand(down, x.dtype), mlp.down_bias, groups, x.dtype)
+    outputs = sorted_experts(rows, scales, counts, gate_up, down, mlp)
     outputs[0].nan_to_num_(0, 0, 0)  # absent choices read this row with a weight of 0, whatever it holds
     return cast(Tensor, torch.ops.npu.npu_moe_token_unpermute(outputs, row_of_choice.clamp(min=0), weights))

@@ -1,6 +1,8 @@
 """Weights as Ascend's operators read them: [inputs, outputs], and in NZ, its tiled layout, where they read that."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from weakref import WeakValueDictionary
 
 import torch
@@ -10,7 +12,7 @@ from torch import Tensor
 from runner_backends.npu.schemes import WIDEST, Scheme, scheme_of
 from runner_strategies import AnyWeight, InputQuantization, InputTransform, PackedWeight, Packing, Refusal, Weight
 
-NZ = 29
+ND, NZ = 2, 29
 NZ_VARIABLE = "VLLM_ASCEND_ENABLE_NZ"
 POLICIES: dict[str, Packing] = {"0": "never", "1": "quantized", "2": "always"}
 TILE_ROWS, TILE_BYTES = 16, 32  # of NZ
@@ -249,6 +251,15 @@ def _in_nz(values: Tensor) -> Tensor:
     castable = castable.clone(memory_format=torch.contiguous_format)
     cast: Tensor = castable if castable.is_meta else torch.ops.npu.npu_format_cast(castable, NZ)
     return cast if cast.dtype == values.dtype else cast.view(values.dtype)
+
+
+@contextmanager
+def out_of_nz(weight: NpuWeight) -> Iterator[NpuWeight]:
+    """The weight with a plain copy of its values, which is written back afterwards. A slice of NZ is not a matrix."""
+    stored = weight.values.view(torch.int8) if weight.values.dtype == torch.int32 else weight.values
+    plain = torch.ops.npu.npu_format_cast(stored, ND)
+    yield evolve(weight, values=plain, is_nz=False)
+    stored.copy_(plain)
 
 
 def _shared_zeros(like: Tensor) -> Tensor:

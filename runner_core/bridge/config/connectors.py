@@ -4,14 +4,17 @@ from collections.abc import Iterator
 from importlib.util import find_spec
 from typing import Any
 
-from vllm.config import KVTransferConfig
+from vllm import envs
+from vllm.config import KVTransferConfig, VllmConfig
 from vllm.platforms import current_platform
 
+from runner_core.bridge.config.features import Feature, Features
 from runner_strategies import DevicePlatform, Refusal
 
 KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
 # These take their transport from `mooncake_protocol`, and assume RDMA without it.
 MOONCAKE_CONNECTORS = "MooncakeConnector", "MooncakePullConnector"
+OFFLOADING, SIMPLE_OFFLOADING = "OffloadingConnector", "SimpleCPUOffloadConnector"
 
 
 def device_platform() -> DevicePlatform:
@@ -37,6 +40,44 @@ def _connectors(fields: dict[str, Any]) -> Iterator[dict[str, Any]]:
     yield fields
     for child in (fields.get("kv_connector_extra_config") or {}).get("connectors", ()):
         yield from _connectors(child)
+
+
+def _connector_names(transfer: KVTransferConfig | None) -> list[str | None]:
+    return [fields.get("kv_connector") for fields in _connectors(vars(transfer))] if transfer else []
+
+
+def offloading_features(config: VllmConfig) -> Features:
+    cache, names = config.cache_config, set(_connector_names(config.kv_transfer_config)) - {None}
+    has_size = cache.kv_offloading_size is not None
+    yield Feature("kv_offloading", "KV offloading (--kv-offloading-size)", has_size or OFFLOADING in names)
+    is_simple = SIMPLE_OFFLOADING in names or (
+        has_size and cache.kv_offloading_backend == "native" and envs.VLLM_USE_SIMPLE_KV_OFFLOAD
+    )
+    yield Feature(
+        "simple_kv_offloading",
+        f"{SIMPLE_OFFLOADING} (VLLM_USE_SIMPLE_KV_OFFLOAD) on this device",
+        is_simple and not current_platform.is_cuda(),
+    )
+    yield Feature(
+        "kv_offloading_with_connector",
+        f"--kv-offloading-size beside another connector, which vLLM would replace; nest both that and {OFFLOADING} "
+        "in a MultiConnector",
+        has_size and names - {OFFLOADING, SIMPLE_OFFLOADING, "LMCacheMPConnector"},
+    )
+
+
+def works_layer_by_layer(transfer: KVTransferConfig | None) -> bool:
+    """Whether a connector may do something for each layer. One that we do not know counts as such."""
+
+    def may(name: str, settings: dict[str, Any]) -> bool:
+        if name in MOONCAKE_CONNECTORS:
+            return settings.get("transfer_mode") == "layerwise"
+        return not name.startswith("Nixl") and name not in (OFFLOADING, SIMPLE_OFFLOADING, "MultiConnector")
+
+    return transfer is not None and any(
+        may(str(fields.get("kv_connector")), fields.get("kv_connector_extra_config") or {})
+        for fields in _connectors(vars(transfer))
+    )
 
 
 def fit_connectors(transfer: KVTransferConfig | None, device: DevicePlatform) -> None:

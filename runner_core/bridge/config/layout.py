@@ -2,15 +2,17 @@
 
 from collections.abc import Iterator
 from copy import copy
+from typing import Final
 
 from attrs import evolve
-from vllm.config import ModelConfig, ParallelConfig, VllmConfig
+from vllm.config import EPLBConfig, ModelConfig, ParallelConfig, VllmConfig
 
 from runner_core.bridge.config.features import Feature, Features
 from runner_core.bridge.config.model_limits import format_plugin
 from runner_core.bridge.config.speculation import has_draft_model, is_on_one_rank
 from runner_strategies import Layout
 
+ALL_GATHER: Final = "allgather_reducescatter"
 LOCAL_REPLICAS = "runner_local_replicas"  # in additional_config, since vLLM hides it from a dense model's workers
 
 
@@ -30,6 +32,9 @@ def config_for_layers(config: VllmConfig, shared_experts: str | None) -> VllmCon
     config = copy(config)
     parallel = config.parallel_config = copy(config.parallel_config)
     parallel.dcp_q_replicate = False  # some models' default; the dcp plugin gathers queries instead
+    # Plugins move tokens and add redundant experts, so vLLM's layers must not prepare for either.
+    parallel.all2all_backend, parallel.enable_eplb = ALL_GATHER, False
+    parallel.eplb_config = EPLBConfig(num_redundant_experts=0)
     if shared_experts is not None and parallel.tensor_parallel_size > 1:
         # A model keeps its shared experts whole if this property is true, and vLLM has no flag for it.
         choice = {"use_sequence_parallel_moe": shared_experts == "data_parallel"}
@@ -43,7 +48,8 @@ def parallel_features(config: VllmConfig) -> Features:
     yield Feature("micro_batching", "micro-batching (--enable-dbo)", parallel.use_ubatching)
     yield Feature("fault_tolerance", "--enable-fault-tolerance", parallel.enable_fault_tolerance)
     all2all = parallel.all2all_backend
-    yield Feature(f"all2all_backend={all2all}", f"--all2all-backend {all2all}", all2all != "allgather_reducescatter")
+    flag = f"--all2all-backend {all2all} with this backend and profile"
+    yield Feature(f"all2all_backend={all2all}", flag, all2all != ALL_GATHER)
     is_external = parallel.distributed_executor_backend == "external_launcher"
     yield Feature("external_launcher", "--distributed-executor-backend external_launcher", is_external)
     yield Feature(

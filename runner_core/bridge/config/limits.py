@@ -6,6 +6,7 @@ from vllm.config import CompilationMode, VllmConfig
 from vllm.platforms import current_platform
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
+from runner_core.bridge.config.connectors import offloading_features
 from runner_core.bridge.config.features import Feature, Features
 from runner_core.bridge.config.given_flags import noted
 from runner_core.bridge.config.layout import impossible_sizes, parallel_features
@@ -48,6 +49,7 @@ def features_asked_for(config: VllmConfig) -> list[Feature]:
         *_flag_features(config),
         *setting_features(config),
         *parallel_features(config),
+        *offloading_features(config),
         *speculation_features(config.speculative_config),
     )
     return list(dict.fromkeys(feature for feature in features if feature.is_asked_for))

@@ -33,6 +33,7 @@ def _model(config: ModelConfig) -> ModelTraits:
         config=config.hf_text_config.to_dict(),
         quant_method=config.quantization if config.quantization in registry.format_names() else None,
         expands_latents=has_latents and (needs_transformers_code(config) or not config.use_mla),
+        has_experts=config.is_moe,
     )
 
 

@@ -4,8 +4,9 @@ Only this model's own modules change; nothing in vLLM does. A layer that no plug
 """
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
-from torch import nn
+from torch import Tensor, nn
 from vllm.config import VllmConfig
 
 from runner_core.blame import PluginError
@@ -14,7 +15,7 @@ from runner_core.bridge.model.cache_formats import CacheFormats
 from runner_core.bridge.model.operands import VllmLoader
 from runner_core.layer_owners import LayerOwners
 from runner_core.selection import Selection
-from runner_strategies import CacheFormat, CacheLayer, Refusal
+from runner_strategies import CacheFormat, CacheLayer, Dispatcher, ExpertSite, Pending, Refusal
 
 
 def _decoder_layers(module: nn.Module) -> Iterator[tuple[int, nn.Module]]:
@@ -33,7 +34,9 @@ class LayerConverter(VllmLoader):
         super().__init__(selection)
         self._formats = CacheFormats(selection, config)
         self._plugins = selection.plugins
+        self._all_hooks = selection.hooks
         self._config = config
+        self._models_started = 0
         found = {name: adapter_function(name, plugin, "convert_layer") for name, plugin in self._plugins.items()}
         self._converters = {name: function for name, function in found.items() if function}
         self._converted: dict[nn.Module, nn.Module] = {}  # a drafter may share layers with its target
@@ -41,6 +44,7 @@ class LayerConverter(VllmLoader):
     def start_model(self, model: nn.Module, max_len: int) -> None:
         super().start_model(model, max_len)
         self._formats.start_model(model)
+        self._models_started += 1
 
     def attach_attention(self, model: nn.Module, owners: LayerOwners) -> dict[str, Sequence[CacheLayer]]:
         """Lets each attention plugin take its layers, and returns those by plugin."""
@@ -59,6 +63,24 @@ class LayerConverter(VllmLoader):
         self, name: str, key_size: int, value_size: int, *, heads: int = 1, is_latent: bool = False
     ) -> CacheFormat | None:
         return self._formats.choose(name, key_size, value_size, heads, is_latent)
+
+    def expert_slots(self, experts: int) -> int | None:
+        return self._all_hooks.expert_slots(experts, is_draft=self._models_started > 1)
+
+    def dispatcher(self, site: ExpertSite) -> Dispatcher | None:
+        backend = self.backend
+
+        def apply(x: Tensor, weights: Tensor, slots: Tensor) -> Tensor:
+            ids = slots if site.local_slots is None else backend.map_experts(slots, site.local_slots)
+            return site.apply(backend, x, weights, ids)
+
+        def local(x: Tensor, weights: Tensor, slots: Tensor) -> Pending[Tensor]:
+            return Pending(partial(apply, x, weights, slots), is_deferred=True)
+
+        chosen = self._all_hooks.dispatch_experts(site, local)
+        if chosen is local and site.token_groups:
+            raise Refusal(f"the experts of {site.name} are on several ranks; name a dispatch plugin in the profile")
+        return None if chosen is local else chosen
 
     def convert(self, layer: nn.Module) -> nn.Module:
         if layer not in self._converted:

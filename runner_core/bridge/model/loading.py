@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 
 from attrs import frozen
-from vllm.config import VllmConfig
+from vllm.config import VllmConfig, set_current_vllm_config
 
 from runner_core.bridge.adapters import call_adapters
 from runner_core.bridge.config.layout import config_for_layers
@@ -37,9 +37,14 @@ class Models:
 def load_models(config: VllmConfig, selection: Selection, load: Load = load_marked) -> Models:
     """Builds the target and the draft model, and lets the plugins take their layers."""
     register_formats()
-    config = config_for_layers(config, selection.profile.experts.shared)
     choose_pending_attention(config)
     call_adapters(selection, "register", config=config)
+    config = config_for_layers(config, selection.profile.experts.shared)
+    with set_current_vllm_config(config):  # vLLM's loader reads the experts' placement there
+        return _load(config, selection, load)
+
+
+def _load(config: VllmConfig, selection: Selection, load: Load) -> Models:
     module = load_with_right_class(load, config, config.model_config)
     refuse_missing(module, config.model_config.model)
     target = VllmModel(

@@ -58,6 +58,10 @@ class HostPlatform(Platform):
         return True
 
     @classmethod
+    def supports_eplb(cls) -> bool:
+        return True
+
+    @classmethod
     def get_attn_backend_cls(cls, *_: Any, **__: Any) -> str:
         return "runner_core.bridge.platforms.pending_attention.PendingAttentionBackend"
 

@@ -4,15 +4,17 @@ from torch import Tensor
 from vllm.distributed.device_communicators.base_device_communicator import DeviceCommunicatorBase
 
 import runner_graph
-from runner_strategies import Group
+from runner_strategies import Group, Transport
 
 
 class ReplayableCommunicator(DeviceCommunicatorBase):
     """Sends each collective through `runner_graph`, so that our graphs can replay it."""
 
+    transport: Transport | None = None
+
     @property
     def _group(self) -> Group:
-        return Group(self.rank_in_group, self.world_size, self.device_group)
+        return Group(self.rank_in_group, self.world_size, self.device_group, transport=self.transport)
 
     def all_reduce(self, input_: Tensor) -> Tensor:
         return runner_graph.all_reduce(input_, self._group)

@@ -7,6 +7,7 @@ from typing import Any, cast
 
 import torch
 import torch.distributed as dist
+from attrs import evolve
 from vllm.config import ParallelConfig, VllmConfig, set_current_vllm_config
 from vllm.distributed import parallel_state as groups
 from vllm.platforms import current_platform
@@ -14,7 +15,17 @@ from vllm.platforms.interface import set_assigned_physical_gpu_ids
 from vllm.utils.network_utils import get_file_store_init_method
 
 from runner_core.bridge.config.speculation import config_for_groups
-from runner_strategies import Group, Ranks
+from runner_core.bridge.ranks.communicator import ReplayableCommunicator
+from runner_strategies import Backend, Group, Ranks
+
+# vLLM's group for each field of `Ranks` but the pipeline, whose stages only send to each other.
+WITH_COLLECTIVES = {
+    "tensor": groups.get_tp_group,
+    "data": groups.get_dp_group,
+    "prefill_context": groups.get_pcp_group,
+    "decode_context": groups.get_dcp_group,
+    "experts": groups.get_ep_group,
+}
 
 
 def _take_device(parallel: ParallelConfig, local_rank: int) -> int:
@@ -82,6 +93,17 @@ def join_groups(config: VllmConfig, rank: int, local_rank: int, address: str) ->
         decode_context=ours(groups.get_dcp_group()),
         experts=ours(groups.get_ep_group()) if config.model_config.is_moe else Group(),
     )
+
+
+def connect_ranks(ranks: Ranks, backend: Backend, parallel: ParallelConfig) -> Ranks:
+    """The groups with the backend's own collectives, if it has any. vLLM's layers then use those too."""
+    timeout, connected = parallel.distributed_timeout_seconds or dist.default_pg_timeout.total_seconds(), {}
+    for axis, coordinator in WITH_COLLECTIVES.items():
+        if (group := getattr(ranks, axis)).size > 1 and (transport := backend.connect(group, timeout)):
+            connected[axis] = evolve(group, transport=transport)
+            if isinstance(communicator := coordinator().device_communicator, ReplayableCommunicator):
+                communicator.transport = transport
+    return evolve(ranks, **connected)
 
 
 def registering_graph_buffers() -> AbstractContextManager[None]:

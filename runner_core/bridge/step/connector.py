@@ -1,15 +1,14 @@
 """Driving one of vLLM's KV connectors around each step."""
 
-import os
-import threading
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
-import psutil
 import torch
 from torch import Tensor
 from vllm.config import VllmConfig
+from vllm.distributed import nixl_utils
 from vllm.distributed.kv_transfer import ensure_kv_transfer_initialized, get_kv_transfer_group, kv_transfer_state
 from vllm.distributed.kv_transfer.kv_connector.utils import copy_kv_blocks
 from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorBase_V1
@@ -18,13 +17,30 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from runner_core.bridge.config.connectors import device_platform
+from runner_core.bridge.step.layer_transfers import LayerTransfers
 from runner_core.bridge.step.transfers import TransferReport
 
-NIXL_NICENESS = 15
+NIXL_POLL_MICROSECONDS = 10_000
 
 
-def _native_threads() -> set[int]:
-    return {thread.id for thread in psutil.Process().threads()} - {t.native_id for t in threading.enumerate()}
+@contextmanager
+def _sleeping_nixl_thread() -> Iterator[None]:
+    """NIXL's progress thread waits for events, but its Python API sets a timeout of zero, so it takes a whole core."""
+    if (agent := nixl_utils.NixlWrapper) is None:  # vLLM's connector says what is missing
+        yield
+        return
+    bindings = sys.modules[agent.__module__].nixlBind
+    original = bindings.nixlAgent
+
+    def with_timeout(name: str, settings: Any) -> Any:
+        settings.pthrDelay = NIXL_POLL_MICROSECONDS
+        return original(name, settings)
+
+    bindings.nixlAgent = with_timeout
+    try:
+        yield
+    finally:
+        bindings.nixlAgent = original
 
 
 @contextmanager
@@ -42,13 +58,8 @@ def _device_index_zero() -> Iterator[None]:
 def _create(config: VllmConfig, plan: KVCacheConfig) -> KVConnectorBase_V1:
     """Makes the engine's connector, and leaves it as vLLM's global one, where other code may look for it."""
     kv_transfer_state._KV_CONNECTOR_AGENT = None  # Otherwise we would get that of another engine in this process.
-    before = _native_threads()
-    with _device_index_zero():
+    with _device_index_zero(), _sleeping_nixl_thread() if "Nixl" in str(config.kv_transfer_config) else nullcontext():
         ensure_kv_transfer_initialized(config, plan)
-    if "Nixl" in str(config.kv_transfer_config):
-        # NIXL's progress thread polls without pause, and would take a whole core from the model.
-        for thread in _native_threads() - before:
-            os.setpriority(os.PRIO_PROCESS, thread, NIXL_NICENESS)
     return get_kv_transfer_group()
 
 
@@ -100,11 +111,17 @@ class NoConnector:
     def register(self, pages: dict[str, Tensor]) -> None:
         """Gives the connector each layer's pages."""
 
+    def release_blocks(self, output: SchedulerOutput) -> None:
+        """Finishes with the blocks that this step reuses. It comes before anything writes to them."""
+
     def before_step(self, output: SchedulerOutput) -> None:
-        """Starts the step's loads, and waits for those that the forward pass needs."""
+        """Starts the step's loads."""
+
+    def after_pass(self) -> None:
+        """Waits for the loads that the target's pass has not needed."""
 
     def after_step(self) -> TransferReport | None:
-        """Saves what the step wrote, and reports finished transfers to the scheduler."""
+        """Saves the layers that are not saved yet, and reports finished transfers to the scheduler."""
         return None
 
     def next_poll_time(self) -> float | None:
@@ -123,10 +140,11 @@ class NoConnector:
 
 
 class Connector(NoConnector):
-    """Loads all layers before the forward pass and saves them after drafting, so graphs hold no connector calls."""
+    """Makes a connector's calls in the order that vLLM's own runner does. `layers` makes those for each layer."""
 
-    def __init__(self, config: VllmConfig, plan: KVCacheConfig) -> None:
+    def __init__(self, config: VllmConfig, plan: KVCacheConfig, layers: LayerTransfers | None = None) -> None:
         self._config = config
+        self._layers = layers or LayerTransfers()
         self._connector = _create(config, plan)
         if not device_platform().transfer_splits_heads:
             _refuse_unequal_tensor_ranks(self._connector)
@@ -155,23 +173,31 @@ class Connector(NoConnector):
             kv_transfer_state._KV_CONNECTOR_AGENT = None
         self._connector.shutdown()
 
-    def before_step(self, output: SchedulerOutput) -> None:
+    def release_blocks(self, output: SchedulerOutput) -> None:
         if self._poll_error:
             raise self._poll_error
+        assert output.kv_connector_metadata is not None
+        self._connector.handle_preemptions(output.kv_connector_metadata)
+
+    def before_step(self, output: SchedulerOutput) -> None:
         self._step, self._polled, connector = output, None, self._connector
         assert output.kv_connector_metadata is not None
-        connector.handle_preemptions(output.kv_connector_metadata)
         connector.bind_connector_metadata(output.kv_connector_metadata)
         context = create_forward_context(self._metadata if output.num_scheduled_tokens else None, self._config)
         with override_forward_context(context):
             connector.start_load_kv(context)
-        for name in self._pages if output.num_scheduled_tokens else ():
-            connector.wait_for_layer_load(name)
+        names = list(self._pages) if output.num_scheduled_tokens else []
+        self._layers.begin_step(names, connector.wait_for_layer_load, self._save_layer)
+
+    def _save_layer(self, name: str) -> None:
+        self._connector.save_kv_layer(name, self._pages[name], self._metadata[name])
+
+    def after_pass(self) -> None:
+        self._layers.await_loads()
 
     def after_step(self) -> TransferReport:
         connector = self._connector
-        for name, pages in self._pages.items() if self._step.num_scheduled_tokens else ():
-            connector.save_kv_layer(name, pages, self._metadata[name])
+        self._layers.save()
         connector.finish_forward()
         connector.wait_for_save()
         report = TransferReport(connector, self._step.finished_req_ids)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from attrs import frozen
+from attrs import evolve, frozen
 from torch import Tensor
 
 from runner_core.conformance.faults import Fault
@@ -14,7 +14,7 @@ from runner_core.conformance.rig import served_type
 from runner_graph import all_gather, all_reduce, all_to_all, reduce_scatter
 from runner_strategies import Backend, Group
 
-HOST_RANKS, WIDTH = 2, 4096
+HOST_RANKS, WIDTH, TIMEOUT_SECONDS = 2, 4096, 600
 
 # Each collective, and its result for a rank, given all ranks' operands as [ranks, ranks, WIDTH].
 COLLECTIVES: dict[str, tuple[Callable[[Tensor, Group], Tensor], Callable[[Tensor, int], Tensor]]] = {
@@ -52,7 +52,8 @@ def join(device: Device, size: int, rank: int, address: str) -> Rank:
             backend.platform.collectives if backend.platform else dist.get_default_backend_for_device(backend.device)
         )
     dist.init_process_group(library, address, rank=rank, world_size=size)
-    return Rank(backend, Group(rank, size, dist.group.WORLD))
+    group = Group(rank, size, dist.group.WORLD, None if runtime else dist.group.WORLD)
+    return Rank(backend, group if runtime else evolve(group, transport=backend.connect(group, TIMEOUT_SECONDS)))
 
 
 @torch.inference_mode()

@@ -13,16 +13,6 @@
 #define omp_get_thread_num() 0
 #endif
 
-#if defined(__x86_64__)
-#define PAUSE() __builtin_ia32_pause()
-#elif defined(__aarch64__)
-#define PAUSE() __asm__ volatile("yield")
-#else
-#define PAUSE()
-#endif
-
-enum { SPINS_BEFORE_YIELDING = 2000 };
-
 typedef struct {
     _Alignas(128) atomic_llong value;
 } Counter;
@@ -32,6 +22,7 @@ struct Team {
     /* For each thread's share, how many tasks are claimed. Consecutive loops alternate between the two counters, so
        that one can be reset while other threads still use the other. */
     Counter (*taken)[2];
+    i64 failure;
 };
 
 i64 next_task(Member *me, i64 count) {
@@ -63,20 +54,26 @@ int meet(Member *me) {
     return 0;
 }
 
+int fails(Member *me, i64 failure) {
+    if (me->index == 0 && failure) me->team->failure = failure;
+    meet(me);
+    return (me->failure = me->team->failure) != 0;
+}
+
 /* The header of a launch. Launches are stored one after another, each followed by its kernel's arguments. */
 typedef struct {
     void (*kernel)(const void *, Member *);
     i64 bytes; /* the size of this header and the arguments */
 } Launch;
 
-EXPORTED void run(const char *launches, i64 bytes, i64 threads) {
+EXPORTED i64 run(const char *launches, i64 bytes, i64 threads) {
     Counter taken[threads][2];
     memset(taken, 0, sizeof taken);
     Team team = {.taken = taken};
 #pragma omp parallel num_threads(threads)
     {
         Member me = {&team, omp_get_thread_num(), omp_get_num_threads()};
-        for (const char *next = launches; next < launches + bytes;) {
+        for (const char *next = launches; next < launches + bytes && !me.failure;) {
             const Launch *launch = (const Launch *)next;
             next += launch->bytes;
             /* Prefetch the next launch, because the weights have evicted it from every cache. */
@@ -84,6 +81,7 @@ EXPORTED void run(const char *launches, i64 bytes, i64 threads) {
             launch->kernel(launch + 1, &me);
         }
     }
+    return team.failure;
 }
 
 /* Returns how many of library.py's INSTRUCTION_SETS this processor supports. */

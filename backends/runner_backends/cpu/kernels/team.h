@@ -5,6 +5,16 @@
 
 #define EXPORTED __attribute__((visibility("default")))
 
+#if defined(__x86_64__)
+#define PAUSE() __builtin_ia32_pause()
+#elif defined(__aarch64__)
+#define PAUSE() __asm__ volatile("yield")
+#else
+#define PAUSE()
+#endif
+
+enum { SPINS_BEFORE_YIELDING = 2000 };
+
 typedef struct Team Team;
 
 /* One thread's state. */
@@ -14,6 +24,7 @@ typedef struct {
     i64 meetings;    /* barriers passed */
     i64 helped;      /* how many threads' shares it has found empty in the current loop */
     i64 next, end;   /* the range of tasks that it has claimed but not begun */
+    i64 failure;     /* see `fails` */
 } Member;
 
 /* Declares a kernel. It takes one struct of Tensor, i64 and double fields, in the order that Python passes them. Every
@@ -34,6 +45,10 @@ i64 next_task(Member *me, i64 count);
 
 /* The barrier: waits for the whole team. Returns 0, which ends the loops above. */
 int meet(Member *me);
+
+/* A barrier at which the first thread may report a failure. If it does, all get a true result and must leave the kernel.
+   `run` then skips the remaining launches, and returns the failure. Otherwise the kernel must have another barrier. */
+int fails(Member *me, i64 failure);
 
 /* Returns this thread's scratch memory, which is valid until the thread calls this again. */
 float *scratch(i64 floats);

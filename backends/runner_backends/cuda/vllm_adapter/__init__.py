@@ -5,6 +5,7 @@ portable defaults run the rest.
 """
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any, cast
 from weakref import WeakKeyDictionary
 
@@ -12,7 +13,16 @@ import torch
 from vllm.config import VllmConfig
 
 from runner_backends.cuda import CudaBackend
-from runner_backends.cuda.vllm_adapter import attention, cache, fp8_attention, layers, marlin, recurrence, routing
+from runner_backends.cuda.vllm_adapter import (
+    all_to_all,
+    attention,
+    cache,
+    fp8_attention,
+    layers,
+    marlin,
+    recurrence,
+    routing,
+)
 from runner_backends.cuda.vllm_adapter.experts import FusedExperts
 from runner_backends.cuda.vllm_adapter.products import Products
 from runner_backends.cuda.vllm_adapter.weights import KernelFormats
@@ -34,6 +44,7 @@ def register(backend: CudaBackend, config: VllmConfig | None = None, **_: Any) -
         # Experts see the tokens of all replicas, and each rank that holds a share of them rounds its share up.
         shares = parallel.tensor_parallel_size * parallel.prefill_context_parallel_size
         gathered_tokens = (max_tokens + shares) * parallel.data_parallel_size
+        backend.all_to_all_for = partial(all_to_all.make, config=config)
     _just_in_time[backend] = Products(max_tokens), FusedExperts(gathered_tokens)
     for kernels in _just_in_time[backend]:
         kernels.add_kernels(backend)

@@ -2,7 +2,7 @@ from runner_strategies import Plugin
 
 
 class Experts(Plugin):
-    """Runs mixture-of-experts layers on the backend, and gathers the tokens of all ranks for them."""
+    """Runs mixture-of-experts layers on the backend. A dispatch plugin brings them the tokens of other ranks."""
 
     role = "feature"
     vllm_adapter = "runner_plugins.layers.experts.vllm_adapter"

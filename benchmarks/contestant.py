@@ -88,6 +88,12 @@ class Vllm:
         statuses = [Path(f"/proc/{child.pid}/status").read_text() for child in psutil.Process().children()]
         return max(int(status.split("VmHWM:")[1].split()[0]) for status in statuses) / 1024
 
+    def on_connector(self, **attributes):
+        """The engine must be in this process."""
+        from vllm.distributed.kv_transfer import get_kv_transfer_group
+
+        vars(get_kv_transfer_group()).update(attributes)
+
     def cache_tokens(self):
         return self.llm.llm_engine.vllm_config.cache_config.kv_cache_size_tokens
 

@@ -11,7 +11,7 @@ from statistics import median
 
 import openai
 
-from harness import CORES, SMALL, interleaved, report
+from harness import CORES, SMALL, idle_share, interleaved, report
 from runner_core.proxy.local import OVER_LOOPBACK, free_ports
 from servers import RUNNER_CORE, address, launch
 
@@ -61,8 +61,10 @@ if __name__ == "__main__":
             for name, decoder in decoders.items()
         }
         results = interleaved({name: partial(load, address(proxy)) for name, proxy in proxies.items()}, rounds)
+        idle = {"prefill": idle_share(prefill[0].pid), "decode": idle_share(decoders["with"][0].pid)}
     rows = [
         [row, ours, results["without"][row], f"{ours / results['without'][row] - 1:+.1%}"]
         for row, ours in results["with"].items()
     ]
     report(f"SmolLM2-135M, {CLIENTS} clients through the proxy", ["", "pd_recompute", "without", "change"], rows)
+    report("An idle NIXL server, in cores", list(idle), [[f"{share:.1%}" for share in idle.values()]])

@@ -6,10 +6,12 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 from statistics import median
 
 import cpuinfo
+import psutil
 from tabulate import tabulate
 
 import runner_core
@@ -40,7 +42,7 @@ class Contestant:
             stderr=self._log,
             text=True,
         )
-        self._ready = False
+        self.pid, self._ready = self._process.pid, False
 
     def _answer(self):
         if line := self._process.stdout.readline():
@@ -83,6 +85,14 @@ def interleaved(runs, rounds):
         for name, run in runs.items():
             results[name].append(run())
     return {name: {row: median(r[row] for r in each) for row in each[0]} for name, each in results.items()}
+
+
+def idle_share(pid, seconds=5):
+    """How much of a core a process and all that it has started use together."""
+    processes = [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
+    before = sum(sum(process.cpu_times()[:2]) for process in processes)
+    time.sleep(seconds)
+    return (sum(sum(process.cpu_times()[:2]) for process in processes) - before) / seconds
 
 
 def best_of(results, prefix):

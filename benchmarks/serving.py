@@ -5,7 +5,6 @@ import json
 import os
 import random
 import sys
-import time
 from contextlib import ExitStack, redirect_stdout
 from functools import partial
 from pathlib import Path

@@ -1,12 +1,13 @@
 """The only module that calls pluggy."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import attrs
 import numpy as np
 import pluggy
+from torch import Tensor
 
 from runner_core.blame import PluginError, timed_hook
 from runner_strategies import (
@@ -24,6 +25,7 @@ from runner_strategies import (
     Plugin,
     Prepare,
     Refusal,
+    SampledRows,
     Sequences,
     Share,
     Verified,
@@ -64,7 +66,8 @@ def _by_plugin(hook: pluggy.HookCaller, plugins: Mapping[str, Plugin]) -> dict[s
         if impl.wrapper or impl.hookwrapper or impl.plugin_name in found:
             raise Refusal(f"plugin '{impl.plugin_name}' must implement {hook.name} once, and not as a wrapper")
         found[impl.plugin_name] = _direct(impl)
-    return {name: found[name] for name in plugins if name in found}
+    last = {impl.plugin_name for impl in hook.get_hookimpls() if impl.trylast}
+    return {name: found[name] for name in sorted(plugins, key=last.__contains__) if name in found}
 
 
 def _expect(answer: Any, kind: Any, plugin: str, hook: str) -> Any:
@@ -86,6 +89,10 @@ class Hooks:
         self._cache_splitters = _by_plugin(self._hook.split_cache, plugins)
         self._dispatchers = _by_plugin(self._hook.dispatch_experts, plugins)
         self.pass_beginners = list(_by_plugin(self._hook.begin_pass, plugins).values())  # usually none
+        self.input_makers = _by_plugin(self._hook.model_inputs, plugins)  # likewise
+        self.graph_avoiders = list(_by_plugin(self._hook.avoid_graph, plugins).values())
+        self._logits_claims = _by_plugin(self._hook.edits_logits, plugins)
+        self._logits_editors = _by_plugin(self._hook.edit_logits, plugins)
         self._updaters = list(_by_plugin(self._hook.update_graph, plugins).values())
 
     def seconds(self) -> dict[str, dict[str, float]]:
@@ -166,6 +173,36 @@ class Hooks:
             dispatcher = answer or dispatcher
         return dispatcher
 
+    def model_inputs(self, **arguments: Any) -> tuple[tuple[str, Tensor], ...]:
+        found: dict[str, Tensor] = {}
+        for name, make in self.input_makers.items():
+            answer = make(**arguments) or {}
+            if not (isinstance(answer, Mapping) and all(isinstance(value, Tensor) for value in answer.values())):
+                raise PluginError(name, "model_inputs", "it must return tensors by name, or None")
+            if twice := found.keys() & answer.keys():
+                raise PluginError(name, "model_inputs", f"an earlier plugin has given {min(twice)} already")
+            found |= answer
+        return tuple(found.items())
+
+    @property
+    def can_edit_logits(self) -> bool:
+        return bool(self._logits_editors)
+
+    def logits_editors(self, **request: Any) -> list[str]:
+        """The plugins that will change a request's logits."""
+        return [name for name, claims in self._logits_claims.items() if claims(**request)]
+
+    def edit_logits(self, plugins: Collection[str], logits: Tensor, sampled: SampledRows) -> None:
+        for name, edit in self._logits_editors.items():
+            if name in plugins:
+                edit(logits=logits, sampled=sampled)
+
+    def read_out(self, batch: Batch, hidden: Tensor) -> Sequence[Tensor | None]:
+        results: Sequence[Tensor | None] | None = self._hook.read_out(batch=batch, hidden=hidden)
+        if results is None or len(results) != len(batch.rows):
+            raise Refusal("this model does not generate, so a plugin's read_out must give a result for each request")
+        return results
+
     def build_metadata(self, plugin: str, batch: Batch, sequences: Sequences, captured: bool) -> object:
         return self._builders[plugin](batch=batch, sequences=sequences, captured=captured)
 
@@ -191,3 +228,6 @@ class Hooks:
 
     def request_finished(self, request_id: str, row: int | None) -> None:
         self._hook.request_finished(request_id=request_id, row=row)
+
+    def weights_replaced(self) -> None:
+        self._hook.weights_replaced()

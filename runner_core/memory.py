@@ -34,6 +34,8 @@ class Needs:
 
 def sampler_needs(engine: EngineTraits, backend: Backend) -> tuple[int, int]:
     """Returns the bytes for logits and their temporaries, and for the penalties' counts."""
+    if not engine.generates:
+        return 0, 0
     vocab_size = engine.model.vocab_size
     sampled = min(engine.max_requests * (engine.max_drafts + 1), engine.max_tokens)
     scratch = backend.sampling_bytes(max(sampled, min(chunk_rows(vocab_size), engine.max_tokens)), vocab_size)

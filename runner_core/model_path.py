@@ -161,15 +161,24 @@ class ModelPath:
         self.caches.begin_pass()
         for begin in self._hooks.pass_beginners:
             begin(batch=batch, is_draft=self.name != TARGET)
-        if isinstance(shape, Shape):
+        if isinstance(shape, str):
+            reason, shape = shape, self.plan.eager(size.shape)
+        else:  # a pass that avoids its graph keeps the shape, which other ranks may share
+            reason = self._reason_to_avoid(batch, shape) if self._hooks.graph_avoiders else ""
+        if not reason:
             output = self._replay(shape, self._graph_inputs(batch, shape, size.longest), tokens)
         else:
-            counts.eager_steps[shape] = counts.eager_steps.get(shape, 0) + 1
-            shape = self.plan.eager(size.shape)
+            counts.eager_steps[reason] = counts.eager_steps.get(reason, 0) + 1
             output = self._forward(self._inputs(batch, shape, size.longest, captured=False)).first(tokens)
         counts.pass_tokens += shape.tokens
         counts.padding_tokens += shape.tokens - tokens
         return output
+
+    def _reason_to_avoid(self, batch: Batch, shape: Shape) -> str:
+        if self.plan.is_piecewise(shape):
+            return ""
+        reasons = (avoid(batch=batch, is_draft=self.name != TARGET) for avoid in self._hooks.graph_avoiders)
+        return next(filter(None, reasons), "")
 
     def _replay(self, shape: Shape, inputs: ModelInputs, tokens: int) -> ModelOutput:
         graph = self.graphs[shape]
@@ -201,7 +210,14 @@ class ModelPath:
         if self.caches.states:
             sequences |= self.caches.states.with_slots(batch, sequences, captured, longest)
         metadata = tuple([build(plugin, batch, sequences[group], captured) for plugin, group in self.caches.slots])
-        return ModelInputs(gathered.token_ids, gathered.positions, gathered.hidden, metadata)
+        keywords = self._keywords(batch, gathered) if self._hooks.input_makers else ()
+        return ModelInputs(gathered.token_ids, gathered.positions, gathered.hidden, metadata, keywords)
+
+    def _keywords(self, batch: Batch, gathered: GatheredInputs) -> tuple[tuple[str, Tensor], ...]:
+        if self._state.padding_row in batch.rows:  # a measurement, whose request no plugin has seen
+            batch = self._no_requests()
+        tokens = {"token_ids": gathered.token_ids, "positions": gathered.positions}
+        return self._hooks.model_inputs(batch=batch, is_draft=self.name != TARGET, **tokens)
 
     def _graph_inputs(self, batch: Batch, shape: Shape, longest: int, capacity: int = 0) -> ModelInputs:
         piecewise = self.plan.is_piecewise(shape)

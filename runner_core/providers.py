@@ -24,6 +24,8 @@ def provider_of(
         if _supports(name, feature, (classes or {}).get(name)):
             return name
     found = installed_providers(feature, profile)
+    # Whoever has installed a plugin for a feature wants it in place of ours.
+    found = [name for name in found if not registry.load(name).__module__.startswith("runner_plugins.")] or found
     if len(found) > 1:
         raise Refusal(f"the plugins {' and '.join(map(repr, found))} each support {feature}; name one in the profile")
     return found[0] if found else None

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from attrs import asdict, evolve
+from torch import Tensor
 
 from runner_core.model_caches import CacheGroup
 from runner_core.model_path import TARGET, Model, ModelPath
@@ -37,8 +38,9 @@ class Runner:
         self.hooks = selection.hooks
         self.state = RequestState(engine, selection.backend, overlapped=overlapped)
         plan, ranks = selection.graph_plan(query_lens(engine.max_drafts + 1), model.min_tokens), selection.ranks
-        sampled = ranks.pipeline.is_last and ranks.prefill_context.size == 1
-        self.sampler = Sampler(self.state, model.logits, engine.model.vocab_size, sampling or SamplerSettings())
+        sampled = engine.generates and ranks.pipeline.is_last and ranks.prefill_context.size == 1
+        settings = sampling or SamplerSettings()
+        self.sampler = Sampler(self.state, model.logits, engine.model.vocab_size, settings, self.hooks)
         self.target = ModelPath(TARGET, model, plan, self.state, selection, self.sampler.draw if sampled else None)
         self.speculator = Speculator(selection, self.state, self.sampler, model, draft_passes)
         self.pipeline = Pipeline(ranks.pipeline, self.state, model.hidden_input)
@@ -62,7 +64,8 @@ class Runner:
             else:
                 self.pipeline.send_hidden(output.hidden)
                 self.state.advance(batch, None)
-                self.pipeline.expect_tokens(batch)
+                if self.selection.engine.generates:
+                    self.pipeline.expect_tokens(batch)
 
     def sample(self, grammar: Grammar | None = None) -> StepResult:
         """Only on the last pipeline stage."""
@@ -76,6 +79,13 @@ class Runner:
             self._deferred_dummy_runs -= 1
             self.dummy_run()
         return result
+
+    def read_out(self) -> tuple[Batch, Sequence[Tensor | None]]:
+        """Takes the place of `sample` in an engine that does not generate."""
+        assert self._computed is not None, "read_out must follow an execute that had tokens"
+        (batch, output), self._computed = self._computed, None
+        self.state.advance(batch, None)
+        return batch, self.hooks.read_out(batch, output.hidden)
 
     def dummy_run(self) -> None:
         """A step without requests. Data-parallel replicas share their experts, so an idle one must still run."""
@@ -128,7 +138,8 @@ class Runner:
     def warm_up(self) -> None:
         for path in self.paths:
             path.capture()
-        self.sampler.warm_up()
+        if self.selection.engine.generates:
+            self.sampler.warm_up()
 
     def stats(self) -> dict[str, Any]:
         graphs = [graph for path in self.paths for graph in path.graphs.values()]

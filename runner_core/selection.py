@@ -106,6 +106,9 @@ class Selection:
         self._choose_features()
         self._refuse_split_recurrence()
         self.hooks = Hooks(self.plugins)
+        self.failed_requests: dict[str, str] = {}  # the causes that plugins have given, by request id
+        for plugin in self.plugins.values():
+            plugin.failed_requests = self.failed_requests
 
     def join(self, ranks: Ranks) -> None:
         self.ranks = ranks

@@ -24,6 +24,14 @@ def prefer_huge_pages(tensor: Tensor) -> None:
         _advise(tensor, mmap.MADV_HUGEPAGE)
 
 
+def release_pages(tensor: Tensor) -> None:
+    """Gives back the whole pages within a contiguous tensor. They stay mapped, and are fresh when next touched."""
+    start = -(-tensor.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
+    size = (tensor.data_ptr() + tensor.nbytes) // mmap.PAGESIZE * mmap.PAGESIZE - start
+    if size > 0:
+        _LIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
+
+
 def map_pages(size: int, *, sparse: bool = False) -> mmap.mmap:
     """Maps zeroed bytes, which take no memory until they are touched.
 

@@ -1,7 +1,7 @@
 """The class that vLLM is given as `worker_cls`."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -15,7 +15,6 @@ from vllm.distributed.utils import get_worker_rank_suffix
 from vllm.logger import init_logger
 from vllm.model_executor.layers.rotary_embedding import _ROPE_DICT
 from vllm.profiler.wrapper import WorkerProfiler, create_worker_profiler
-from vllm.tasks import SupportedTask
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheLayerConfig
@@ -29,6 +28,7 @@ from runner_core.bridge.config.connectors import works_layer_by_layer
 from runner_core.bridge.config.settings import warn_of_settings
 from runner_core.bridge.config.speculation import config_for_groups
 from runner_core.bridge.config.traits import sampler_settings
+from runner_core.bridge.extensions import Access, extend_worker
 from runner_core.bridge.model.classes import refusing_a_failed_first_pass
 from runner_core.bridge.model.loading import load_models
 from runner_core.bridge.platforms import cuda as cuda_platform
@@ -41,18 +41,18 @@ from runner_core.bridge.ranks.groups import (
     rejoin_groups,
 )
 from runner_core.bridge.ranks.machine import share_machine
-from runner_core.bridge.refused_calls import refusing_calls
+from runner_core.bridge.refused_calls import on_all_ranks, refusing_calls
 from runner_core.bridge.scheduler.choice import has_our_scheduler
 from runner_core.bridge.step import cache
 from runner_core.bridge.step.connector import Connector, NoConnector
 from runner_core.bridge.step.layer_transfers import LayerTransfers
-from runner_core.bridge.step.outputs import PendingOutput, transfers_only
+from runner_core.bridge.step.outputs import PendingOutput, read_out_output, transfers_only
 from runner_core.bridge.step.requests import schedule_of
 from runner_core.memory import measure_needs
 from runner_core.model_caches import CacheGroup
 from runner_core.runner import Runner
 from runner_core.schedule import Grammar
-from runner_strategies import Refusal
+from runner_strategies import Refusal, WorkerExtension
 
 logger = init_logger("vllm.runner_core")
 Result = TypeVar("Result")
@@ -69,6 +69,7 @@ class Worker(WorkerBase):
         self._has_experts = config_for_groups(vllm_config).model_config.is_moe
         self._has_connector = bool(self.kv_transfer_config and self.kv_transfer_config.is_kv_transfer_instance)
         self._connector = NoConnector()
+        self.extensions: list[WorkerExtension] = []
         self._memory: dict[str, int] = {}
         self._warm_up_seconds = 0.0
         self._profiler: WorkerProfiler | None = None
@@ -137,6 +138,8 @@ class Worker(WorkerBase):
                 overlapped=bool(self.scheduler_config.async_scheduling),
             )
             self._watch_layers()
+            self._access = Access(self.vllm_config, self.selection, self._models)
+            self.extensions = extend_worker(self.vllm_config, self.selection, self._access)
 
     def _watch_layers(self) -> None:
         self._layer_transfers = transfers = LayerTransfers()
@@ -147,17 +150,30 @@ class Worker(WorkerBase):
                 self.runner.target.before_whole_graph = transfers.await_loads
 
     def get_model(self) -> nn.Module:
-        module: nn.Module = self._models.target.module
-        return module
+        return self._access.get_model()
 
     def get_draft_model(self) -> nn.Module | None:
         return self._models.draft.module if self._models.draft else None
 
-    def list_loras(self) -> set[int]:
-        return set()
+    def reload_weights(
+        self,
+        weights_iterator: Iterable[tuple[str, torch.Tensor]] | None = None,
+        weights_path: str | None = None,
+        is_checkpoint_format: bool = True,
+    ) -> None:
+        def reload() -> None:
+            if not is_checkpoint_format:
+                raise Refusal("weights must come in the checkpoint's format, as ours are packed in another")
+            # An iterator may fill the same buffer again for its next tensor.
+            copies = weights_iterator and ((name, each.to("cpu", copy=True)) for name, each in weights_iterator)
+            self._access.reloader.replace(copies, weights_path)
 
-    def get_supported_tasks(self) -> tuple[SupportedTask, ...]:
-        return ("generate",)
+        self._keep_groups()
+        on_all_ranks(self, reload)
+
+    def has_incomplete_weight_update(self) -> bool:
+        """An update is never incomplete, but sleep may have discarded the weights."""
+        return any(each.lacks_weights() for each in self.extensions)
 
     def get_supported_kv_cache_layouts(self) -> list[str]:
         return [layout.name for layout in cache.LAYOUTS]
@@ -198,10 +214,12 @@ class Worker(WorkerBase):
         self._bind(groups)
         pages = {name: pages for group in groups for name, pages in group.pages.items()}
         self._connector.register(pages)
-        self._pages = list(pages.values())
+        self._pages = self._access.pages = list(pages.values())
         self._blocks = kv_cache_config.num_blocks
         self._memory["kv_cache"] = size = max(tensor.size for tensor in kv_cache_config.kv_cache_tensors)
         self._memory["loading"] = self._needs.loading_excess(self._models.largest_packed, size)
+        for extension in self.extensions:
+            extension.cache_ready(kv_cache_config)
 
     @torch.inference_mode()
     def compile_or_warm_up_model(self) -> CompilationTimes:
@@ -231,15 +249,35 @@ class Worker(WorkerBase):
         if copies := scheduler_output.kv_cache_block_copies:
             copy_kv_cache_blocks_inplace(self._pages, self._blocks, copies)
         self._connector.before_step(scheduler_output)
+        for extension in self.extensions:
+            extension.before_step(scheduler_output)
         self.runner.execute(schedule_of(scheduler_output))
         self._connector.after_pass()
-        if scheduler_output.num_scheduled_tokens:
-            return None
+        if not scheduler_output.num_scheduled_tokens:
+            return transfers_only(self._connector.after_step())
+        return None if self.selection.engine.generates else self._read_out()
+
+    def _take_refused(self) -> dict[str, str]:
+        """The requests that plugins have failed since the last output."""
+        refused = dict(self.selection.failed_requests)
+        self.selection.failed_requests.clear()
+        return refused
+
+    def _without_result(self) -> ModelRunnerOutput:
+        """The output of a pipeline stage that is not the last."""
+        self.selection.failed_requests.clear()
         return transfers_only(self._connector.after_step())
+
+    def _read_out(self) -> ModelRunnerOutput:
+        if not self.runner.pipeline.is_last:
+            return self._without_result()
+        batch, results = self.runner.read_out()
+        transfers, refused = self._connector.after_step(), self._take_refused()
+        return read_out_output(batch, results, transfers, refused, failures_are_read=self._has_our_scheduler)
 
     def _sample(self, grammar_output: GrammarOutput | None) -> ModelRunnerOutput | AsyncModelRunnerOutput:
         if not self.runner.pipeline.is_last:
-            return transfers_only(self._connector.after_step())
+            return self._without_result()
         grammar = None
         if grammar_output is not None:
             grammar = Grammar(grammar_output.structured_output_request_ids, grammar_output.grammar_bitmask)
@@ -247,7 +285,9 @@ class Worker(WorkerBase):
         if (transfers := self._connector.after_step()) and self._models.draft:
             # The drafter writes its cache after the tokens are downloaded, and transfers do not wait for the device.
             transfers.wait_for_cache = self._queued_work()
-        output = PendingOutput(result, transfers, failures_are_read=self._has_our_scheduler)
+        additions = [add for extension in self.extensions if (add := extension.after_sampling(result.batch))]
+        refused = self._take_refused()
+        output = PendingOutput(result, transfers, refused, additions, failures_are_read=self._has_our_scheduler)
         return output if self.scheduler_config.async_scheduling else output.get_output()
 
     def _queued_work(self) -> Callable[[], object]:
@@ -297,17 +337,13 @@ class Worker(WorkerBase):
     def shutdown(self) -> None:
         if self._profiler:
             self._profiler.shutdown()
+        while self.extensions:
+            self.extensions.pop().shutdown()
         self._connector.shutdown()
         self._connector, self._failure = NoConnector(), RuntimeError("this engine has been shut down")
         free_before_shutdown(self.vllm_config)
-        for holder in (
-            "runner",
-            "selection",
-            "_models",
-            "_groups",
-            "_pages",
-            "_layer_transfers",
-        ):  # of the weights, the graphs and the cache
+        # These hold the weights, the graphs and the cache.
+        for holder in ("runner", "selection", "_models", "_access", "_groups", "_pages", "_layer_transfers"):
             vars(self).pop(holder, None)
         destroy_model_parallel()
 
@@ -316,9 +352,6 @@ class Worker(WorkerBase):
         # Connectors take ranks that hold different shares of the cache for tensor ranks.
         share = ranks.prefill_context.rank * ranks.tensor.size if ranks.decode_context.size > 1 else 0
         return None if metadata is None else {(ranks.pipeline.rank, share + ranks.tensor.rank): metadata}
-
-    def reset_encoder_cache(self) -> None:
-        """Models with an encoder are refused, so there is none."""
 
     def runner_stats(self) -> dict[str, Any]:
         """This rank's counters and memory plan, for `collective_rpc("runner_stats")`."""

@@ -18,7 +18,7 @@ from rich.text import Text
 
 from runner_core import registry
 from runner_core.cli.check import check as check
-from runner_core.cli.parser import DEFAULT_MODEL
+from runner_core.cli.parser import DEFAULT_MODEL, IMAGE_MODEL
 from runner_core.profile.reading import builtin_profiles, load_profile
 from runner_core.profile.schema import Profile
 from runner_core.versions import import_bridge
@@ -83,14 +83,21 @@ def _graph_use(stats: dict[str, Any]) -> str:
 
 
 def generate(options: Namespace, flags: list[str]) -> None:
+    if options.image and options.raw:
+        raise Refusal("--image needs the chat template, which says where an image goes; drop --raw")
+    if absent := [path for path in options.image if not path.is_file()]:
+        raise Refusal(f"--image {absent[0]}: there is no such file")
+    model = options.model or (IMAGE_MODEL if options.image else DEFAULT_MODEL)
     # The KV cache and the graphs are sized by the number of requests.
-    llm = _start(options.model, options, flags, max_num_seqs=min(len(options.prompts), MOST_PROMPTS_AT_ONCE))
+    llm = _start(model, options, flags, max_num_seqs=min(len(options.prompts), MOST_PROMPTS_AT_ONCE))
     from runner_core.bridge.commands.engine import stream
 
     sampling = {name: getattr(options, name) for name in ("max_tokens", "temperature", "top_p", "seed")}
     waiting, done = [""] * len(options.prompts), set()
     showing, tokens, started = 0, 0, time.perf_counter()
-    for index, text, count, finished in stream(llm, options.prompts, chat=not options.raw, **sampling):
+    for index, text, count, finished in stream(
+        llm, options.prompts, chat=not options.raw, images=options.image, **sampling
+    ):
         tokens += count
         waiting[index] += text
         if finished:

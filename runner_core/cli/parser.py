@@ -2,9 +2,11 @@
 
 from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+IMAGE_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 CHECK_STAGES = "operations", "graphs", "collectives", "model", "speeds"
 PASSED_ON = "Any other flag goes to vLLM, and comes after the arguments above."
 
@@ -43,7 +45,10 @@ def make_parser() -> ArgumentParser:
     generate = command("generate", "Answer prompts, streaming the text.")
     generate.add_argument("prompts", nargs="+", metavar="PROMPT")
     generate.add_argument(
-        "--model", default=DEFAULT_MODEL, help="a folder or a Hugging Face name (default: %(default)s)"
+        "--model", help=f"a folder or a Hugging Face name (default: {DEFAULT_MODEL}, or {IMAGE_MODEL} with --image)"
+    )
+    generate.add_argument(
+        "--image", action="append", default=[], type=Path, metavar="FILE", help="shown with each prompt; repeatable"
     )
     generate.add_argument("--max-tokens", type=at_least(1), default=256, help="for each answer (default: %(default)s)")
     generate.add_argument("--temperature", type=float, default=0.0, help="(default: 0, the likeliest token)")

@@ -18,6 +18,7 @@ from runner_strategies import (
     InputQuantization,
     LatentProlog,
     Lengths,
+    LowRank,
     Routing,
     Scoring,
 )
@@ -112,7 +113,7 @@ def _rows(bench: Bench) -> list[Tensor]:
     backend, x, norm = bench.backend, bench.noise(5, 256), bench.norm(256)
     results = [backend.normalize(x, norm), *backend.add_normalize(x, bench.noise(5, 256), norm)]
     results += [backend.activate(x, activation, gated=True) for activation in Activation if not activation.extensions]
-    results += [backend.add(x, bench.noise(5, 256))]
+    results += [backend.add(x, bench.noise(5, 256)), backend.concatenate(x[:, 3:40], x[:, 100:])]
     results += [backend.apply_gate(x, bench.noise(5, size), sigmoid) for size, sigmoid in ((1, False), (256, True))]
     for interleaved in (False, True):
         heads = bench.noise(5, 2, 128)
@@ -196,6 +197,17 @@ def _slots_and_load(bench: Bench) -> list[Tensor]:
     return [slots, load]
 
 
+def _low_rank(bench: Bench) -> list[Tensor]:
+    """Three slots, whose ranks are 8, 5 and 0, in a layer of two parts. No size is a whole number of vectors."""
+    down, up = bench.noise(3, 2, 16, 203) / 8, bench.noise(3, 2, 8, 300)
+    for slot, rank in ((1, 5), (2, 0)):
+        down[slot].unflatten(1, (2, 8))[:, :, rank:], up[slot, :, rank:] = 0, 0
+    ranks, starts, slots = (bench.on_device(torch.tensor(x).int()) for x in ([8, 5, 0], [0, 261], [1, -1, 0, 0, 2]))
+    out = bench.noise(5, 2, 300)
+    bench.backend.add_low_rank(out, bench.noise(5, 2, 203), LowRank(down, up, ranks, (261, 39), starts), slots)
+    return [out]
+
+
 CHECKS: dict[str, Check] = {
     "experts' slots and their load, without padding": _slots_and_load,
     "a cache write with negative slots": partial(_written_keys, latent=False),
@@ -216,6 +228,7 @@ CHECKS: dict[str, Check] = {
     "8-bit linear layers and experts": partial(_products, eight_bit=True),
     "experts with biases, limits and other activations": _custom_experts,
     "4-bit weights and rounded inputs": _other_formats,
+    "LoRA adapters": _low_rank,
     **RECURRENCES,
     "sampling": _sampling,
     "the peaks of logits that hold NaN or infinity": _peaks,

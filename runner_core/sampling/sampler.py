@@ -13,7 +13,9 @@ import torch
 from attrs import evolve
 from torch import Tensor
 
+from runner_core.hooks import Hooks
 from runner_core.sampling.choices import GraphDraw, SamplingTable
+from runner_core.sampling.edits import PluginEdits
 from runner_core.sampling.failures import Failure
 from runner_core.sampling.logprobs import PromptScorer, SampledScorer, Scores
 from runner_core.sampling.options import SamplerSettings, SamplingOptions
@@ -48,7 +50,12 @@ class Sampler:
     """
 
     def __init__(
-        self, state: RequestState, logits: Callable[[Tensor], Tensor], vocab_size: int, settings: SamplerSettings
+        self,
+        state: RequestState,
+        logits: Callable[[Tensor], Tensor],
+        vocab_size: int,
+        settings: SamplerSettings,
+        hooks: Hooks | None = None,
     ) -> None:
         self._state = state
         self._backend = state.backend
@@ -61,6 +68,7 @@ class Sampler:
             *(rule(state, vocab_size) for rule in (AllowedIds, LogitBias, MinTokens)),
             self._penalties,
             BadWords(state, vocab_size),
+            *([PluginEdits(state, vocab_size, hooks)] if hooks and hooks.can_edit_logits else []),
             *([ThinkingBudget(state, vocab_size, settings.thinking)] if settings.thinking else []),
             self._forced,
         ]

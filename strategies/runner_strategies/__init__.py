@@ -1,5 +1,6 @@
 """The contracts between the runner and its plugins. Most plugins need no other import."""
 
+from runner_strategies.adapters import LayerAdapters, LowRank
 from runner_strategies.attention import CacheAccess, CacheLayer, CacheReader, CacheWriter, MetadataSlot
 from runner_strategies.backend import Backend, Packing
 from runner_strategies.batch import Batch, ModelInputs, ModelOutput, Phase, Sequences, Share
@@ -19,6 +20,7 @@ from runner_strategies.operands import (
     Choice,
     ExpertMLP,
     KVCache,
+    LatentAdapters,
     LatentProlog,
     Norm,
     Partial,
@@ -33,11 +35,12 @@ from runner_strategies.ranks import Communicator, Group, Layout, Ranks, Transpor
 from runner_strategies.recurrence import Convolution, DeltaGates, GatedNorm, StateSlots, StateSpace
 from runner_strategies.rounding import InputQuantization, InputTransform
 from runner_strategies.runtime import DeviceGraph, DeviceMemory, GraphPool
-from runner_strategies.sampling import HostChoice, TokenPenalties
+from runner_strategies.sampling import HostChoice, SampledRows, TokenPenalties
 from runner_strategies.sites import Attention, HeadSite, IndexerSite, LatentSite, LatentSizes
 from runner_strategies.speculation import Drafter, Drafts, Proposer, ProposerOptions, Verified
 from runner_strategies.state_sites import DeltaSite, StateSite, StateSpaceSite
 from runner_strategies.weights import AnyWeight, Origin, PackedWeight, Prepare, Weight
+from runner_strategies.worker import WorkerAccess, WorkerExtension
 
 __all__ = [
     "AUXILIARY",
@@ -83,12 +86,15 @@ __all__ = [
     "InputTransform",
     "Ints",
     "KVCache",
+    "LatentAdapters",
     "LatentProlog",
     "LatentSite",
     "LatentSizes",
+    "LayerAdapters",
     "Layout",
     "Lengths",
     "Loader",
+    "LowRank",
     "MetadataSlot",
     "ModelInputs",
     "ModelOutput",
@@ -111,6 +117,7 @@ __all__ = [
     "Refusal",
     "Rotary",
     "Routing",
+    "SampledRows",
     "Scoring",
     "Sequences",
     "Share",
@@ -127,6 +134,8 @@ __all__ = [
     "Weight",
     "WeightFormat",
     "WeightScheme",
+    "WorkerAccess",
+    "WorkerExtension",
     "common_scheme",
     "hookimpl",
     "kernel",

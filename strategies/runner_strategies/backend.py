@@ -8,6 +8,7 @@ import torch
 from attrs import evolve
 from torch import Tensor
 
+from runner_strategies.adapters import AdapterOperations
 from runner_strategies.cache_formats import CacheFormat, QuantizedCache
 from runner_strategies.component import Component
 from runner_strategies.dispatch_operations import DispatchOperations
@@ -26,7 +27,7 @@ Packing = Literal["never", "quantized", "always"]
 """Which weights are given to `Backend.pack`."""
 
 
-class Backend(Component, Operations, RecurrentOperations, DispatchOperations):
+class Backend(Component, Operations, RecurrentOperations, DispatchOperations, AdapterOperations):
     """A device's runtime, the operations that run on it, and the layouts of its weights and caches.
 
     A subclass must set `device`, and implement `memory`, `graph_pool`, `allocate`, `upload` and `download`. All else

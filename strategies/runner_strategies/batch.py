@@ -203,6 +203,8 @@ class ModelInputs:
     """[T, width] The batch's `hidden`, for a draft head or a later pipeline stage."""
     metadata: tuple[object, ...]
     """What `build_metadata` returned for each KV cache group. It is empty for a piecewise graph."""
+    keywords: tuple[tuple[str, Tensor], ...] = ()
+    """What the `model_inputs` hook has added, by the name under which the model takes it."""
 
 
 @frozen(eq=False)

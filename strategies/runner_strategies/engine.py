@@ -80,8 +80,15 @@ class EngineTraits:
     """Whether this is a decode server: prompts arrive computed, and a preempted request is handed back."""
     features: tuple[str, ...] = ()
     """What the model and the flags ask for that only a plugin can provide. See `Plugin.supports`."""
+    generates: bool = True
+    """Whether it samples tokens. If not, the `read_out` hook gives each request's result."""
 
     @property
     def max_drafts(self) -> int:
         """The most drafts that a request gets in one step; 0 without speculation."""
         return self.speculation.tokens if self.speculation else 0
+
+    @property
+    def most_pass_tokens(self) -> int:
+        """A bound on the tokens of any pass, with padding and a drafter's extra ones. Use it to size a buffer."""
+        return self.max_tokens + 2 * self.max_requests * (self.max_drafts + 1) + self.layout.tensor

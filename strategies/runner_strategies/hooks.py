@@ -1,14 +1,16 @@
 """An implementation is a method marked `@hookimpl`, and may take any subset of a hook's arguments.
-`classify`, `split`, `begin_pass`, `split_cache`, `dispatch_experts`, `build_metadata` and `update_graph` go to one
-plugin at a time, without wrappers.
+`classify`, `split`, `begin_pass`, `model_inputs`, `avoid_graph`, `split_cache`, `dispatch_experts`, `build_metadata`,
+`update_graph`, `edits_logits` and `edit_logits` go to one plugin at a time, without wrappers. They go in the profile's
+order, except that a method marked `trylast` comes after the others.
 
 Hooks fire on the worker's own thread, on every rank that holds the model in question. Ranks that are given
 the same batch must answer alike, so an answer must not depend on time or chance.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 
 import pluggy
+from torch import Tensor
 
 from runner_strategies.attention import CacheAccess
 from runner_strategies.batch import Batch, ModelInputs, Sequences, Share
@@ -17,6 +19,7 @@ from runner_strategies.engine import ModelTraits
 from runner_strategies.experts import Dispatcher, ExpertSite
 from runner_strategies.graphs import CapturedGraph
 from runner_strategies.lengths import Ints
+from runner_strategies.sampling import SampledRows
 from runner_strategies.speculation import Drafts, Verified
 from runner_strategies.weights import Prepare, Weight
 
@@ -54,6 +57,22 @@ class Decisions:
         replica that runs only because another needs its experts.
         """
 
+    @hookspec
+    def model_inputs(
+        self, batch: Batch, token_ids: Tensor, positions: Tensor, is_draft: bool
+    ) -> Mapping[str, Tensor] | None:
+        """Further inputs of a pass, by the keyword under which the model takes them, such as `inputs_embeds`.
+
+        Fires before each pass, on this rank's part of the batch. Both tensors are [T], with padding after the batch's
+        tokens. It also fires before a capture or a measurement, with an empty batch and perhaps without weights.
+        For a given T, the answer must always have the same names and shapes. The plugin may also write buffers of its
+        own that its layers read.
+        """
+
+    @hookspec
+    def avoid_graph(self, batch: Batch, is_draft: bool) -> str | None:
+        """Why this pass must run eagerly, or None. Fires before a whole graph would be replayed."""
+
     @hookspec(firstresult=True)
     def build_metadata(self, batch: Batch, sequences: Sequences, captured: bool) -> object:
         """What this plugin's layers in one cache group need for a pass; they find it in their slot.
@@ -69,6 +88,25 @@ class Decisions:
         """Brings a graph up to date with a step, just before it is replayed.
 
         Fires on the one graph-update plugin, for the target and for a drafter. `inputs` has the graph's shape.
+        """
+
+    @hookspec
+    def edits_logits(self, request_id: str, row: int, tokens: Sequence[int], prompt_len: int) -> bool | None:
+        """Whether the plugin will change this request's logits. Fires when the request takes a row, with its tokens."""
+
+    @hookspec
+    def edit_logits(self, logits: Tensor, sampled: SampledRows) -> None:
+        """Changes the float32 logits of a whole step in place, at drafts' positions too.
+
+        Fires if `edits_logits` has named a request that samples in this step. It comes after the grammar, biases,
+        penalties and bad words, and before the thinking budget and the temperature.
+        """
+
+    @hookspec(firstresult=True)
+    def read_out(self, batch: Batch, hidden: Tensor) -> Sequence[Tensor | None] | None:
+        """Each request's result from the pass's [T, width] hidden states, or None for one that is not finished.
+
+        Fires in place of sampling, on the last pipeline stage of an engine that does not generate.
         """
 
     @hookspec(firstresult=True)
@@ -182,3 +220,7 @@ class Lifecycle:
     @hookspec
     def request_finished(self, request_id: str, row: int | None) -> None:
         """A request ended or was aborted. It has no row if it was waiting."""
+
+    @hookspec
+    def weights_replaced(self) -> None:
+        """The models have new weights, and all that their layers hold is as just after loading. Fires between steps."""

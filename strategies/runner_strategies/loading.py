@@ -11,6 +11,7 @@ from runner_strategies.cache_formats import CacheFormat
 from runner_strategies.experts import Dispatcher, ExpertSite
 from runner_strategies.operands import Norm, Rotary
 from runner_strategies.weights import AnyWeight, Weight
+from runner_strategies.worker import WorkerAccess, WorkerExtension
 
 AUXILIARY = "aux_hidden_states"
 """A pipeline passes intermediate tensors whose names begin with this on to its last stage, for a draft head."""
@@ -112,6 +113,9 @@ class VllmAdapter(Protocol):
         A backend may have this too. It may be called again.
         """
 
+    def adapt_target(self, plugin: Any, target: nn.Module, config: Any) -> None:
+        """For a feature: looks at the loaded target or adjusts it, before any of its layers is converted."""
+
     def prepare_target(self, plugin: Any, target: nn.Module, config: Any) -> None:
         """For a proposer: adjusts the loaded target, on every pipeline stage."""
 
@@ -138,6 +142,9 @@ class VllmAdapter(Protocol):
         It is called for each module of the target and the draft model, from the outside in. Plugins are asked in the
         profile's order. The children of a module that a plugin takes are not visited, unless it asks the loader to.
         """
+
+    def extend_worker(self, plugin: Any, worker: WorkerAccess, config: Any) -> WorkerExtension | None:
+        """For a feature that needs requests' own data, or answers calls to the worker. The models have loaded."""
 
     def warm_up(self, backend: Any, config: Any, weights: Sequence[AnyWeight]) -> None:
         """Compiles what would otherwise compile while serving. It is called just before the graphs are captured.

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from attrs import evolve, field, frozen
 from torch import Tensor
 
+from runner_strategies.adapters import LayerAdapters, LowRank
 from runner_strategies.batch import Sequences
 from runner_strategies.dispatch import Extensible
 from runner_strategies.lengths import Lengths
@@ -201,6 +202,39 @@ class PrologOperations(Protocol):
         """See `Backend.rotate_pair`."""
 
 
+@frozen(eq=False)
+class LatentAdapters:
+    """The LoRA adapters of the projections that a `LatentSite` has taken. Any of them may be None."""
+
+    down: LayerAdapters | None
+    """Those of the site's `down`."""
+    query_up: LayerAdapters | None
+    """Those of its `query_up`."""
+    latent_up: LayerAdapters | None
+    """Those of its `latent_up`."""
+
+    def add_absorbed_keys(self, out: Tensor, nope_query: Tensor) -> None:
+        """Adds the term of `latent_up`'s adapters to a query that has moved into the latent's space."""
+        if self.latent_up is not None:
+            a, b = self._by_head(self.latent_up.low_rank, out.shape[1])
+            self._add(self.latent_up, out, nope_query, b[..., : nope_query.shape[2]], a)
+
+    def add_absorbed_values(self, out: Tensor, latents: Tensor) -> None:
+        """Adds their term to each head's value, given the latent that the head has attended to."""
+        if self.latent_up is not None:
+            a, b = self._by_head(self.latent_up.low_rank, out.shape[1])
+            self._add(self.latent_up, out, latents, a, b[..., -out.shape[2] :])
+
+    @staticmethod
+    def _by_head(whole: LowRank, heads: int) -> tuple[Tensor, Tensor]:
+        """Views: all heads share A, and each has its own columns of B."""
+        return whole.down.expand(-1, heads, -1, -1), whole.up[:, 0].unflatten(2, (heads, -1)).transpose(1, 2)
+
+    @staticmethod
+    def _add(adapters: LayerAdapters, out: Tensor, x: Tensor, down: Tensor, up: Tensor) -> None:
+        adapters.add_to(out, x, view=evolve(adapters.low_rank, down=down, up=up, widths=(up.shape[3],)))
+
+
 @frozen(eq=False, kw_only=True)
 class LatentProlog:
     """The weights and the steps between a hidden state and latent attention (MLA).
@@ -226,6 +260,8 @@ class LatentProlog:
     """The float32 bias of `down`. A kernel that does not call `project` must check this."""
     query_up_bias: Tensor | None = None
     """The same for `query_up`."""
+    adapters: LatentAdapters | None = None
+    """The steps below apply them. Only a `latent_prolog` kernel that honours `adapters` is given any."""
 
     @property
     def latent_rank(self) -> int:
@@ -240,6 +276,8 @@ class LatentProlog:
     def project_down(self, backend: PrologOperations, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """The low-rank query, and the latent with its rope key. Neither is normalised or rotated yet."""
         both, entry_size = backend.linear(hidden, self.down, self.down_bias), self.latent_rank + self.rope_size
+        if self.adapters and self.adapters.down:
+            self.adapters.down.add_to(both, hidden)
         return both[:, :-entry_size], both[:, -entry_size:]
 
     def project(self, backend: PrologOperations, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -247,6 +285,8 @@ class LatentProlog:
         low_rank_query, latent = self.project_down(backend, hidden)
         source = hidden if self.query_norm is None else backend.normalize(low_rank_query, self.query_norm)
         query = backend.linear(source, self.query_up, self.query_up_bias)
+        if self.adapters and self.adapters.query_up:
+            self.adapters.query_up.add_to(query, source)
         return query.unflatten(1, (self.heads, -1)), latent, source
 
     def project_and_rotate(
@@ -263,6 +303,8 @@ class LatentProlog:
         rank, rope = self.latent_rank, self.rope_size
         absorbed = query.new_empty(query.shape[0], self.heads, rank + rope)
         backend.linear_per_head(query[..., :-rope], self.absorb, absorbed[..., :rank])
+        if self.adapters:
+            self.adapters.add_absorbed_keys(absorbed[..., :rank], query[..., :-rope])
         return absorbed
 
     def absorb_query(self, backend: PrologOperations, query: Tensor) -> Tensor:

@@ -21,11 +21,20 @@ class Plugin(Component):
     """The device and its operations."""
     ranks: Ranks = Ranks()
     """This process's groups. The runner sets them after the constructor and before the model loads."""
+    failed_requests: dict[str, str]
+    """Where `fail_request` leaves its causes. The runner sets it after the constructor."""
 
     def __init__(self, options: Any, engine: EngineTraits, backend: Backend) -> None:
         super().__init__(options)
         self.engine = engine
         self.backend = backend
+
+    def fail_request(self, request_id: str, cause: str) -> None:
+        """Ends one request with this error once the present step is over, and takes its blocks out of the prefix cache.
+
+        The step still computes it. The call counts on the rank that answers the engine: the last stage's first.
+        """
+        self.failed_requests.setdefault(request_id, cause)
 
     def scratch_bytes(self) -> int:
         """The memory it will take beyond the model's pass over a full batch. The KV cache gets what is left."""

@@ -5,7 +5,7 @@ from typing import Literal, Protocol
 
 from attrs import frozen
 from torch import Tensor
-from torch.distributed import ProcessGroup
+from torch.distributed import ProcessGroup, all_gather_object
 
 ContextAxis = Literal["prefill_context", "decode_context"]
 """The two kinds of context parallelism. Each names a field of `Layout` and of `Ranks`."""
@@ -102,3 +102,12 @@ class Ranks:
     """The ranks that divide the KV cache between them, ordered by prefill-context rank and then by tensor rank."""
     experts: Group = Group()
     """All data, prefill-context and tensor ranks of this pipeline stage. Experts are spread over them."""
+
+    def first_problem(self, own: str | None) -> str | None:
+        """The first problem that any rank of this replica reports. All of them call it together, and get one answer."""
+        for group in (self.tensor, self.prefill_context, self.pipeline):
+            if group.size > 1:
+                found = [own] * group.size
+                all_gather_object(found, own, group.host)
+                own = next(filter(None, found), None)
+        return own

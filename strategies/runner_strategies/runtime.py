@@ -66,6 +66,8 @@ class Runtime(ABC):
     """
     shares_host_memory: ClassVar[bool] = False
     """Whether NumPy and the device may use each other's memory at any time. The runner then skips some copies."""
+    can_release: ClassVar[bool] = False
+    """Whether it has `release`, which sleep mode needs."""
 
     @abstractmethod
     def memory(self) -> DeviceMemory:
@@ -86,6 +88,10 @@ class Runtime(ABC):
     @abstractmethod
     def download(self, tensor: Tensor) -> Callable[[], Tensor]:
         """Starts a copy to the host. The returned function waits for the copy, and returns it."""
+
+    def release(self, tensor: Tensor) -> None:
+        """Gives a contiguous tensor's memory back to the system. It keeps its address, and may be written again."""
+        raise NotImplementedError
 
     def share_machine(self, ranks: int) -> None:  # noqa: B027
         """Tells the backend how many ranks run on this machine, before anything is allocated."""

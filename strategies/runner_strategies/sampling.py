@@ -1,10 +1,13 @@
 """The records that the sampler's operations take. L is the number of rows of logits."""
 
+from typing import Protocol
+
 import numpy as np
 from attrs import frozen
 from numpy.typing import NDArray
 from torch import Tensor
 
+from runner_strategies.batch import Batch
 from runner_strategies.lengths import Ints, Lengths
 
 
@@ -57,3 +60,30 @@ class TokenPenalties:
     """[P, D] The drafts of the row's request, as int32. D is 0 in a step without drafts."""
     draft_counts: Tensor
     """[P, D] What each draft adds to its token's count, in float32: 1 if it comes before the row, and otherwise 0."""
+
+
+class SampledRows(Protocol):
+    """Which position each row of a step's logits is for. A request has a row for each draft, and one more."""
+
+    @property
+    def batch(self) -> Batch:
+        """The step's batch. A request with an unfinished prefill has no rows."""
+
+    @property
+    def starts(self) -> Ints:
+        """[requests + 1] The first row of each of the batch's requests, and then L."""
+
+    @property
+    def rows(self) -> Ints:
+        """[L] Each one's row in the runner's state."""
+
+    @property
+    def drafts_before(self) -> Ints:
+        """[L] How many of its request's drafts come before each."""
+
+    @property
+    def positions(self) -> Lengths:
+        """[L] The position of the token that will be sampled."""
+
+    def preceding(self, indices: Tensor, count: int) -> Tensor:
+        """[indices, count] The tokens and drafts just before these rows' positions, with -1 before a text's start."""

@@ -11,7 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from runner_strategies.attention import CacheLayer
 from runner_strategies.cache_formats import CacheFormat
 from runner_strategies.dispatch import Extensible
-from runner_strategies.operands import Norm, Rotary, Scoring
+from runner_strategies.operands import LatentAdapters, Norm, Rotary, Scoring
 from runner_strategies.plugin import Plugin
 from runner_strategies.weights import Prepare, Weight
 
@@ -147,6 +147,8 @@ class LatentSite:
     """The float32 bias of `query_up`."""
     cache_format: CacheFormat | None = None
     """As in `HeadSite`."""
+    adapters: LatentAdapters | None = None
+    """Set if the engine serves LoRA. If the layer never applies these, an adapter that needs them is refused."""
 
 
 class Attention(Plugin):

@@ -72,9 +72,9 @@ class Engine:
     def _reset_prefix_cache(self):
         return self.llm.reset_prefix_cache()
 
-    def generate(self, prompts, params=None):
+    def generate(self, prompts, params=None, **options):
         prompts = [{"prompt_token_ids": prompt} if isinstance(prompt, list) else prompt for prompt in prompts]
-        return self.llm.generate(prompts, params or greedy(), use_tqdm=False)
+        return self.llm.generate(prompts, params or greedy(), use_tqdm=False, **options)
 
     def tokens(self, prompts, params=None):
         return [list(output.outputs[0].token_ids) for output in self.generate(prompts, params)]

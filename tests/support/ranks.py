@@ -22,7 +22,7 @@ from support.forking import fork
 NEW_NETWORK, NEW_USER = 0x40000000, 0x10000000
 SET_INTERFACE_FLAGS, UP = 0x8914, 0x1
 ONLY_LOOPBACK = "TEST_HAS_ONLY_LOOPBACK"
-HANG_SECONDS = 400  # a busy host can halve the speed
+HANG_SECONDS = int(os.environ.get("HANG", 400))  # a busy host can halve the speed
 
 
 def _leave_the_network():
@@ -96,14 +96,16 @@ class Replicas(Engine):
     def _reset_prefix_cache(self):
         return self._loop.run_until_complete(self.llm.reset_prefix_cache())
 
-    def generate(self, prompts, params=None, replicas=(0, 1)):
+    def generate(self, prompts, params=None, replicas=(0, 1), lora_request=None):
         """Prompts go to `replicas` in turn."""
         each = params if isinstance(params, list) else [params or greedy()] * len(prompts)
 
         async def answer(index):
             self._count += 1
-            prompt, replica = {"prompt_token_ids": prompts[index]}, replicas[index % len(replicas)]
-            stream = self.llm.generate(prompt, each[index], str(self._count), data_parallel_rank=replica)
+            prompt = {"prompt_token_ids": prompts[index]} if isinstance(prompts[index], list) else prompts[index]
+            where = {"data_parallel_rank": replicas[index % len(replicas)]}
+            where["lora_request"] = lora_request and lora_request[index]
+            stream = self.llm.generate(prompt, each[index], str(self._count), **where)
             return [output async for output in stream][-1]
 
         async def answers():

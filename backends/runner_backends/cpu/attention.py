@@ -131,7 +131,7 @@ class AttentionKernels(HostBackend):
     def _add_sinks(self, attended: Partial, sinks: Tensor, out: Tensor) -> None:
         self.library.launch("add_sinks", out, attended.out, attended.lse, sinks)
 
-    @kernel(Backend.latent_prolog, when=_is_known)
+    @kernel(Backend.latent_prolog, when=_is_known, honours=["adapters"])
     def _latent_prolog(
         self, hidden: Tensor, positions: Tensor, prolog: LatentProlog, cache: KVCache, slots: Tensor
     ) -> tuple[Tensor, Tensor]:

@@ -90,6 +90,13 @@ class CpuBackend(ProductKernels, AttentionKernels, RecurrentKernels, DispatchKer
         self.library.launch("add_rows", out, x, other)
         return out
 
+    @kernel(Backend.concatenate)
+    def _concatenate(self, first: Tensor, second: Tensor) -> Tensor:
+        out = self.empty(len(first), first.shape[1] + second.shape[1], dtype=first.dtype)
+        for target, source in zip(out.tensor_split([first.shape[1]], dim=1), (first, second), strict=True):
+            self.library.launch("cast", target, source)
+        return out
+
     @kernel(Backend.rotate)
     def _rotate(self, x: Tensor, positions: Tensor, rotary: Rotary) -> None:
         self.library.launch("rotate", x, positions, rotary.table, rotary.interleaved)

@@ -15,6 +15,7 @@ from runner_strategies import (
     ExpertMLP,
     InputQuantization,
     InputTransform,
+    LowRank,
     PackedWeight,
     Routing,
     Weight,
@@ -57,7 +58,7 @@ def _check_width(x: Tensor, inputs: int) -> None:
 
 
 class ProductKernels(HostBackend):
-    """Linear layers, the embedding and experts."""
+    """Linear layers and their adapters, the embedding and experts."""
 
     library: Library
 
@@ -120,6 +121,13 @@ class ProductKernels(HostBackend):
     @kernel(Backend.gated_linear, when=_is_packed, honours=["relu2"])
     def _gated_linear(self, x: Tensor, weight: PackedWeight, bias: Tensor | None, activation: Activation) -> Tensor:
         return self._multiply_and_gate(x.shape[0], x, weight, bias, activation, UNSORTED, x.dtype)[:, 0]
+
+    @kernel(Backend.add_low_rank)
+    def _add_low_rank(self, out: Tensor, x: Tensor, adapters: LowRank, slots: Tensor) -> None:
+        _check_width(x, adapters.down.shape[3])
+        reduced = self.empty(*x.shape[:2], adapters.down.shape[2], dtype=torch.float32)
+        matrices = adapters.down, adapters.up, adapters.ranks, adapters.starts
+        self.library.launch("add_low_rank", out, reduced, x, *matrices, slots)
 
     @kernel(Backend.embed, when=_is_packed)
     def _embed(self, ids: Tensor, weight: PackedWeight) -> Tensor:

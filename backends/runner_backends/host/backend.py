@@ -14,7 +14,14 @@ from runner_backends.host.memory import host_memory
 from runner_graph import HostGraphPool, call_on_host, unrecorded, update_tasks
 from runner_graph.arena import Arena
 from runner_graph.host import recording
-from runner_graph.pages import LARGEST_REUSED, map_pages, prefer_huge_pages, release_freed_memory, reuse_freed_memory
+from runner_graph.pages import (
+    LARGEST_REUSED,
+    map_pages,
+    prefer_huge_pages,
+    release_freed_memory,
+    release_pages,
+    reuse_freed_memory,
+)
 from runner_strategies import Backend, DeviceMemory, GraphPool, Lengths
 
 LARGE = 1 << 20  # bytes
@@ -25,6 +32,7 @@ class HostBackend(Backend):
 
     device = torch.device("cpu")
     reads_on_host: ClassVar[bool] = True
+    can_release: ClassVar[bool] = True
     _ranks_on_machine = 1
 
     def share_machine(self, ranks: int) -> None:
@@ -43,6 +51,10 @@ class HostBackend(Backend):
     def allocate(self, size: int) -> Tensor:
         """Fresh pages, which take no memory until they are touched."""
         return torch.frombuffer(map_pages(size), dtype=torch.int8)
+
+    def release(self, tensor: Tensor) -> None:
+        """The pages go back to the system, and their mapping stays."""
+        release_pages(tensor)
 
     def upload(self, array: NDArray[np.generic]) -> Tensor:
         """The array's own memory, without a copy."""

@@ -5,11 +5,14 @@ import os
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from dataclasses import fields
+from pathlib import Path
 from typing import Any, NoReturn
 
 import psutil
 from vllm import LLM, EngineArgs, SamplingParams
+from vllm.multimodal.media import ImageMediaIO
 from vllm.platforms import current_platform
+from vllm.renderers import ChatParams
 from vllm.sampling_params import RequestOutputKind
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.engine.exceptions import EngineDeadError
@@ -84,17 +87,35 @@ def start(arguments: dict[str, Any]) -> LLM:
     return LLM(**arguments)
 
 
-def stream(llm: LLM, prompts: Sequence[str], *, chat: bool, **sampling: Any) -> Iterator[tuple[int, str, int, bool]]:
-    """(prompt's index, new text, new tokens, finished) as they come. All prompts run together."""
+def _image_part(path: Path) -> dict[str, Any]:
+    try:
+        return {"type": "image_pil", "image_pil": ImageMediaIO().load_file(path).media}
+    except (OSError, ValueError) as error:
+        raise Refusal(f"--image {path} cannot be read as an image: {error}") from error
+
+
+def _engine_input(llm: LLM, prompt: str, images: Sequence[dict[str, Any]], chat: bool) -> Any:
     tokenizer: Any = llm.get_tokenizer()
-    params = SamplingParams(output_kind=RequestOutputKind.DELTA, **sampling)
+    if images:
+        if not llm.model_config.supports_multimodal_inputs:
+            raise Refusal(f"{llm.model_config.model} takes no images")
+        turn: Any = [{"role": "user", "content": [*images, {"type": "text", "text": prompt}]}]
+        return llm.renderer.render_chat([turn], ChatParams(chat_template_kwargs={"add_generation_prompt": True}))[1][0]
+    if chat and tokenizer.chat_template:
+        turn = [{"role": "user", "content": prompt}]
+        ids = tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=True, return_dict=False)
+    else:
+        ids = tokenizer.encode(prompt)
+    return {"type": "token", "prompt_token_ids": ids}
+
+
+def stream(
+    llm: LLM, prompts: Sequence[str], *, chat: bool, images: Sequence[Path] = (), **sampling: Any
+) -> Iterator[tuple[int, str, int, bool]]:
+    """(prompt's index, new text, new tokens, finished) as they come. All prompts run together."""
+    params, parts = SamplingParams(output_kind=RequestOutputKind.DELTA, **sampling), list(map(_image_part, images))
     for index, prompt in enumerate(prompts):
-        if chat and tokenizer.chat_template:
-            turn = [{"role": "user", "content": prompt}]
-            ids = tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=True, return_dict=False)
-        else:
-            ids = tokenizer.encode(prompt)
-        llm.llm_engine.add_request(str(index), {"type": "token", "prompt_token_ids": ids}, params)
+        llm.llm_engine.add_request(str(index), _engine_input(llm, prompt, parts, chat), params)
     while llm.llm_engine.has_unfinished_requests():
         output: Any
         for output in llm.llm_engine.step():

@@ -1,6 +1,7 @@
 """Models and engine flags that are refused at start-up."""
 
 from collections.abc import Iterator
+from importlib.metadata import entry_points
 
 from vllm.config import CompilationMode, VllmConfig
 from vllm.platforms import current_platform
@@ -24,7 +25,9 @@ def _flag_features(config: VllmConfig) -> Features:
     yield Feature("lora", "LoRA (--enable-lora)", config.lora_config)
     yield Feature("prompt_embeds", "prompt embeddings (--enable-prompt-embeds)", model.enable_prompt_embeds)
     # vLLM adds some for certain models, so the flag may not be the user's.
-    yield Feature("logits_processors", f"custom logits processors ({model.logits_processors})", model.logits_processors)
+    installed = entry_points(group="vllm.logits_processors") if model.runner_type == "generate" else ()
+    processors = [*(model.logits_processors or ()), *(entry.value for entry in installed)]
+    yield Feature("logits_processors", f"custom logits processors ({processors})", processors)
     is_quantized = cache_dtype not in ("auto", str(model.dtype).removeprefix("torch."))
     yield Feature(f"kv_cache_dtype={cache_dtype}", f"a KV cache in {cache_dtype} (--kv-cache-dtype)", is_quantized)
     yield Feature("sleep_mode", "sleep mode (--enable-sleep-mode)", model.enable_sleep_mode)

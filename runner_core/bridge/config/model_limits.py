@@ -25,8 +25,6 @@ def model_features(model: ModelConfig) -> Features:
     name = model.architecture
     yield Feature("encoder_decoder", f"the encoder-decoder model {name}", model.is_encoder_decoder)
     media = f"images, audio or video for the multimodal model {name}; pass --language-model-only to serve its text"
-    if model.multimodal_config and model.multimodal_config.enable_mm_embeds:
-        media += ", and drop --enable-mm-embeds"
     yield Feature("multimodal", media, model.supports_multimodal_inputs)
     yield Feature("pooling", f"pooling with {name}", model.runner_type == "pooling")
     # vLLM looks for the layers' types in the outer config only.

@@ -43,7 +43,10 @@ def _nested(path: str, *harmless: Any) -> Setting:
 EXPERT_KERNELS = ("auto", "triton") if current_platform.is_cuda() else ("auto",)
 REFUSED = (
     _flag("model_config.use_fp64_gumbel"),
-    _flag("model_config.enable_cumem_allocator"),
+    _flag("model_config.sleep_mode_backend", "cumem"),
+    _flag("model_config.sleep_preserve_parameter_names"),
+    _flag("lora_config.enable_tower_connector_lora"),
+    Setting("--enable-lora-embedding-modules", "lora_config.enable_embedding_modules"),
     _flag("kernel_config.moe_backend", *EXPERT_KERNELS),
     _flag("kernel_config.linear_backend", "auto"),
     _flag("kernel_config.monokernel"),
@@ -63,6 +66,10 @@ WITHOUT_EFFECT = (
     _flag("optimization_level", 2),
     _flag("performance_mode", "balanced", "throughput"),  # `throughput` concerns only the scheduler
     _flag("cache_config.kv_sharing_fast_prefill"),
+    _flag("lora_config.fully_sharded_loras"),
+    _flag("lora_config.specialize_active_lora"),
+    _flag("model_config.sleep_mode_offload_cudagraph"),
+    _flag("model_config.enable_nccl_comm_suspend"),
     Setting("--mamba-backend", "mamba_config.backend.name", ("TRITON", "CPU")),
     Setting("--mamba-prefill-backend", "mamba_config.prefill_backend.name", ("TRITON",)),
     _flag("additional_config.gdn_prefill_backend"),
@@ -85,6 +92,9 @@ WITHOUT_EFFECT = (
 
 def setting_features(config: VllmConfig) -> Features:
     yield from (Feature(setting.path, setting.flag, setting.is_set(config)) for setting in REFUSED)
+    model = config.model_config  # on CUDA, sleep mode turns the allocator on, and is then refused under its own name
+    asks_for_allocator = model.enable_cumem_allocator and not model.enable_sleep_mode
+    yield Feature("model_config.enable_cumem_allocator", "--enable-cumem-allocator", asks_for_allocator)
     yield Feature("batch_invariance", "VLLM_BATCH_INVARIANT", envs.VLLM_BATCH_INVARIANT)
 
 

@@ -76,6 +76,7 @@ def choose_plugins(config: VllmConfig) -> Selection:
         prefix_caching=bool(config.cache_config.enable_prefix_caching),
         decode_only=_transfer_role(config) == KV_ROLES["decode"],
         features=tuple(feature.name for feature in features_asked_for(config)),
+        generates=config.model_config.runner_type != "pooling",
     )
     profile, eager = load_profile(noted(config, "runner_profile", None)), config.model_config.enforce_eager
     if (role := profile.disaggregation.role) and _transfer_role(config) not in (KV_ROLES[role], "kv_both"):

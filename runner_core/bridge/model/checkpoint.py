@@ -4,7 +4,7 @@ vLLM's own check skips linear layers and experts, and misses one absent part of 
 So we write a marker into every row before loading. A row that still has it afterwards was not loaded.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -95,14 +95,19 @@ def _taking_head_bias(model: Any, tensors: NamedTensors) -> NamedTensors:
             yield name, tensor
 
 
-def load_marked(config: VllmConfig, model_config: ModelConfig, prefix: str = "") -> nn.Module:
-    """Builds and loads a model with vLLM's loader, and notes missing and unused tensors."""
+def load_marked(
+    config: VllmConfig, model_config: ModelConfig, prefix: str = "", given: Iterable[tuple[str, Tensor]] | None = None
+) -> nn.Module:
+    """Builds and loads a model with vLLM's loader, and notes missing and unused tensors.
+
+    `given` takes the place of the checkpoint's files.
+    """
     loader = get_model_loader(config.load_config)
     use = TensorUse()
 
     class Marking(type(loader)):  # type: ignore[misc]
         def get_all_weights(self, model_config: ModelConfig, model: nn.Module) -> NamedTensors:
-            tensors = use.watch(super().get_all_weights(model_config, model))
+            tensors = use.watch(super().get_all_weights(model_config, model) if given is None else iter(given))
             tensors = with_vllms_names(model, model_config.hf_text_config, tensors)
             if format := config_of(model):
                 tensors = restoring_plain_layers(model, format, holding_side_tensors(model, format, tensors))

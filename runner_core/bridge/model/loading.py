@@ -31,6 +31,7 @@ class Models:
     copy_bytes: int  # the part of those that the checkpoints do not have: second layouts, padding and rope tables
     largest_packed: int  # bytes
     origins: Mapping[AnyWeight, Origin | None]  # how each weight in use was made
+    own_weights: Sequence[AnyWeight]  # those of the two models, without any that a plugin has loaded for itself
 
 
 @temporary_registrations()
@@ -47,6 +48,7 @@ def load_models(config: VllmConfig, selection: Selection, load: Load = load_mark
 def _load(config: VllmConfig, selection: Selection, load: Load) -> Models:
     module = load_with_right_class(load, config, config.model_config)
     refuse_missing(module, config.model_config.model)
+    call_adapters(selection, "adapt_target", target=module, config=config)
     target = VllmModel(
         module, config, selection.attention, bytes_read_in_a_step(module), selection.engine.max_model_len
     )
@@ -64,10 +66,11 @@ def _load(config: VllmConfig, selection: Selection, load: Load) -> Models:
         loader.convert_children(model.module)
         copy_mapped_tables(model.module)  # those that no plugin took
     copies = max(loader.prepared_bytes + _parameter_bytes(models) + buffers - stored, 0)
+    own_weights = list(loader.origins)
     selection.hooks.load_weights(loader.prepare)
     weight_bytes = loader.prepared_bytes + _parameter_bytes(models) + buffers
     draft_passes = [] if draft is None else [draft.for_pass(each) for each in passes] or [draft]
-    return Models(target, draft, draft_passes, weight_bytes, copies, loader.largest_packed, loader.origins)
+    return Models(target, draft, draft_passes, weight_bytes, copies, loader.largest_packed, loader.origins, own_weights)
 
 
 def _parameter_bytes(models: Sequence[VllmModel]) -> int:

@@ -28,16 +28,16 @@ class Stage:
             self._widths = {name: shape.numel() for name, shape in self._shapes.items()}
             self.hidden_input = torch.zeros(0, sum(self._widths.values()), dtype=dtype, device=device)
 
-    def __call__(self, token_ids: Tensor, positions: Tensor, hidden: Tensor | None) -> Any:
+    def __call__(self, token_ids: Tensor | None, positions: Tensor, hidden: Tensor | None, **keywords: Tensor) -> Any:
         received: dict[str, Tensor] = {}
         if hidden is not None:
             parts = zip(self._shapes.items(), hidden.split([*self._widths.values()], 1), strict=True)
             received = {name: part.view(len(part), *shape) for (name, shape), part in parts}
         earlier_aux = {name: tensor for name, tensor in received.items() if name.startswith(AUXILIARY)}
         if received:
-            result = self._module(None, positions, IntermediateTensors(received))
+            result = self._module(None, positions, IntermediateTensors(received), **keywords)
         else:
-            result = self._module(token_ids, positions, None)
+            result = self._module(token_ids, positions, None, **keywords)
         if isinstance(result, IntermediateTensors):
             tensors = earlier_aux | result.tensors
             return torch.cat([tensors[name].flatten(1) for name in sorted(tensors)], dim=1)

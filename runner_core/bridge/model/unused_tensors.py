@@ -89,7 +89,7 @@ def _tensors(values: Any) -> list[Tensor]:
     return [value for value in tree_leaves(values) if isinstance(value, Tensor)]
 
 
-def _is_for_this_module(name: str, model: ModelConfig, config: VllmConfig) -> bool:
+def is_for_this_module(name: str, model: ModelConfig, config: VllmConfig) -> bool:
     """Whether the model that is being loaded should have used this tensor.
 
     A checkpoint also holds the layers of other pipeline stages, and may hold both a target and its MTP head.
@@ -125,7 +125,7 @@ def _used_in_transformers(names: Sequence[str], model: ModelConfig) -> list[str]
 
 def report_unused(unused: Sequence[str], model: ModelConfig, config: VllmConfig) -> None:
     """Raises `Refusal` for an unused tensor that transformers would compute with, and warns of any other."""
-    unused = [name for name in unused if not NOT_NEEDED.search(name) and _is_for_this_module(name, model, config)]
+    unused = [name for name in unused if not NOT_NEEDED.search(name) and is_for_this_module(name, model, config)]
     if getattr(model.hf_config, "tie_word_embeddings", False):
         unused = [name for name in unused if not name.endswith("lm_head.weight")]
     if not unused:

@@ -50,13 +50,16 @@ class VllmModel:
 
     def forward(self, inputs: ModelInputs) -> ModelOutput:
         call = self.draft_pass.forward if self.draft_pass else self.module
+        keywords = dict(inputs.keywords)
+        takes_ids = "inputs_embeds" not in keywords or getattr(self.module, "requires_raw_input_tokens", False)
+        token_ids = inputs.token_ids if takes_ids else None
         with set_forward_context(None, self.config), single_pp_stage() if self.is_draft else nullcontext():
             if self.stage is not None:
-                result = self.stage(inputs.token_ids, inputs.positions, inputs.hidden)
+                result = self.stage(token_ids, inputs.positions, inputs.hidden, **keywords)
             elif inputs.hidden is None:
-                result = call(inputs.token_ids, inputs.positions)
+                result = call(token_ids, inputs.positions, **keywords)
             else:
-                result = call(inputs.token_ids, inputs.positions, inputs.hidden)
+                result = call(token_ids, inputs.positions, inputs.hidden, **keywords)
         hidden, second = result if isinstance(result, tuple) else (result, None)
         if self.features is not None:
             return ModelOutput(hidden, self.features(hidden, second or []))

@@ -61,6 +61,10 @@ class HostPlatform(Platform):
     def supports_eplb(cls) -> bool:
         return True
 
+    def is_sleep_mode_available(self) -> bool:
+        """The plugin for it refuses a backend that cannot release memory."""
+        return True
+
     @classmethod
     def get_attn_backend_cls(cls, *_: Any, **__: Any) -> str:
         return "runner_core.bridge.platforms.pending_attention.PendingAttentionBackend"
@@ -114,6 +118,9 @@ class HostPlatform(Platform):
             if (replicas := vllm_config.parallel_config.data_parallel_size_local) > 1:
                 note(vllm_config, LOCAL_REPLICAS, replicas)
             use_our_scheduler(vllm_config)
+            if vllm_config.model_config.is_mm_prefix_lm and vllm_config.scheduler_config.is_multimodal_model:
+                # An image's tokens attend to each other, so they need one pass. vLLM's CUDA platform does the same.
+                vllm_config.scheduler_config.disable_chunked_mm_input = True
 
     @classmethod
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:

@@ -18,6 +18,7 @@ from runner_core.bridge.config.speculation import config_for_groups
 from runner_core.bridge.ranks.communicator import ReplayableCommunicator
 from runner_strategies import Backend, Group, Ranks
 
+FAKE_BACKEND = "torch.testing._internal.distributed.fake_pg"  # importing it registers the backend
 # vLLM's group for each field of `Ranks` but the pipeline, whose stages only send to each other.
 WITH_COLLECTIVES = {
     "tensor": groups.get_tp_group,
@@ -46,14 +47,19 @@ def _transport(parallel: ParallelConfig) -> str:
     """
     if current_platform.device_type != "cpu" or parallel.world_size_across_dp > 1:
         return current_platform.dist_backend
-    import_module("torch.testing._internal.distributed.fake_pg")  # Importing it registers the backend.
+    import_module(FAKE_BACKEND)
     return "fake"
 
 
-def _leave_gloo(group: groups.GroupCoordinator) -> None:
-    """vLLM gives each group a second one on gloo, for the host. This replaces it with one on the group's backend."""
-    dist.destroy_process_group(group.cpu_group)
-    group.cpu_group = cast(dist.ProcessGroup, dist.new_group(group.ranks, backend=group.torch_distributed_backend))
+def _as_fake(handle: dist.ProcessGroup, ranks: list[int]) -> dist.ProcessGroup:
+    dist.destroy_process_group(handle)
+    return cast(dist.ProcessGroup, dist.new_group(ranks, backend="fake", use_local_synchronization=True))
+
+
+def _leave_gloo(lone: groups.GroupCoordinator) -> None:
+    """For a group of one rank. vLLM makes two on gloo for each axis, whether or not that is in use."""
+    import_module(FAKE_BACKEND)
+    lone.cpu_group, lone.device_group = (_as_fake(handle, lone.ranks) for handle in (lone.cpu_group, lone.device_group))
 
 
 def join_groups(config: VllmConfig, rank: int, local_rank: int, address: str) -> Ranks:
@@ -77,7 +83,7 @@ def join_groups(config: VllmConfig, rank: int, local_rank: int, address: str) ->
 
     def ours(group: groups.GroupCoordinator) -> Group:
         if group.world_size == 1:
-            if group.torch_distributed_backend == "fake":
+            if current_platform.device_type == "cpu":
                 _leave_gloo(group)
             return Group()  # A handle would keep the group's threads alive after the engine has ended.
         group.use_custom_op_call = False  # The operator exists for torch.compile.

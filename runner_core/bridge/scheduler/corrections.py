@@ -7,8 +7,9 @@ from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
+from vllm.v1.request import Request
 
-from runner_core.bridge.refused_calls import refuse_sleep_before_pausing
+from runner_core.bridge.engine_calls import forget_prefixes, wrap_engine_calls
 from runner_core.bridge.scheduler.choice import users_scheduler
 from runner_core.bridge.scheduler.failing import FailsRequests
 
@@ -18,13 +19,18 @@ class CorrectedScheduler(FailsRequests):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        refuse_sleep_before_pausing()  # The scheduler is our only class that always runs in the engine's process.
+        wrap_engine_calls()  # The scheduler is our only class that always runs in the engine's process.
         if spec := self.vllm_config.speculative_config:
             # A draft model's slot comes out of the budget. vLLM forgets that when it checks whether a whole block of
             # a recurrent model fits in a step, and would wait for ever for room for one.
             budget = self.scheduler_config.max_num_batched_tokens - spec.max_num_new_slots_for_drafting
             self.max_num_scheduled_tokens: int = min(self.max_num_scheduled_tokens, budget)
         self._early_drafts: dict[str, list[int]] = {}
+
+    def add_request(self, request: Request) -> None:
+        if request.lora_request and request.lora_request.load_inplace:  # the worker will read the adapter anew
+            forget_prefixes(self)
+        super().add_request(request)
 
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
         """Also tells the worker each new request's `cache_salt`, which vLLM keeps to the scheduler."""

@@ -1,5 +1,6 @@
 """The part of our scheduler that ends a request with the worker's error."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from vllm.logger import init_logger
@@ -42,7 +43,10 @@ class FailsRequests(VersionFixes):
         self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
     ) -> dict[int, EngineCoreOutputs]:
         self._failures = getattr(model_runner_output, "failures", {})
+        ended = self._end_at_once(getattr(model_runner_output, "refused", {}))
         by_client = super().update_from_output(scheduler_output, model_runner_output)
+        for client, output in ended:
+            append_output(by_client.setdefault(client, EngineCoreOutputs()), output)
         if self._errors or scheduler_output.has_structured_output_requests:
             for outputs in by_client.values():
                 self._attach_errors(outputs)
@@ -50,6 +54,19 @@ class FailsRequests(VersionFixes):
             self.kv_cache_manager.evict_blocks(self._suspect_blocks)
             self._errors, self._suspect_blocks = {}, set()
         return by_client
+
+    def _end_at_once(self, causes: Mapping[str, str]) -> list[tuple[int, EngineCoreOutput]]:
+        """Ends the requests that plugins have failed, even within a prefill. Returns their clients' outputs."""
+        ended = []
+        for request_id, cause in causes.items():
+            if (request := self.requests.get(request_id)) is None or request.is_finished():
+                continue
+            self.kv_cache_manager.evict_blocks(set().union(*self.kv_cache_manager.get_block_ids(request_id)))
+            self.finish_requests(request_id, RequestStatus.FINISHED_ERROR)
+            error = request_error(Failure(cause, by_options=True))
+            ending: dict[str, Any] = {"finish_reason": FinishReason.ERROR, "stop_reason": error.message, "error": error}
+            ended.append((request.client_index, EngineCoreOutput(request_id, [], **ending)))
+        return ended
 
     def _update_request_with_output(
         self, request: Request, new_token_ids: list[int], is_stale: bool = False

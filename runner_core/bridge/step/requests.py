@@ -40,7 +40,7 @@ DONE_BY_THE_ENGINE = {
     *("n", "max_tokens", "stop", "stop_token_ids", "ignore_eos", "bad_words", "repetition_detection"),
     *("structured_outputs", "skip_reading_prefix_cache", "extra_args", "flat_logprobs", "detokenize"),
     *("skip_special_tokens", "spaces_between_special_tokens", "include_stop_str_in_output", "output_kind"),
-    *("stream_interval", "skip_clone", "output_text_buffer_length"),
+    *("stream_interval", "skip_clone", "output_text_buffer_length", "routed_experts_prompt_start"),
 }
 KNOWN = SAMPLED_HERE.keys() | DONE_BY_THE_ENGINE
 # vLLM turns this field from lists into an array after validation, so its type cannot be checked yet.
@@ -69,6 +69,8 @@ def validate(params: Any) -> None:
 
     The worker checks the numbers again, and also checks what depends on the model, such as token ids.
     """
+    if not isinstance(params, SamplingParams):  # vLLM's own pooler acts on all of a pooling request's
+        return
     for field in _public_fields(params.__class__):
         if (value := getattr(params, field.name)) is field.default:
             continue
@@ -83,6 +85,8 @@ def validate(params: Any) -> None:
 
 
 def _sampling_options(params: SamplingParams | None) -> SamplingOptions:
+    if params is None:
+        return SamplingOptions()
     values = {ours: getattr(params, theirs) for theirs, ours in SAMPLED_HERE.items()}
     return SamplingOptions(**{name: value for name, value in values.items() if value is not None})
 

@@ -4,8 +4,8 @@ import torch
 from attrs import evolve
 from torch import Tensor
 
-from runner_plugins.attention.mla.metadata import MLAMetadata, PrefillPart, Span
-from runner_plugins.attention.mla.weights import Prepared
+from runner_plugins.attention.mla.metadata import MLAMetadata, PrefillPart, PrefillRequest, Span
+from runner_plugins.attention.mla.weights import Prepared, can_fuse
 from runner_strategies import (
     AnyWeight,
     Backend,
@@ -49,7 +49,8 @@ class MLALayer(CacheLayer):
         self.weights = weights
         self.sizes = weights.sizes
         self._scoring = Scoring(scale=site.scale)
-        self._fused = fused
+        self._fused = fused and can_fuse(site, backend)
+        self._adapters = site.adapters
 
     @property
     def entry_bytes(self) -> int | None:
@@ -92,6 +93,8 @@ class MLALayer(CacheLayer):
     def _attend_absorbed(self, query: Tensor, sequences: Sequences, selected: Tensor | None, out: Tensor) -> None:
         latents = self.access.reader.paged_attention(query, self._cache, sequences, self._scoring, selected=selected)
         self.backend.linear_per_head(latents.out, self.weights.value_up, out)
+        if self._adapters:
+            self._adapters.add_absorbed_values(out, latents.out)
 
     def _project_and_cache(
         self, prolog: LatentProlog, hidden: Tensor, positions: Tensor, slots: Tensor
@@ -115,19 +118,22 @@ class MLALayer(CacheLayer):
         unmasked = evolve(self._scoring, causal=False)
         for request in part.requests:
             query = queries[request.tokens]
-            result = self._attend_expanded(query, request.blocks, request.new, expansion.latent_up, self._scoring)
+            result = self._attend_expanded(query, request, request.new, expansion.latent_up, self._scoring)
             for chunk in request.context:
                 result = self.backend.merge(
-                    result, self._attend_expanded(query, request.blocks, chunk, expansion.latent_up, unmasked)
+                    result, self._attend_expanded(query, request, chunk, expansion.latent_up, unmasked)
                 )
             out[request.tokens] = result.out
 
     def _attend_expanded(
-        self, query: Tensor, blocks: Tensor, span: Span, latent_up: AnyWeight, scoring: Scoring
+        self, query: Tensor, request: PrefillRequest, span: Span, latent_up: AnyWeight, scoring: Scoring
     ) -> Partial:
         """Attention of one request over a run of its positions."""
-        sizes = self.sizes
-        latent, rope = self.access.reader.read_keys(self._cache, blocks, *span).split([sizes.rank, sizes.rope], dim=2)
-        expanded = self.backend.linear(latent, latent_up).view(len(latent), sizes.heads, -1)
+        sizes, cached = self.sizes, self.access.reader.read_keys(self._cache, request.blocks, *span)
+        latent, rope = cached.split([sizes.rank, sizes.rope], dim=2)
+        expanded = self.backend.linear(latent, latent_up)
+        if adapters := self._adapters and self._adapters.latent_up:
+            adapters.add_to(expanded, latent, adapters.slots[request.tokens.start].expand(len(latent)))
+        expanded = expanded.view(len(latent), sizes.heads, -1)
         keys = torch.cat([expanded[..., : sizes.nope], rope.expand(-1, sizes.heads, -1)], dim=2)
         return self.backend.attention(query, keys, expanded[..., sizes.nope :], scoring)

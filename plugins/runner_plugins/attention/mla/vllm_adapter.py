@@ -17,7 +17,7 @@ from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_interface import KVCacheLayerConfig, MLAAttentionSpec
 
 from runner_graph import between_pieces
-from runner_strategies import Attention, CacheLayer, LatentSite, LatentSizes, Loader, Refusal, Rotary
+from runner_strategies import Attention, CacheLayer, LatentAdapters, LatentSite, LatentSizes, Loader, Refusal, Rotary
 
 logger = init_logger("vllm.runner_plugins.attention.mla")
 
@@ -105,7 +105,9 @@ class LatentAttention(MultiHeadLatentAttentionWrapper):
         if parts.kv_b_proj.bias is not None:
             raise Refusal(f"the kv_b_proj of {self.cache_name} has a bias, which absorbed attention cannot add")
         down, query_up = parts.fused_qkv_a_proj or parts.kv_a_proj_with_mqa, parts.q_b_proj or parts.q_proj
+        adapters = [getattr(layer, "adapters", None) for layer in (down, query_up, parts.kv_b_proj)]
         return LatentSite(
+            adapters=LatentAdapters(*adapters) if any(adapters) else None,
             name=self.cache_name,
             rope_name=rope_name,
             sizes=self.sizes,

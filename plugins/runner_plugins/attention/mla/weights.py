@@ -53,6 +53,11 @@ def _value_up(latent_up: Weight, sizes: LatentSizes, dtype: torch.dtype) -> Weig
     return Weight(_by_head(latent_up, sizes, dtype)[:, sizes.nope :].contiguous(), use="per_head")
 
 
+def can_fuse(site: LatentSite, backend: Backend) -> bool:
+    """A vendor's fused prolog has no place for LoRA adapters."""
+    return site.adapters is None or backend.honours(Backend.latent_prolog, "adapters")
+
+
 def prepare_weights(site: LatentSite, backend: Backend, prepare: Prepare, *, fused: bool, expands: bool) -> Prepared:
     """Derives and packs the weights that the layer will read. `site` is not changed, and may be freed afterwards."""
     sizes = site.sizes
@@ -69,8 +74,9 @@ def prepare_weights(site: LatentSite, backend: Backend, prepare: Prepare, *, fus
         heads=sizes.heads,
         down_bias=site.down_bias,
         query_up_bias=site.query_up_bias,
+        adapters=site.adapters,
     )
-    if fused:
+    if fused and can_fuse(site, backend):
         prolog = backend.prepare_prolog(prolog, prepare)
     else:
         prolog = evolve(prolog, down=prepare(site.down), query_up=prepare(site.query_up), absorb=prepare(absorb))
@@ -86,6 +92,7 @@ def prepare_weights(site: LatentSite, backend: Backend, prepare: Prepare, *, fus
             heads=sizes.heads,
             down_bias=site.down_bias,
             query_up_bias=site.query_up_bias,
+            adapters=site.adapters,
             # Absorbed attention cannot round the latents for this product, and both ways must give one result.
             latent_up=prepare(site.latent_up.derive(partial(evolve, input_quantization=None))),
         )

@@ -80,6 +80,11 @@ class EPLB(PaddingAware):
                 layer.restart_count()
         self._passes += 1
 
+    @hookimpl
+    def weights_replaced(self) -> None:
+        for layer in self._layers:
+            layer.start_again()
+
     def _rebalance(self, layer: BalancedLayer) -> None:
         group, load = self.ranks.experts, layer.take_load()
         plan: list[Any] = [None]

@@ -72,6 +72,16 @@ class BalancedLayer:
         self._backend.count_choices(self._count, slots)
         return slots
 
+    def start_again(self) -> None:
+        """New weights lie where the first ones were loaded."""
+        assert self.site.slot_experts is not None
+        self._place(self.site.slot_experts)
+        self.restart_count()
+
+    def _place(self, slot_experts: Ints) -> None:
+        self.slot_experts = slot_experts
+        self._table.copy_(self._backend.upload(slot_table(slot_experts, self._first_turn)))
+
     def restart_count(self) -> None:
         self._count.zero_()
 
@@ -97,8 +107,7 @@ class BalancedLayer:
         for bias in (self.site.mlp.gate_up_bias, self.site.mlp.down_bias) if self.site.mlp else ():
             if bias is not None:
                 self._move(bias, origins[changed], changed)
-        self.slot_experts = slot_experts
-        self._table.copy_(self._backend.upload(slot_table(slot_experts, self._first_turn)))
+        self._place(slot_experts)
         return len(changed)
 
     def _move(self, tensor: Tensor, origins: Ints, targets: Ints) -> None:

@@ -27,8 +27,10 @@ class SharingWriter:
         if values is None:
             self.inner.write_kv(cache, self._gather_tokens(keys), None, slots)
         else:
-            both, size = self._gather_tokens(torch.cat([keys, values], dim=2)), keys.shape[2]
-            self.inner.write_kv(cache, both[..., :size], both[..., size:], slots)
+            both = self._gather_tokens(self.backend.concatenate(keys.flatten(1), values.flatten(1)))
+            heads, size = keys.shape[1:]
+            keys, values = (part.unflatten(1, (heads, -1)) for part in both.tensor_split([heads * size], dim=1))
+            self.inner.write_kv(cache, keys, values, slots)
 
     def latent_prolog(
         self, hidden: Tensor, positions: Tensor, prolog: LatentProlog, cache: KVCache, slots: Tensor

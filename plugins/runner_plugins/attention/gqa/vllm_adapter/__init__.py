@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from attrs import evolve
 from torch import Tensor, nn
-from vllm.model_executor.layers.attention import Attention, ChunkedLocalAttention
+from vllm.model_executor.layers.attention import Attention, ChunkedLocalAttention, EncoderOnlyAttention
 
 from runner_graph import between_pieces
+from runner_plugins.attention.gqa.vllm_adapter.encoders import encoder_site
 from runner_strategies import Attention as AttentionPlugin
 from runner_strategies import CacheLayer, HeadSite, Loader, Refusal, Scoring
 
@@ -32,15 +33,17 @@ class _Impl:
         between_pieces(self._layer.store, key, value)
 
 
-def _site(module: Any, plugin: AttentionPlugin, loader: Loader, earlier: dict[str, HeadSite]) -> HeadSite:
+def _site(module: Any, plugin: AttentionPlugin, loader: Loader, earlier: dict[str, HeadSite], config: Any) -> HeadSite:
     asked, name, sizes = dict(module.impl.asked), module.layer_name, (module.head_size, module.head_size_v)
     soft_cap, slopes = asked.pop("logits_soft_cap", 0.0), asked.pop("alibi_slopes", None)
     sinks = asked.pop("sinks").data.float() if "sinks" in asked else None
     owner = asked.pop("kv_sharing", None)
-    if type(module) not in (Attention, ChunkedLocalAttention) or module.attn_type != "decoder":
+    is_encoder = type(module) in (Attention, EncoderOnlyAttention) and module.attn_type == "encoder_only"
+    if not is_encoder and (type(module) not in (Attention, ChunkedLocalAttention) or module.attn_type != "decoder"):
         asked[type(module).__name__] = module.attn_type
     # vLLM's layer knows neither of these, so a proposer's adapter sets them.
     causal, given_context = getattr(module, "attends_causally", True), getattr(module, "given_context", False)
+    causal = causal and not is_encoder
     if sinks is not None and not causal:
         asked["sinks without a causal mask"] = True
     if asked:
@@ -56,6 +59,8 @@ def _site(module: Any, plugin: AttentionPlugin, loader: Loader, earlier: dict[st
         chunk=chunk if chunk < plugin.engine.max_model_len else 0,
         alibi_slopes=slopes,
     )
+    if is_encoder:
+        return encoder_site(module, scoring, earlier, config)
     if owner is None:
         cache_format = loader.cache_format(name, *sizes, heads=module.num_kv_heads)
         return HeadSite(name, *sizes, scoring, cache_format, sinks, given_context=given_context)
@@ -75,13 +80,13 @@ def _refuse_ignored(site: HeadSite, layer: CacheLayer, name: str, plugin: Attent
         raise Refusal(f"{name} uses {', '.join(ignored)}, which {type(plugin).__name__} does not support")
 
 
-def attach(plugin: AttentionPlugin, model: nn.Module, loader: Loader, **_: Any) -> list[CacheLayer]:
+def attach(plugin: AttentionPlugin, model: nn.Module, loader: Loader, config: Any = None, **_: Any) -> list[CacheLayer]:
     layers: list[CacheLayer] = []
     sites: dict[str, HeadSite] = {}
     for module in model.modules():
         if not isinstance(module, Attention):
             continue
-        sites[module.layer_name] = site = _site(module, plugin, loader, sites)
+        sites[module.layer_name] = site = _site(module, plugin, loader, sites, config)
         made = plugin.make_layers(site, loader.prepare)
         _refuse_ignored(site, made[0], module.layer_name, plugin)
         # Chunks and ALiBi depend on positions, which a shard numbers anew. vLLM also frees the blocks of past chunks.

@@ -1,0 +1,134 @@
+"""Images and prompt embeddings, against transformers."""
+
+import pytest
+import torch
+
+from support.checkpoints import tiny
+from support.engines import engine, greedy
+from support.images import picture, tiny_vision
+from support.marks import slow
+from support.oracle import assert_matches, prompts, reference_model
+from support.ranks import apart, spread
+
+FLAGS = {"skip_tokenizer_init": False, "max_num_batched_tokens": 32, "limit_mm_per_prompt": {"image": 2, "video": 0}}
+GRAPHS = {"graph": {"sizes": [4], "token_sizes": [32]}}
+FIRST, SECOND, THIRD = picture(1), picture(2, 24, 56), picture(3)
+# The images begin at odd places, so that blocks of 16 and chunks of 32 end within them.
+TEXTS = [("Look at these two: @ and then@. Which?", FIRST, SECOND), ("Just text.",), ("@", THIRD)]
+
+
+def assert_answers_match(e, vision, texts=TEXTS, tokens=8):
+    outputs = e.generate([vision.prompt(*text) for text in texts], greedy(tokens))
+    for (_, *images), output in zip(texts, outputs, strict=True):
+        assert_matches(vision.oracle(*images), [output])
+    return outputs
+
+
+def encoded(e):
+    return e.stats["plugin_stats"]["multimodal"]["encoded"]
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"], scope="class")
+class TestOneEngine:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def e(family):
+        with engine(tiny_vision(family).checkpoint, GRAPHS, **FLAGS) as running:
+            yield running
+
+    def test_chunks_and_graphs(self, e, family):
+        assert_answers_match(e, tiny_vision(family))
+        assert encoded(e) == 3
+        assert set(e.stats["eager_steps"]) == ({"an image"} if family == "gemma3" else set())
+        assert e.stats["graph_replays"] >= 7
+
+    def test_an_image_is_encoded_once_and_a_prefix_hit_may_end_within_it(self, e, family):
+        vision, image, before = tiny_vision(family), picture(4), encoded(e)
+        assert_answers_match(e, vision, [("Here is a photo: @a", image), ("The same photo, later: @", image)])
+        [again] = assert_answers_match(e, vision, [("Here is a photo: @b", image)])
+        assert encoded(e) == before + 1
+        inside = again.prompt_token_ids[again.num_cached_tokens - 1 : again.num_cached_tokens + 1]
+        assert inside == [vision.model.config.image_token_id] * 2
+
+    def test_an_image_that_the_tower_rejects_fails_alone(self, e, family, monkeypatch):
+        vision, model = tiny_vision(family), e.worker.get_model()
+        with monkeypatch.context() as patch:
+            patch.setattr(model, "embed_multimodal", lambda **_: 1 / 0)
+            broken, plain = e.generate([vision.prompt("See: @ and more words here", picture(5)), vision.prompt("Hi")])
+        assert "its image cannot be encoded: division by zero" in broken.outputs[0].stop_reason
+        assert_matches(vision.oracle(), [plain])
+        assert_answers_match(e, vision, [("See: @ and more words here", picture(5))])
+
+    def test_new_weights_forget_old_encodings(self, e, family):
+        assert_answers_match(e, tiny_vision(family), TEXTS[2:])
+        before = encoded(e)
+        e.on_ranks("reload_weights")
+        assert_answers_match(e, tiny_vision(family), TEXTS[2:])
+        assert encoded(e) == before + 1
+
+    def test_the_tower_and_its_cache_are_in_the_memory_plan(self, e, family):
+        assert e.stats["memory"]["plugin_scratch"] > 32 * 64 * 4
+
+
+def test_a_preemption_within_an_image():
+    vision, texts = tiny_vision("qwen3_vl"), [(f"{'x' * 9}@{'y' * 9}@", picture(n), picture(n + 1)) for n in (1, 3, 5)]
+    tight = {"num_gpu_blocks_override": 9, "max_model_len": 96, "scheduler_reserve_full_isl": False}
+    with engine(vision.checkpoint, {"graph": {"mode": "piecewise", "token_sizes": [32]}}, **FLAGS, **tight) as e:
+        assert_answers_match(e, vision, texts, tokens=20)
+        assert e.stats["preemptions"]
+
+
+def test_a_hybrid_with_drafts_in_flight():
+    vision = tiny_vision("qwen3_5")
+    drafter = {"model": tiny("llama", hidden_size=32), "tokens": 2, "adaptive": False}
+    profile = {"strategies": {"proposer": "draft_model"}, "plugins": {"draft_model": drafter}, "graph": {"sizes": [4]}}
+    with engine(vision.checkpoint, profile, async_scheduling=True, enable_prefix_caching=False, **FLAGS) as e:
+        assert_answers_match(e, vision)
+        assert e.stats["drafted"]
+
+
+def test_a_drafter_with_m_rope_gets_the_same_positions():
+    """A head that is fed rope positions drafts alike wherever its text lies in the cache, so compare the tables."""
+    vision = tiny_vision("qwen3_vl")
+    drafter = {"model": tiny("llama", hidden_size=32), "tokens": 2, "adaptive": False}
+    profile = {
+        "strategies": {"proposer": "draft_model"},
+        "plugins": {"draft_model": drafter},
+        "graph": {"mode": "none"},
+    }
+    with engine(vision.checkpoint, profile, **FLAGS) as e:
+        [output] = e.generate([vision.prompt("@ok", FIRST)], greedy(1))
+        [table] = e.runner.selection.plugins["multimodal"].rope.tables
+        # The image's 20 tokens take five positions. The drafter's last pass has read its first draft.
+        assert torch.equal(table.by_token[0], table.by_position[len(output.prompt_token_ids) + 1 - 15])
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes"), [("qwen3_vl", {"tp": 2}), slow("qwen3_vl", {"pcp": 2}), slow("gemma3", {"pp": 2})], ids=str
+)
+@apart
+def test_several_ranks(family, sizes):
+    with spread(tiny_vision(family).checkpoint, GRAPHS, sizes, **FLAGS) as e:
+        assert_answers_match(e, tiny_vision(family))
+
+
+@pytest.mark.slow
+@apart
+def test_context_parallelism_is_refused_where_an_images_tokens_see_each_other():
+    with pytest.raises(Exception, match="attends both ways within an image"):
+        spread(tiny_vision("gemma3").checkpoint, GRAPHS, {"pcp": 2}, **FLAGS).__enter__()
+
+
+@pytest.mark.parametrize("family", ["gemma3", slow("deepseek_v3")])
+def test_prompt_embeddings(family):
+    """Gemma scales the rows of its embedding, and must not scale those that are given."""
+    model, (long, short, plain) = tiny(family), prompts(75, 9, 20)
+    embed = reference_model(model).get_input_embeddings()
+    given = [{"prompt_embeds": embed(torch.tensor(tokens)).detach()} for tokens in (long, short)]
+    with engine(model, GRAPHS, enable_prompt_embeds=True) as e:
+        outputs = e.generate([*given, plain]) + e.generate(given[:1])
+        assert outputs[-1].num_cached_tokens == 64
+        assert e.stats["graph_replays"]
+    for output, tokens in zip(outputs, (long, short, plain, long), strict=True):
+        output.prompt_token_ids = tokens
+    assert_matches(model, outputs)

@@ -1,0 +1,199 @@
+"""LoRA adapters, against PEFT."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+from support import drafters
+from support.adapters import adapter
+from support.checkpoints import new_folder, tiny
+from support.compressed import compressed
+from support.engines import engine, greedy, refused
+from support.families import tiny_checkpoint
+from support.hybrids import tiny_hybrid
+from support.marks import slow, slow_but
+from support.oracle import assert_matches, prompts
+from support.quantized import WHOLE_GROUPS
+from support.ranks import apart, spread
+
+LORA = {"enable_lora": True, "max_loras": 2, "max_lora_rank": 16, "max_cpu_loras": 3}
+ATTENTION = r".*self_attn\.[qv]_proj"
+
+
+def assert_mixed_batch_matches(e, model, adapters, inputs=None):
+    """The bare model and each adapter get a request, in one call."""
+    inputs = inputs or prompts(75, 9, 30, 1)[: len(adapters) + 1]
+    outputs = e.generate(inputs, greedy(6), lora_request=[*(each.request() for each in adapters), None])
+    for oracle, output in zip([*(each.oracle for each in adapters), model], outputs, strict=True):
+        assert_matches(oracle, [output])
+
+
+def cause_of(e, request):
+    failed, bare = e.generate(prompts(70, 9), greedy(3), lora_request=[request, None])
+    assert_matches(tiny("llama"), [bare])
+    assert (failed.outputs[0].finish_reason, failed.outputs[0].token_ids) == ("error", [])
+    return failed.outputs[0].stop_reason
+
+
+def changed(source, change=lambda tensors: None, **settings):
+    shutil.copytree(source.folder, folder := new_folder(), dirs_exist_ok=True)
+    change(tensors := load_file(folder / "adapter_model.safetensors"))
+    save_file(tensors, folder / "adapter_model.safetensors")
+    config = folder / "adapter_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | settings))
+    return str(folder)
+
+
+class TestOneEngine:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def e():
+        with engine(tiny("llama"), **LORA) as running:
+            yield running
+
+    def test_more_adapters_than_slots_share_batches_in_native_graphs(self, e):
+        model, patterns = tiny("llama"), {"rank_pattern": (("q_proj", 13),), "alpha_pattern": (("v_proj", 5),)}
+        adapters = [
+            adapter(model),
+            adapter(model, 1, ATTENTION, 3, **patterns),
+            adapter(model, 2, r=16, use_rslora=True),
+        ]
+        assert_mixed_batch_matches(e, model, adapters)
+        assert_mixed_batch_matches(e, model, adapters[::-1])
+        stats = e.stats
+        assert (stats["eager_steps"], stats["graph_callbacks"]) == ({}, 0)
+        assert stats["plugin_stats"]["lora"]["slot_changes"] > 3
+
+    def test_loading_pinning_and_unloading_while_a_request_runs(self, e):
+        calls, adapters = e.llm.llm_engine, [adapter(tiny("llama"), seed) for seed in range(10, 14)]
+        prompt = {"type": "token", "prompt_token_ids": prompts(9)[0]}
+        calls.add_request("running", prompt, greedy(), lora_request=adapters[0].request())
+        e.step(3)
+        assert calls.remove_lora(adapters[0].id)
+        assert not calls.remove_lora(adapters[0].id)
+        for each in adapters[1:]:
+            assert calls.add_lora(each.request())
+            assert calls.pin_lora(each.id)
+        assert calls.list_loras() == {each.id for each in adapters[1:]}
+        with pytest.raises(ValueError, match="all 3 loaded adapters are pinned"):
+            calls.add_lora(adapters[0].request())
+        assert_matches(adapters[0].oracle, e.drain())
+        assert all(calls.remove_lora(each.id) for each in adapters[1:])
+
+    @pytest.mark.parametrize("how", ["load in place", "unload", "with the request"])
+    def test_a_file_that_is_overwritten_leaves_no_stale_prefix(self, e, how):
+        old, new, inputs = adapter(tiny("llama"), 20), adapter(tiny("llama"), 21), prompts(40)
+        same = {"lora_path": changed(old), "lora_name": how, "lora_int_id": 100 + len(how)}
+        assert_matches(old.oracle, e.generate(inputs, lora_request=old.request(**same)))
+        shutil.copytree(new.folder, same["lora_path"], dirs_exist_ok=True)
+        if how == "load in place":
+            e.llm.llm_engine.add_lora(old.request(**same, load_inplace=True))
+        if how == "unload":
+            e.llm.llm_engine.remove_lora(same["lora_int_id"])
+        request = old.request(**same, load_inplace=how == "with the request")
+        assert_matches(new.oracle, e.generate(inputs, lora_request=request))
+
+    @pytest.mark.parametrize(
+        ("make", "message"),
+        [
+            (lambda _: adapter(tiny("llama"), r=17).folder, "rank 17 is greater than max_lora_rank 16"),
+            (lambda _: adapter(tiny("llama", hidden_size=32)).folder, r"has \d+ inputs and \d+ outputs in this model"),
+            (lambda _: adapter(tiny("llama", num_hidden_layers=3)).folder, r"changes model.layers.2.\S+, for which"),
+            (lambda _: adapter(tiny("llama"), 0, "lm_head").folder, "changes lm_head"),
+            (lambda _: adapter(tiny("llama"), 0, ".*embed_tokens").folder, r"changes \S+embed_tokens"),
+            (lambda good: changed(good, use_dora=True), "DoRA"),
+            (lambda good: changed(good, lambda tensors: tensors.popitem()), "only one of lora_A and lora_B"),
+            (lambda good: changed(good, lambda tensors: tensors[min(tensors)].mul_(float("inf"))), "not finite"),
+            (lambda good: changed(good, dict.clear), "no tensors"),
+            (lambda good: str(Path(good.folder, "absent")), "No such file"),
+        ],
+    )
+    def test_an_adapter_that_does_not_fit_is_refused_with_the_reason(self, e, make, message):
+        good = adapter(tiny("llama"))
+        request = good.request(lora_path=make(good), lora_name=message, lora_int_id=1000 + sum(message.encode()))
+        with pytest.raises(ValueError, match=message):
+            e.llm.llm_engine.add_lora(request)
+        assert "cannot be used" in cause_of(e, request)
+
+    def test_a_request_whose_adapter_failed_leaves_no_prefix_of_the_bare_model(self, e):
+        good = adapter(tiny("llama"))
+        request = good.request(lora_path=str(folder := new_folder()), lora_name="late", lora_int_id=99)
+        assert "No such file" in cause_of(e, request)
+        shutil.copytree(good.folder, folder, dirs_exist_ok=True)
+        assert_matches(good.oracle, e.generate(prompts(70), lora_request=request))
+
+
+MODELS = {
+    "mla": lambda: tiny("deepseek_v3"),
+    "mla without a query rank": lambda: tiny("deepseek_v2_lite"),
+    "sfa": lambda: tiny("deepseek_v32"),
+    "gdn": lambda: tiny_hybrid("qwen3_5_moe"),
+    "gemma3": lambda: tiny("gemma3"),
+    "phi3": lambda: tiny_checkpoint("phi3"),
+    "granite": lambda: tiny_checkpoint("granite"),
+}
+
+
+@pytest.mark.parametrize("name", slow_but(MODELS, "mla", "gdn"))
+def test_other_kinds_of_layer(name):
+    """Decode graphs absorb the latent's projection, and the eager prefill expands it."""
+    model = MODELS[name]()
+    with engine(model, {"graph": {"mode": "full_decode_only", "sizes": [4]}}, **LORA) as e:
+        assert_mixed_batch_matches(e, model, [adapter(model), adapter(model, 1, r=5)])
+
+
+def test_the_portable_operation_and_the_unfused_prolog():
+    model, profile = tiny("deepseek_v3"), {"backend": "reference", "graph": {"mode": "piecewise", "token_sizes": [64]}}
+    with engine(model, profile, **LORA) as e:
+        assert_mixed_batch_matches(e, model, [adapter(model), adapter(model, 1, r=5)])
+
+
+def test_a_layer_that_would_ignore_its_adapter_is_refused():
+    model = tiny("deepseek_v32")
+    with engine(model, enforce_eager=True, **LORA) as e, pytest.raises(ValueError, match=r"changes \S+indexer.wq_b"):
+        e.llm.llm_engine.add_lora(adapter(model, 0, ".*wq_b").request())
+
+
+def test_quantised_weights():
+    served, twin = compressed(tiny("deepseek_v3", **WHOLE_GROUPS), "w4a16_zero_points")
+    with engine(served, {"graph": {"sizes": [4], "token_sizes": [64]}}, **LORA) as e:
+        assert_mixed_batch_matches(e, twin, [adapter(twin)])
+
+
+def test_drafts_are_verified_with_the_adapter():
+    pair = drafters.mtp("deepseek_v3")
+    with engine(pair.target, pair.profile(graph={"sizes": [4]}), async_scheduling=True, **LORA) as e:
+        assert_mixed_batch_matches(e, pair.oracle, [adapter(pair.oracle), adapter(pair.oracle, 1, r=5)])
+        assert e.stats["drafted"]
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes"),
+    [
+        ("llama_mqa", {"tp": 2}),
+        slow("deepseek_v3", {"tp": 2, "dcp": 2}),
+        slow("deepseek_v3", {"pp": 2}),
+        slow("deepseek_v3", {"pcp": 2}),
+        slow("deepseek_v3", {"tp": 2, "dp": 2, "ep": True}),
+    ],
+    ids=str,
+)
+@apart
+def test_several_ranks(family, sizes):
+    model, profile = (
+        tiny(family),
+        {"graph": {"sizes": [4]}, "experts": {"shared": "data_parallel"} if "dp" in sizes else {}},
+    )
+    with spread(model, profile, sizes, **LORA | {"max_cpu_loras": 2}) as e:
+        assert_mixed_batch_matches(e, model, [adapter(model), adapter(model, 1, r=5)])
+        # Under PP, only the first stage has the layer that is at fault.
+        broken = changed(adapter(model), lambda tensors: tensors.pop(min(tensors)))
+        [failed] = e.generate(prompts(9), lora_request=[adapter(model, 2).request(lora_path=broken)])
+        assert "only one of lora_A and lora_B" in failed.outputs[0].stop_reason
+
+
+def test_flags_for_layers_without_adapters_are_refused():
+    refused("--enable-lora-embedding-modules", tiny("llama"), enable_lora_embedding_modules=True, **LORA)

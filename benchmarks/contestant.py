@@ -10,6 +10,7 @@ import runpy
 import sys
 import time
 from functools import cache, partial
+from itertools import cycle
 from pathlib import Path
 from statistics import fmean
 
@@ -77,6 +78,16 @@ class Vllm:
 
     def on_worker(self, name, **arguments):
         return self.llm.collective_rpc(name, kwargs=arguments)[0]
+
+    def on_llm(self, name, **arguments):
+        getattr(self.llm, name)(**arguments)
+
+    def use_adapters(self, folder, count):
+        """From now on, requests take turns at this many copies of an adapter."""
+        from vllm.lora.request import LoRARequest
+
+        engine, turns = self.llm.llm_engine, cycle(LoRARequest(str(n), n, folder) for n in range(1, count + 1))
+        engine.add_request = lambda *request: type(engine).add_request(engine, *request, lora_request=next(turns))
 
     def stats_by_rank(self):
         return self.llm.collective_rpc("runner_stats")

@@ -65,10 +65,13 @@ def _names_an_accelerator(profile: Profile) -> bool:
     return device is None or device.device_type != "cpu"
 
 
-def _start(model: str, options: Namespace, flags: list[str], **defaults: Any) -> Any:
+def _import_vllm(options: Namespace) -> Any:
     _choose_platform(options)
     with _progress("Importing vLLM"):
-        vllm = import_bridge("commands.engine")
+        return import_bridge("commands.engine")
+
+
+def _start(vllm: Any, model: str, options: Namespace, flags: list[str], **defaults: Any) -> Any:
     with _progress(f"Loading {model}"):
         given = vllm.engine_flags(model, options.profile, flags)
         return vllm.start({"use_tqdm_on_load": options.verbose, **defaults, **given})
@@ -88,15 +91,15 @@ def generate(options: Namespace, flags: list[str]) -> None:
     if absent := [path for path in options.image if not path.is_file()]:
         raise Refusal(f"--image {absent[0]}: there is no such file")
     model = options.model or (IMAGE_MODEL if options.image else DEFAULT_MODEL)
+    vllm = _import_vllm(options)
+    images = [vllm.image_part(path) for path in options.image]
     # The KV cache and the graphs are sized by the number of requests.
-    llm = _start(model, options, flags, max_num_seqs=min(len(options.prompts), MOST_PROMPTS_AT_ONCE))
-    from runner_core.bridge.commands.engine import stream
-
+    llm = _start(vllm, model, options, flags, max_num_seqs=min(len(options.prompts), MOST_PROMPTS_AT_ONCE))
     sampling = {name: getattr(options, name) for name in ("max_tokens", "temperature", "top_p", "seed")}
     waiting, done = [""] * len(options.prompts), set()
     showing, tokens, started = 0, 0, time.perf_counter()
-    for index, text, count, finished in stream(
-        llm, options.prompts, chat=not options.raw, images=options.image, **sampling
+    for index, text, count, finished in vllm.stream(
+        llm, options.prompts, chat=not options.raw, images=images, **sampling
     ):
         tokens += count
         waiting[index] += text
@@ -201,7 +204,7 @@ def plugins(options: Namespace, flags: list[str]) -> None:
 
 
 def bench(options: Namespace, flags: list[str]) -> None:
-    llm = _start(_model(options), options, flags)
+    llm = _start(_import_vllm(options), _model(options), options, flags)
     from runner_core.bridge.commands.throughput import measure
 
     with _progress("Measuring"):

@@ -6,6 +6,7 @@ import pytest
 from runner_core.cli import main
 from support.checkpoints import new_folder, tiny
 from support.engines import load_class_here
+from support.images import picture, tiny_vision
 from support.processes import run, runner_core
 
 
@@ -72,6 +73,23 @@ def test_explain_needs_no_weights(command):
         assert re.search(line, out)
 
 
+def test_generate_shows_images_and_names_a_file_that_is_none(command, tmp_path):
+    vision, image = tiny_vision("qwen3_vl"), tmp_path / "a.png"
+    load_class_here("Qwen3VLForConditionalGeneration")
+    arguments = "generate", "hi", "--model", vision.checkpoint, "--image", str(image), "--max-tokens", "6"
+    arguments += "--dtype", "float32", "--enforce-eager", "--limit-mm-per-prompt.video", "0"
+    picture(1).save(image)
+    status, out, err = command(*arguments)
+    assert status == 0, err
+    inputs = vision.processor(text=f"{vision.placeholder}hi", images=[picture(1)], return_tensors="pt")
+    tokens = vision.model.generate(**inputs, max_new_tokens=6, do_sample=False)[0, inputs["input_ids"].shape[1] :]
+    assert out == vision.processor.decode(tokens, skip_special_tokens=True) + "\n\n"
+    image.write_text("no picture")
+    status, _, err = command(*arguments)
+    assert status == 2
+    assert f"--image {image} cannot be read as an image" in err
+
+
 def test_bench(command):
     small = "--requests", "1", "2", "--prompt-tokens", "8", "--new-tokens", "40", "--rounds", "1"
     status, out, _ = command("bench", tiny("llama"), *small, "--skip-tokenizer-init", "--max-num-seqs", "2")
@@ -82,7 +100,11 @@ def test_bench(command):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["generate", "hi", "--model", "{tiny}", "--enable-lora"], "runner-core does not support LoRA (--enable-lora)"),
+        (
+            ["generate", "hi", "--model", "{tiny}", "--cpu-offload-gb", "1"],
+            "runner-core does not support weight offloading",
+        ),
+        (["generate", "hi", "--image", "{empty}/a.png"], "--image {empty}/a.png: there is no such file"),
         (["serve", "{tiny}", "--kv-cache-dtype", "fp8_e5m2"], "runner-core does not support a KV cache in fp8_e5m2"),
         (["explain", "{tiny}", "--no-such-flag"], "unrecognized arguments: --no-such-flag"),
         (["explain", "{tiny}", "--max-model-len", "99999"], "User-specified max_model_len (99999) is greater"),
@@ -90,10 +112,12 @@ def test_bench(command):
         (["bench", "--profile", "absent.toml"], "absent.toml: cannot read the profile"),
         (["proxy", "{tiny}", "--profile", "npu"], "a local pair runs only on the CPU, as on npu each server needs"),
     ],
-    ids=["lora", "kv-dtype", "flag", "length", "no-model", "profile", "local-pair"],
+    ids=["offloading", "image", "kv-dtype", "flag", "length", "no-model", "profile", "local-pair"],
 )
 def test_bad_input_is_one_message(command, arguments, message):
-    status, out, err = command(*(part.format(tiny=tiny("llama"), empty=new_folder()) for part in arguments))
+    folders = {"tiny": tiny("llama"), "empty": new_folder()}
+    *arguments, message = (part.format(**folders) for part in (*arguments, message))
+    status, out, err = command(*arguments)
     assert (status, out) == (2, "")
     assert f"runner-core: {message}" in err
     assert "Traceback" not in err

@@ -126,10 +126,12 @@ def test_the_plan_divides_by_the_layout():
 def test_the_plan_lists_each_refusal():
     profile, flags = (
         {"graph": {"mode": "full"}},
-        {"enable_lora": True, "pipeline_parallel_size": 3, "enforce_eager": True},
+        {"cpu_offload_gb": 1, "pipeline_parallel_size": 3, "enforce_eager": True},
     )
     refusals = plan(arguments_for(config_alone(tiny("llama")), profile, **flags)).refusals
-    assert [any(word in text for text in refusals) for word in ("LoRA", "2 layers", "--enforce-eager")] == [True] * 3
+    assert [any(word in text for text in refusals) for word in ("offloading", "2 layers", "--enforce-eager")] == [
+        True
+    ] * 3
     for message, flags in [("rope table", {"max_model_len": 600}), ("asks for", {"kv_cache_memory_bytes": 1 << 50})]:
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "1")

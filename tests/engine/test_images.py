@@ -5,23 +5,12 @@ import torch
 
 from support.checkpoints import tiny
 from support.engines import engine, greedy
-from support.images import picture, tiny_vision
+from support.images import FIRST, IMAGE_FLAGS, TEXTS, assert_answers_match, picture, tiny_vision
 from support.marks import slow
 from support.oracle import assert_matches, prompts, reference_model
 from support.ranks import apart, spread
 
-FLAGS = {"skip_tokenizer_init": False, "max_num_batched_tokens": 32, "limit_mm_per_prompt": {"image": 2, "video": 0}}
 GRAPHS = {"graph": {"sizes": [4], "token_sizes": [32]}}
-FIRST, SECOND, THIRD = picture(1), picture(2, 24, 56), picture(3)
-# The images begin at odd places, so that blocks of 16 and chunks of 32 end within them.
-TEXTS = [("Look at these two: @ and then@. Which?", FIRST, SECOND), ("Just text.",), ("@", THIRD)]
-
-
-def assert_answers_match(e, vision, texts=TEXTS, tokens=8):
-    outputs = e.generate([vision.prompt(*text) for text in texts], greedy(tokens))
-    for (_, *images), output in zip(texts, outputs, strict=True):
-        assert_matches(vision.oracle(*images), [output])
-    return outputs
 
 
 def encoded(e):
@@ -33,7 +22,7 @@ class TestOneEngine:
     @pytest.fixture(scope="class")
     @staticmethod
     def e(family):
-        with engine(tiny_vision(family).checkpoint, GRAPHS, **FLAGS) as running:
+        with engine(tiny_vision(family).checkpoint, GRAPHS, **IMAGE_FLAGS) as running:
             yield running
 
     def test_chunks_and_graphs(self, e, family):
@@ -73,7 +62,7 @@ class TestOneEngine:
 def test_a_preemption_within_an_image():
     vision, texts = tiny_vision("qwen3_vl"), [(f"{'x' * 9}@{'y' * 9}@", picture(n), picture(n + 1)) for n in (1, 3, 5)]
     tight = {"num_gpu_blocks_override": 9, "max_model_len": 96, "scheduler_reserve_full_isl": False}
-    with engine(vision.checkpoint, {"graph": {"mode": "piecewise", "token_sizes": [32]}}, **FLAGS, **tight) as e:
+    with engine(vision.checkpoint, {"graph": {"mode": "piecewise", "token_sizes": [32]}}, **IMAGE_FLAGS, **tight) as e:
         assert_answers_match(e, vision, texts, tokens=20)
         assert e.stats["preemptions"]
 
@@ -82,13 +71,12 @@ def test_a_hybrid_with_drafts_in_flight():
     vision = tiny_vision("qwen3_5")
     drafter = {"model": tiny("llama", hidden_size=32), "tokens": 2, "adaptive": False}
     profile = {"strategies": {"proposer": "draft_model"}, "plugins": {"draft_model": drafter}, "graph": {"sizes": [4]}}
-    with engine(vision.checkpoint, profile, async_scheduling=True, enable_prefix_caching=False, **FLAGS) as e:
+    with engine(vision.checkpoint, profile, async_scheduling=True, enable_prefix_caching=False, **IMAGE_FLAGS) as e:
         assert_answers_match(e, vision)
         assert e.stats["drafted"]
 
 
-def test_a_drafter_with_m_rope_gets_the_same_positions():
-    """A head that is fed rope positions drafts alike wherever its text lies in the cache, so compare the tables."""
+def test_a_drafters_pass_gets_rope_positions_too():
     vision = tiny_vision("qwen3_vl")
     drafter = {"model": tiny("llama", hidden_size=32), "tokens": 2, "adaptive": False}
     profile = {
@@ -96,7 +84,7 @@ def test_a_drafter_with_m_rope_gets_the_same_positions():
         "plugins": {"draft_model": drafter},
         "graph": {"mode": "none"},
     }
-    with engine(vision.checkpoint, profile, **FLAGS) as e:
+    with engine(vision.checkpoint, profile, **IMAGE_FLAGS) as e:
         [output] = e.generate([vision.prompt("@ok", FIRST)], greedy(1))
         [table] = e.runner.selection.plugins["multimodal"].rope.tables
         # The image's 20 tokens take five positions. The drafter's last pass has read its first draft.
@@ -108,7 +96,7 @@ def test_a_drafter_with_m_rope_gets_the_same_positions():
 )
 @apart
 def test_several_ranks(family, sizes):
-    with spread(tiny_vision(family).checkpoint, GRAPHS, sizes, **FLAGS) as e:
+    with spread(tiny_vision(family).checkpoint, GRAPHS, sizes, **IMAGE_FLAGS) as e:
         assert_answers_match(e, tiny_vision(family))
 
 
@@ -116,7 +104,7 @@ def test_several_ranks(family, sizes):
 @apart
 def test_context_parallelism_is_refused_where_an_images_tokens_see_each_other():
     with pytest.raises(Exception, match="attends both ways within an image"):
-        spread(tiny_vision("gemma3").checkpoint, GRAPHS, {"pcp": 2}, **FLAGS).__enter__()
+        spread(tiny_vision("gemma3").checkpoint, GRAPHS, {"pcp": 2}, **IMAGE_FLAGS).__enter__()
 
 
 @pytest.mark.parametrize("family", ["gemma3", slow("deepseek_v3")])

@@ -37,6 +37,7 @@ from vllm.model_executor.layers.fused_moe.runner.shared_experts import SharedExp
 from vllm.model_executor.layers.mla import MultiHeadLatentAttentionWrapper
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
 from vllm.model_executor.models import transformers as transformers_backend
+from vllm.model_executor.models.interfaces import SupportsMultiModal
 from vllm.platforms import current_platform
 from vllm.sampling_params import StructuredOutputsParams
 from vllm.v1.engine import EngineCoreOutput, FinishReason
@@ -132,6 +133,10 @@ def config(e):
 @pytest.fixture
 def core(e):
     return e.llm.llm_engine.engine_core.engine_core
+
+
+def test_a_multimodal_model_names_its_towers():
+    assert (SupportsMultiModal._tower_model_names, SupportsMultiModal._has_oov_mm_tokens) == ((), False)
 
 
 def test_sleep_pauses_before_it_asks_the_worker(core):

@@ -187,7 +187,7 @@ def test_several_ranks(family, sizes):
         tiny(family),
         {"graph": {"sizes": [4]}, "experts": {"shared": "data_parallel"} if "dp" in sizes else {}},
     )
-    with spread(model, profile, sizes, **LORA | {"max_cpu_loras": 2}) as e:
+    with spread(model, profile, sizes, **LORA | {"max_loras": 3}) as e:
         assert_mixed_batch_matches(e, model, [adapter(model), adapter(model, 1, r=5)])
         # Under PP, only the first stage has the layer that is at fault.
         broken = changed(adapter(model), lambda tensors: tensors.pop(min(tensors)))

@@ -53,18 +53,6 @@ def test_limits_of_zero_do_as_well_and_the_outer_config_ties_the_head(is_tied):
         assert_no_tower_is_held(e.worker.get_model())
 
 
-@pytest.mark.parametrize(
-    ("flags", "advice"),
-    [
-        ({}, "pass --language-model-only"),
-        ({"limit_mm_per_prompt": {"image": 0}}, "pass --language-model-only"),  # videos are still allowed
-        ({"language_model_only": True, "enable_mm_embeds": True}, "drop --enable-mm-embeds"),
-    ],
-)
-def test_the_refusal_names_the_flag(flags, advice):
-    refused(advice, tiny_multimodal("qwen3_5")[1], **flags, **TOKENIZER)
-
-
 def test_the_text_models_tensors_are_still_checked():
     checkpoint = multimodal_checkpoint(multimodal_model("smolvlm"))
     rename_tensors(checkpoint, "text_model.norm.", "vision_model.norm.")
@@ -97,8 +85,8 @@ def test_explain_counts_no_tower(capsys, monkeypatch):
         assert main(["explain", checkpoint, "--language-model-only"]) == 0
         lines.append([line for line in capsys.readouterr().out.splitlines() if "weights" in line])
     assert lines[0] == lines[1] != []
-    assert main(["explain", checkpoint]) != 0
-    assert "--language-model-only" in "".join(capsys.readouterr())
+    assert main(["explain", checkpoint]) == 0
+    assert [line for line in capsys.readouterr().out.splitlines() if "weights" in line] != lines[1]
 
 
 @pytest.mark.slow

@@ -1,46 +1,20 @@
 """Embeddings, classification and reranking, against transformers."""
 
-from functools import cache
-
 import pytest
 import torch
 from torch.nn.functional import normalize
-from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification
+from transformers import AutoModelForSequenceClassification
 
-from support.checkpoints import BASE, randomize, save, tiny, with_tokenizer
+from support.checkpoints import tiny, with_tokenizer
 from support.engines import engine, refused
 from support.marks import slow
-from support.oracle import prompts, reference_model
+from support.oracle import reference_model
+from support.pooling import POOLING, TEXTS, assert_all_close, decoder, pooled, random_encoder
 from support.quantized import rewritten
 from support.ranks import apart, spread
 
 GRAPHS = {"graph": {"sizes": [4], "token_sizes": [64]}}
-POOLING = {"runner": "pooling", "skip_tokenizer_init": False}
 WHOLE_TEXTS = {**POOLING, "max_num_batched_tokens": 256}
-TEXTS = prompts(75, 1, 9, 40)
-
-
-@cache
-def random_encoder(model_type, builder=AutoModel, **changes):
-    config = AutoConfig.for_model(model_type, **BASE | changes)
-    model = randomize(builder.from_config(config, attn_implementation="eager", dtype=torch.float32))
-    return model, with_tokenizer(save(model))
-
-
-@cache
-def decoder(family):
-    return with_tokenizer(rewritten(tiny(family)))
-
-
-def pooled(e, task, texts=TEXTS):
-    outputs = e.llm.encode([{"prompt_token_ids": text} for text in texts], pooling_task=task, use_tqdm=False)
-    return [output.outputs.data for output in outputs]
-
-
-@torch.no_grad()
-def assert_all_close(results, expected_of, texts=TEXTS):
-    for result, text in zip(results, texts, strict=True):
-        torch.testing.assert_close(result, expected_of(torch.tensor([text])), atol=2e-4, rtol=0)
 
 
 def last_state_of(checkpoint):
@@ -53,7 +27,7 @@ def test_a_decoder_embeds_across_chunks_and_prefix_hits(family):
         for _ in range(2):
             assert_all_close(pooled(e, "embed"), last_state_of(tiny(family)))
         assert e.stats["pass_tokens"] - e.stats["padding_tokens"] < 2 * sum(map(len, TEXTS))
-        assert e.stats["graph_replays"]
+        assert e.stats["graph_replays"] or family == "deepseek_v3"  # whose prefill is eager by default
 
 
 def test_every_tokens_state_is_kept_across_chunks():
@@ -90,9 +64,9 @@ def test_an_encoder_refuses_to_divide_a_text():
 def test_a_result_that_is_not_finite_fails_its_request():
     model = rewritten(tiny("llama"), lambda tensors: tensors["model.embed_tokens.weight"][1].fill_(torch.inf))
     with engine(with_tokenizer(model), enforce_eager=True, **POOLING) as e:
-        with pytest.raises(Exception, match="its result is not finite"):
-            pooled(e, "embed", [[5, 1]])
-        assert_all_close(pooled(e, "embed"), last_state_of(tiny("llama")))
+        failed, *others = pooled(e, "embed", [[5, 1], *TEXTS])
+    assert failed.numel() == 0
+    assert_all_close(others, last_state_of(tiny("llama")))
 
 
 @pytest.mark.parametrize("sizes", [{"pp": 2}, slow({"tp": 2}), slow({"pcp": 2})], ids=str)

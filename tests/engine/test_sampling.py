@@ -12,7 +12,7 @@ from vllm.config import ReasoningConfig
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import StructuredOutputsParams
 
-from runner_core.bridge.step.requests import DONE_BY_THE_ENGINE, SAMPLED_HERE
+from runner_core.bridge.step.requests import DONE_BY_THE_ENGINE, SAMPLED_HERE, validate
 from support.checkpoints import SMOLLM, VOCAB, tiny
 from support.engines import FEW_GRAPHS, engine, greedy
 from support.oracle import assert_matches, logits_of, output_logits, prompts
@@ -137,14 +137,14 @@ class TestTinyModel:
         assert output.outputs[0].logprobs[2][13].logprob == pytest.approx(expected, abs=1e-3)
 
     def test_an_option_we_cannot_honour_fails_that_request_only(self, e):
-        with pytest.raises(VLLMValidationError, match="does not support routed_experts_prompt_start"):
-            e.generate([PROMPT], greedy(routed_experts_prompt_start=2))
+        with pytest.raises(VLLMValidationError, match="does not support watermarking"):
+            validate(greedy(watermarking=True))
         assert_matches(tiny("llama"), e.generate([PROMPT]))
 
 
 def test_every_field_of_sampling_params_is_accounted_for():
     public = {field.name for field in msgspec.structs.fields(SamplingParams) if not field.name.startswith("_")}
-    assert public - set(SAMPLED_HERE) - DONE_BY_THE_ENGINE == {"watermarking", "routed_experts_prompt_start"}
+    assert public - set(SAMPLED_HERE) - DONE_BY_THE_ENGINE == {"watermarking"}
 
 
 @pytest.mark.parametrize("mode", ["raw_logits", "processed_logits", "processed_logprobs"])

@@ -21,9 +21,10 @@ def test_a_flag_turns_on_the_installed_plugin_that_supports_it():
     with installed_plugins("seam_plugins", adapters="Adapters"):
         with engine(tiny("llama"), **flags) as e:
             assert e.runner.selection.plugins["adapters"].engine.features == ("prompt_embeds",)
+            assert "multimodal" not in e.stats["plugins"]  # ours supports it too
         with engine(tiny("llama")) as e:
             assert "adapters" not in e.stats["plugins"]
-        refused(r"support LoRA \(--enable-lora\)(?!;)", tiny("llama"), enable_lora=True, **flags)
+        refused(r"support weight offloading \(--cpu-offload-gb\)(?!;)", tiny("llama"), cpu_offload_gb=1, **flags)
 
 
 def test_the_profile_chooses_between_two_that_support_it():

@@ -196,8 +196,8 @@ def test_a_refused_call_leaves_the_engine_and_its_requests_running():
         for level in (1, 2):
             with pytest.raises(ValueError, match="does not support sleep mode"):
                 e.llm.sleep(level)
-        with pytest.raises(ValueError, match=r"changing weights while serving \(reload_weights\)"):
-            e.on_ranks("reload_weights")
+        with pytest.raises(ValueError, match=r"LoRA without --enable-lora \(pin_lora\)"):
+            e.on_ranks("pin_lora", 1)
         assert not e.llm.llm_engine.is_sleeping()
         assert_matches(tiny("llama"), e.drain())
         e.llm.sleep(0)  # only pauses

@@ -6,14 +6,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import BertConfig
 from vllm import LLM, AsyncEngineArgs
 from vllm.distributed import get_tp_group
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 import runner_core
 from runner_backends.cpu import library
-from support.checkpoints import new_folder, tiny
+from support.checkpoints import tiny
 from support.engines import TINY, Engine, engine, load_class_here, refused
 from support.oracle import assert_matches, prompts
 from support.quantized import rewritten
@@ -22,12 +21,7 @@ from support.quantized import rewritten
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ({"enable_lora": True}, "LoRA"),
-        ({"enable_prompt_embeds": True}, "prompt embeddings"),
         ({"kv_cache_dtype": "fp8_e5m2"}, "KV cache in fp8_e5m2"),
-        ({"enable_sleep_mode": True}, "(?i)sleep mode"),
-        ({"logits_processors": ["some.module:Processor"]}, "custom logits processors"),
-        ({"runner": "pooling"}, "pooling"),
         ({"compilation_config": {"mode": 3}}, "torch.compile"),
         ({"cpu_offload_gb": 1}, "offloading"),
         ({"kv_cache_memory_bytes": 1 << 50}, "asks for .* are free"),
@@ -37,11 +31,6 @@ from support.quantized import rewritten
 )
 def test_unsupported_flags(flags, message):
     refused(message, tiny("llama"), **flags)
-
-
-def test_a_pooling_model_is_refused():
-    BertConfig(architectures=["BertModel"]).save_pretrained(folder := new_folder())
-    refused("pooling with BertModel", str(folder), max_num_batched_tokens=256)
 
 
 def test_profile_and_flags_that_disagree():

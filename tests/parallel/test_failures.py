@@ -72,8 +72,8 @@ def test_a_requests_fault_and_a_refused_call_leave_the_ranks_in_step(sizes):
     model = rewritten(tiny("llama"), lambda tensors: tensors["model.embed_tokens.weight"][1].fill_(torch.inf))
     impossible = greedy(allowed_token_ids=[9], logit_bias={9: -torch.inf})
     with spread(model, None, sizes) as e:
-        with pytest.raises(Exception, match="does not support changing weights"):
-            e.on_ranks("reload_weights")
+        with pytest.raises(Exception, match="does not support LoRA"):
+            e.on_ranks("pin_lora", 1)
         broken, forbidden, plain = e.generate([[5, 1], *prompts(5, 9)], [greedy(), impossible, greedy()])
     assert "logits hold NaN" in broken.outputs[0].stop_reason
     assert "forbid every token" in forbidden.outputs[0].stop_reason
@@ -85,8 +85,8 @@ def test_a_requests_fault_and_a_refused_call_leave_the_ranks_in_step(sizes):
 def test_each_replica_refuses_a_call():
     with spread(tiny("deepseek_v3"), None, {"dp": 2, "ep": True}) as e:
         assert e.on_ranks(lambda worker: worker.rank == worker.parallel_config.world_size - 1) == [True, True]
-        with pytest.raises(Exception, match="does not support changing weights"):
-            e.on_ranks("reload_weights")
+        with pytest.raises(Exception, match="does not support LoRA"):
+            e.on_ranks("pin_lora", 1)
 
 
 @apart

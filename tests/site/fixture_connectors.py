@@ -23,6 +23,7 @@ class LayerByLayer(KVConnectorBase_V1, SupportsHMA):
 
     def folder(self, prompt):
         root = self._kv_transfer_config.get_from_extra_config("shared_storage_path", "/nonexistent")
+        prompt = prompt or []  # a prompt of embeddings has no tokens, and so is never found
         if self.loads and self._kv_cache_config.has_mamba_layers:  # its producer has left out the last token
             prompt = prompt[:-1]
         return Path(root) / hashlib.sha256(str(list(prompt)).encode()).hexdigest()

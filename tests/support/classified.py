@@ -30,6 +30,13 @@ DONE_BY_VLLM = _names("""
     disable_log_stats aggregate_engine_logging show_hidden_metrics_for_version otlp_traces_endpoint log_level
     collect_detailed_traces per_request_spec_decode_metrics kv_cache_metrics kv_cache_metrics_sample logging_config
     custom_histogram_buckets enable_mfu_metrics enable_logging_iteration_details enable_log_requests
+    allowed_local_media_path allowed_media_domains language_model_only limit_mm_per_prompt enable_mm_embeds
+    interleave_mm_strings media_io_kwargs mm_processor_kwargs mm_processor_cache_gb mm_processor_cache_type
+    mm_hasher_algorithm mm_shm_cache_max_object_size_mb mm_shm_cache_buffer_name mm_encoder_tp_mode
+    mm_encoder_attn_backend mm_encoder_attn_dtype mm_encoder_fp8_scale_path mm_encoder_fp8_scale_save_path
+    mm_encoder_fp8_scale_save_margin mm_encoder_fp8_scale_save_every_wrap mm_tensor_ipc mm_processor_device
+    mm_ipc_gpu_memory_gb mm_device_do_normalize disable_chunked_mm_input encoder_cache_size enable_mm_processor_stats
+    default_mm_loras pooler_config
 """)
 HONOURED = _names("""
     dtype seed max_model_len block_size enable_prefix_caching gpu_memory_utilization kv_cache_memory_bytes
@@ -39,14 +46,16 @@ HONOURED = _names("""
     prefill_context_parallel_size decode_context_parallel_size dcp_kv_cache_interleave_size cp_kv_cache_interleave_size
     mamba_cache_dtype mamba_block_size enable_mamba_shared_prefix_checkpoint
     distributed_timeout_seconds spec_method spec_model spec_tokens
-    enable_eplb all2all_timeout_seconds disable_custom_all_reduce disable_nccl_for_dp_synchronization
+    enable_eplb all2all_timeout_seconds disable_custom_all_reduce enable_prompt_embeds logits_processors
+    enable_lora max_loras max_lora_rank max_cpu_loras lora_dtype lora_target_modules skip_mm_profiling
+    enable_return_routed_experts aux_output_config disable_nccl_for_dp_synchronization
 """)  # the last asks for what we always do
 # Refused by `bridge/config/limits.py` or by a plugin, whole or for some values.
 LIMITED = _names("""
-    enable_return_routed_experts aux_output_config return_sampling_mask runner convert enable_prompt_embeds enable_lora
+    return_sampling_mask runner convert mm_encoder_only video_pruning_rate enable_cumem_allocator
     kv_cache_dtype distributed_executor_backend all2all_backend enable_dbo ubatch_size eplb_config cpu_offload_gb
     offload_group_size quantization quantization_config watermark_config profiler_config ec_transfer_config
-    enable_sleep_mode attention_backend logits_processors enable_fault_tolerance weight_transfer_config
+    enable_sleep_mode attention_backend enable_fault_tolerance weight_transfer_config
     speculative_config kv_transfer_config kv_offloading_size kv_offloading_backend
     mamba_config mamba_ssm_cache_dtype use_replayssm enable_mamba_cache_stochastic_rounding
 """)
@@ -57,21 +66,12 @@ TUNING = _names("""
 """)
 # These mean nothing without a feature or a kind of model that is refused.
 OF_REFUSED_FEATURES = _names("""
-    allowed_local_media_path allowed_media_domains language_model_only limit_mm_per_prompt enable_mm_embeds
-    interleave_mm_strings media_io_kwargs mm_processor_kwargs mm_processor_cache_gb mm_processor_cache_type
-    mm_hasher_algorithm mm_shm_cache_max_object_size_mb mm_shm_cache_buffer_name mm_encoder_only mm_encoder_tp_mode
-    mm_encoder_attn_backend mm_encoder_attn_dtype mm_encoder_fp8_scale_path mm_encoder_fp8_scale_save_path
-    mm_encoder_fp8_scale_save_margin mm_encoder_fp8_scale_save_every_wrap skip_mm_profiling video_pruning_rate
-    video_pruning_method mm_tensor_ipc mm_processor_device mm_ipc_gpu_memory_gb mm_device_do_normalize
-    disable_chunked_mm_input encoder_cache_size enable_mm_processor_stats ec_events_config ec_manager_config
-    max_loras max_lora_rank max_expert_lora_rank default_mm_loras fully_sharded_loras lora_split_k_reduction
-    max_cpu_loras lora_dtype lora_target_modules enable_lora_embedding_modules enable_tower_connector_lora
-    specialize_active_lora enable_mixed_moe_lora_format enable_moe_shared_loras max_lora_cls_labels
+    video_pruning_method ec_events_config ec_manager_config
+    max_expert_lora_rank enable_mixed_moe_lora_format enable_moe_shared_loras max_lora_cls_labels
     replayssm_buffer_len mamba_cache_philox_rounds mamba_ssu_algorithm
-    sleep_mode_backend sleep_mode_offload_cudagraph sleep_preserve_parameter_names enable_nccl_comm_suspend
-    checkpoint_prepare_on_startup offload_backend cpu_offload_params offload_num_in_group offload_prefetch_step
+    offload_backend cpu_offload_params offload_num_in_group offload_prefetch_step
     offload_params dbo_decode_token_threshold dbo_prefill_token_threshold dbo_schedule
-    elastic_ep_max_dp_size fault_tolerance_config kv_cache_dtype_skip_layers pooler_config
+    elastic_ep_max_dp_size fault_tolerance_config kv_cache_dtype_skip_layers
     diffusion_config engram_config swa_bounded_replay
 """)
 
@@ -95,8 +95,7 @@ OF_REFUSED_SPECULATION = _names("""
 INHERITED = _names("""
     set_mamba_block_size set_kv_cache_layout extensible_kv_cache_unsupported_reason disable_extensible_kv_cache
     extend_kv_cache check_health notify_kv_cache_ready synchronize_device
-    reset_mm_cache flush_aux_output release_late_interaction_query_cache supports_draft_weight_updates
-    has_incomplete_weight_update apply_model get_model_inspection vocab_size
+    reset_mm_cache supports_draft_weight_updates apply_model get_model_inspection vocab_size
 """)
 # Methods of vLLM's GPU worker that only it calls, or that an engine calls only for a refused feature.
 NEVER_CALLED = _names("""

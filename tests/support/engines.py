@@ -72,6 +72,10 @@ class Engine:
     def _reset_prefix_cache(self):
         return self.llm.reset_prefix_cache()
 
+    def sleep_and_wake(self, level):
+        self.llm.sleep(level)
+        self.llm.wake_up()
+
     def generate(self, prompts, params=None, **options):
         prompts = [{"prompt_token_ids": prompt} if isinstance(prompt, list) else prompt for prompt in prompts]
         return self.llm.generate(prompts, params or greedy(), use_tqdm=False, **options)

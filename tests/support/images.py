@@ -10,8 +10,10 @@ from PIL import Image
 from tokenizers import Tokenizer, decoders, models
 
 from support.checkpoints import VOCAB, save
+from support.engines import greedy
 from support.hybrids import FULL, LINEAR
 from support.multimodal import QWEN_TOWER, TOWER, multimodal_model
+from support.oracle import assert_matches
 
 QWEN_TOKENS = {
     "vision_start_token_id": "<|vision_start|>",
@@ -24,6 +26,9 @@ GEMMA_TOKENS = {
     "eoi_token_index": "<end_of_image>",
     "image_token_index": "<image_soft_token>",
 }
+QWEN_IMAGE = "<|vision_start|><|image_pad|><|vision_end|>"
+PARTS = "{% for turn in messages %}{% for part in turn.content %}{{ part.text or '@' }}{% endfor %}{% endfor %}"
+ONE_KV_HEAD = {"num_key_value_heads": 1}  # so that two tensor ranks can divide its cache
 QWEN_PATCHES = {"patch_size": 4, "temporal_patch_size": 2}
 GEMMA_IMAGE_TOKENS = 16  # fewer than its window, and more than a block leaves
 
@@ -49,6 +54,7 @@ def _qwen_processor():
         image_processor=transformers.Qwen2VLImageProcessor(size=size, **QWEN_PATCHES),
         video_processor=transformers.Qwen3VLVideoProcessor(size=size, **QWEN_PATCHES),
         tokenizer=_tokenizer(QWEN_TOKENS.values()),
+        chat_template=PARTS.replace("@", QWEN_IMAGE),
     )
 
 
@@ -94,17 +100,37 @@ def tiny_vision(model_type):
     if is_gemma := model_type == "gemma3":
         tower = {**TOWER, "image_size": 32, "patch_size": 4}
         model = multimodal_model(
-            model_type, {"sliding_window": 24}, vision_config=tower, mm_tokens_per_image=GEMMA_IMAGE_TOKENS
+            model_type,
+            {"sliding_window": 24, **ONE_KV_HEAD},
+            vision_config=tower,
+            mm_tokens_per_image=GEMMA_IMAGE_TOKENS,
         )
     else:
         tower = {**QWEN_TOWER, **QWEN_PATCHES, "depth": 2, "num_position_embeddings": 16}
         tower |= {"deepstack_visual_indexes": [0, 1]} if model_type == "qwen3_vl" else {}
         text = {"layer_types": [LINEAR, FULL] * 2} if model_type == "qwen3_5" else {}
-        model = multimodal_model(model_type, text, vision_config=tower)
+        model = multimodal_model(model_type, text | ONE_KV_HEAD, vision_config=tower)
     processor, tokens = (_gemma_processor(), GEMMA_TOKENS) if is_gemma else (_qwen_processor(), QWEN_TOKENS)
     for key, token in tokens.items():
         setattr(model.config, key, token_id := processor.tokenizer.convert_tokens_to_ids(token))
         model.lm_head.weight.data[token_id] *= 0.01  # so that no answer has one
     processor.save_pretrained(checkpoint := save(model))
-    placeholder = "<start_of_image>" if is_gemma else "<|vision_start|><|image_pad|><|vision_end|>"
+    placeholder = "<start_of_image>" if is_gemma else QWEN_IMAGE
     return Vision(model=model, checkpoint=checkpoint, processor=processor, placeholder=placeholder)
+
+
+IMAGE_FLAGS = {
+    "skip_tokenizer_init": False,
+    "max_num_batched_tokens": 32,
+    "limit_mm_per_prompt": {"image": 2, "video": 0},
+}
+FIRST, SECOND, THIRD = picture(1), picture(2, 24, 56), picture(3)
+# The images begin at odd places, so that blocks of 16 and chunks of 32 end within them.
+TEXTS = [("Look at these two: @ and then@. Which?", FIRST, SECOND), ("Just text.",), ("@", THIRD)]
+
+
+def assert_answers_match(e, vision, texts=TEXTS, tokens=8):
+    outputs = e.generate([vision.prompt(*text) for text in texts], greedy(tokens))
+    for (_, *images), output in zip(texts, outputs, strict=True):
+        assert_matches(vision.oracle(*images), [output])
+    return outputs

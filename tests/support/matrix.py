@@ -13,13 +13,13 @@ from support import drafters
 from support.checkpoints import tiny
 from support.compressed import compressed
 from support.engines import greedy
+from support.features import FEATURES, Feature
 from support.hybrid_drafters import qwen_mtp
 from support.hybrids import FULL, LINEAR, tiny_hybrid
 from support.online import rounded_beforehand
-from support.oracle import assert_matches, assert_rounds_like, prompts
+from support.oracle import prompts
 from support.quantized import WHOLE_GROUPS, as_modelslim, quantized
 from support.ranks import apart, spread
-from support.rounded_cache import with_rounded_cache
 from support.transfers import connector, decode_profile
 
 LAYOUTS = {
@@ -57,12 +57,24 @@ AXES = {
     "EPLB": [False, True],
     "shared memory": [False, True],
     "offloading": [False, True],
+    "feature": ["none", *FEATURES],
 }
+# vLLM itself refuses these, whoever the worker is. Each is a part of a cell.
+RULED_OUT = [
+    *({"feature": "routed experts", "parallelism": layout} for layout in ("PP", "PCP", "PCP + DCP")),
+    {"feature": "routed experts", "prefix cache": False},
+    {"feature": "LoRA", "EPLB": True},
+    {"attention": "gdn", "offloading": True, "prefix cache": False},
+]
 EQUAL = "equal"
 
 
 def pairs_of(cell):
     return set(combinations(cell.items(), 2))
+
+
+def is_possible(cell):
+    return not any(part.items() <= cell.items() for part in RULED_OUT)
 
 
 @cache
@@ -72,7 +84,7 @@ def cells():
     for triple in product(*list(AXES.values())[:3]):
         others = (tuple(map(rng.choice, list(AXES.values())[3:])) for _ in range(CANDIDATES))
         candidates = (dict(zip(AXES, triple + rest, strict=True)) for rest in others)
-        chosen.append(max(candidates, key=lambda cell: len(pairs_of(cell) - seen)))
+        chosen.append(max(filter(is_possible, candidates), key=lambda cell: len(pairs_of(cell) - seen)))
         seen |= pairs_of(chosen[-1])
     return chosen
 
@@ -110,9 +122,13 @@ def _offloading(other):
     return {"kv_transfer_config": both}
 
 
-def _reason(error):
+def refusal_in(error):
+    """The result of a cell whose start-up refused. Any other error is raised again."""
+    is_deliberate = isinstance(error, ValueError | NotImplementedError) or "Worker failed with error" in str(error)
+    if not is_deliberate or " failed in " in str(error):
+        raise error
     text = str(error.errors()[0]["ctx"]["error"] if hasattr(error, "errors") else error)
-    return re.sub(r"^Worker failed with error '|', please check the stack trace.*", "", text)
+    return "refused: " + re.sub(r"^Worker failed with error '|', please check the stack trace.*", "", text)
 
 
 @apart
@@ -145,6 +161,8 @@ def outcome(cell):
     if proposer == "suffix":  # so that it finds drafts in random text
         flags["speculative_config"] = {"suffix_decoding_max_tree_depth": 1}
     inputs = prompts(33, 1, 240 if cell["attention"] == "gdn" else 90)  # blocks are large beside a state
+    feature = FEATURES.get(cell["feature"], Feature)(oracle, cell)
+    takes_transfers = cell["feature"] != "routed experts"  # vLLM computes a prefix again if it lacks its experts
     with ExitStack() as stack:
         try:
             if cell["PD"]:
@@ -155,26 +173,22 @@ def outcome(cell):
                 profile, flags["kv_transfer_config"] = decode_profile(profile), connector(folder, "kv_consumer")
             if cell["offloading"]:
                 flags |= _offloading(flags.get("kv_transfer_config"))
-            e = stack.enter_context(spread(target, profile, sizes, **flags))
+            e = stack.enter_context(spread(target, profile, sizes, **flags, **feature.flags))
         except (ValueError, RuntimeError) as error:
-            deliberate = isinstance(error, ValueError) or "Worker failed with error" in str(error)
-            if deliberate and " failed in " not in str(error):
-                return f"refused: {_reason(error)}"
-            raise
+            return refusal_in(error)
+        feature.before(e)
         outputs = e.generate(inputs, greedy(8)) + e.generate(inputs[2:], greedy(3))
         if cell["attention"] == "gdn":  # if blocks differ in size, vLLM caches a state when a prompt comes again
             outputs[3:] = e.generate(inputs[2:], greedy(3))
         stats, prefix_hit = e.on_ranks("runner_stats"), outputs[3].num_cached_tokens > 0
-        if cell["offloading"] and cell["prefix cache"]:
+        if cell["offloading"] and cell["prefix cache"] and takes_transfers:
             e.forget_prefixes()
             outputs += e.generate(inputs[2:], greedy(3))
             assert outputs[-1].num_cached_tokens > 0
-    if cell["KV cache"] == "auto":
-        assert_matches(oracle, outputs)
-    else:
-        assert_rounds_like(with_rounded_cache(oracle, cell["KV cache"]), oracle, outputs)
+        feature.check(e, outputs)
+    feature.assert_right(oracle, outputs)
     assert cell["attention"] in stats[0]["plugins"]
-    assert (outputs[0].num_cached_tokens == 32) == cell["PD"]
+    assert (outputs[0].num_cached_tokens == 32) == (cell["PD"] and takes_transfers)
     assert prefix_hit == cell["prefix cache"] or (prefix_hit and cell["offloading"])
     assert any(own["plugin_stats"].get("eplb", {}).get("rebalances") for own in stats) == balances
     assert bool(stats[0]["bytes_sent"]) == (spreads_experts and cell["shared memory"])

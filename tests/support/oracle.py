@@ -41,7 +41,7 @@ def assert_matches(checkpoint, outputs, tolerance=1e-3, greedy=True):
     """Every reported logprob agrees. With `greedy`, every token is also the likeliest given those before it."""
     assert outputs
     for output in outputs:
-        assert output.outputs[0].finish_reason != "error" or output.outputs[0].token_ids, output.outputs[0].stop_reason
+        assert output.outputs[0].token_ids, output.outputs[0].stop_reason
         expected, completion = output_logits(checkpoint, output).log_softmax(-1), output.outputs[0]
         assert not greedy or list(completion.token_ids) == expected.argmax(-1).tolist()
         assert len(completion.logprobs) == len(expected) > 0
@@ -55,6 +55,7 @@ def logprob_errors(checkpoint, outputs):
     """Of every reported logprob."""
     errors = []
     for output in outputs:
+        assert output.outputs[0].token_ids, output.outputs[0].stop_reason
         rows = zip(output_logits(checkpoint, output).log_softmax(-1), output.outputs[0].logprobs, strict=True)
         errors += [entry.logprob - row[token] for row, reported in rows for token, entry in reported.items()]
     return torch.tensor(errors)

@@ -22,7 +22,7 @@ from support.forking import fork
 NEW_NETWORK, NEW_USER = 0x40000000, 0x10000000
 SET_INTERFACE_FLAGS, UP = 0x8914, 0x1
 ONLY_LOOPBACK = "TEST_HAS_ONLY_LOOPBACK"
-HANG_SECONDS = int(os.environ.get("HANG", 400))  # a busy host can halve the speed
+HANG_SECONDS = 400  # a busy host can halve the speed
 
 
 def _leave_the_network():
@@ -95,6 +95,10 @@ class Replicas(Engine):
 
     def _reset_prefix_cache(self):
         return self._loop.run_until_complete(self.llm.reset_prefix_cache())
+
+    def sleep_and_wake(self, level):
+        self._loop.run_until_complete(self.llm.sleep(level))
+        self._loop.run_until_complete(self.llm.wake_up())
 
     def generate(self, prompts, params=None, replicas=(0, 1), lora_request=None):
         """Prompts go to `replicas` in turn."""

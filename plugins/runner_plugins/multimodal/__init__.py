@@ -57,11 +57,6 @@ class Multimodal(Plugin):
     def split_cache(self, access: CacheAccess) -> CacheAccess | None:
         if not self.attends_within_images:
             return None
-        if self.engine.layout.prefill_context > 1 or self.engine.layout.decode_context > 1:
-            raise Refusal(
-                f"{self.engine.model.architecture} attends both ways within an image, which context parallelism "
-                "would divide; drop that, or pass --language-model-only"
-            )
         return evolve(access, reader=SpanReader(access.reader, self.backend, self._spans))
 
     @hookimpl

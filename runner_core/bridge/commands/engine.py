@@ -87,7 +87,7 @@ def start(arguments: dict[str, Any]) -> LLM:
     return LLM(**arguments)
 
 
-def _image_part(path: Path) -> dict[str, Any]:
+def image_part(path: Path) -> dict[str, Any]:
     try:
         return {"type": "image_pil", "image_pil": ImageMediaIO().load_file(path).media}
     except (OSError, ValueError) as error:
@@ -110,12 +110,12 @@ def _engine_input(llm: LLM, prompt: str, images: Sequence[dict[str, Any]], chat:
 
 
 def stream(
-    llm: LLM, prompts: Sequence[str], *, chat: bool, images: Sequence[Path] = (), **sampling: Any
+    llm: LLM, prompts: Sequence[str], *, chat: bool, images: Sequence[dict[str, Any]] = (), **sampling: Any
 ) -> Iterator[tuple[int, str, int, bool]]:
     """(prompt's index, new text, new tokens, finished) as they come. All prompts run together."""
-    params, parts = SamplingParams(output_kind=RequestOutputKind.DELTA, **sampling), list(map(_image_part, images))
+    params = SamplingParams(output_kind=RequestOutputKind.DELTA, **sampling)
     for index, prompt in enumerate(prompts):
-        llm.llm_engine.add_request(str(index), _engine_input(llm, prompt, parts, chat), params)
+        llm.llm_engine.add_request(str(index), _engine_input(llm, prompt, images, chat), params)
     while llm.llm_engine.has_unfinished_requests():
         output: Any
         for output in llm.llm_engine.step():

@@ -43,6 +43,7 @@ def _nested(path: str, *harmless: Any) -> Setting:
 EXPERT_KERNELS = ("auto", "triton") if current_platform.is_cuda() else ("auto",)
 REFUSED = (
     _flag("model_config.use_fp64_gumbel"),
+    _flag("model_config.checkpoint_prepare_on_startup"),
     _flag("model_config.sleep_mode_backend", "cumem"),
     _flag("model_config.sleep_preserve_parameter_names"),
     _flag("lora_config.enable_tower_connector_lora"),
@@ -68,6 +69,7 @@ WITHOUT_EFFECT = (
     _flag("cache_config.kv_sharing_fast_prefill"),
     _flag("lora_config.fully_sharded_loras"),
     _flag("lora_config.specialize_active_lora"),
+    Setting("--lora-split-k-reduction", "lora_config.split_k_reduction", ("atomic",)),
     _flag("model_config.sleep_mode_offload_cudagraph"),
     _flag("model_config.enable_nccl_comm_suspend"),
     Setting("--mamba-backend", "mamba_config.backend.name", ("TRITON", "CPU")),

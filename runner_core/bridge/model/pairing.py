@@ -50,11 +50,13 @@ class Pairing:
             return
         if isinstance(old, Tensor) and isinstance(new, Tensor):
             self.reached[id(old)] = old
+            if not new.numel():  # a weight that was taken, or a layer's cache, which a twin never gets
+                return
             if (old.shape, old.dtype) != (new.shape, new.dtype):
                 raise _cannot_replace(where, f"was {old.dtype} {list(old.shape)}, and is {new.dtype} {list(new.shape)}")
             if is_fixed and not torch.equal(old, new):
                 raise _cannot_replace(where, "has changed, and the KV cache's scales must not")
-            if old is not new and not is_fixed and old.numel() and not old.is_meta:
+            if old is not new and not is_fixed and not old.is_meta:
                 yield old, new
         elif old is not new and (new_parts := _parts(new)):
             self.reached[id(old)] = old

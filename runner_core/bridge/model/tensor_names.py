@@ -11,6 +11,7 @@ from runner_core.bridge.model.unused_tensors import NamedTensors
 
 # By model type, a pattern in the saved names and its replacement.
 RENAMED: dict[str | None, dict[str, str]] = {
+    "gemma3_text": {r"vision_tower\.(?!vision_model\.)": "vision_tower.vision_model."},
     "kimi_linear": {r"block_sparse_moe\.(?=(gate|up|down)_proj)": "mlp."},
     "olmo_hybrid": {"attention_layer_norm": "input_layernorm", "feedforward_layer_norm": "post_attention_layernorm"},
 }

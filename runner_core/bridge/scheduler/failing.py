@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from vllm.logger import init_logger
 from vllm.outputs import RequestError
 from vllm.v1.core.sched.output import SchedulerOutput
@@ -65,6 +66,9 @@ class FailsRequests(VersionFixes):
             self.finish_requests(request_id, RequestStatus.FINISHED_ERROR)
             error = request_error(Failure(cause, by_options=True))
             ending: dict[str, Any] = {"finish_reason": FinishReason.ERROR, "stop_reason": error.message, "error": error}
+            if request.pooling_params:  # `LLM.encode` needs a result, and does not pass the error on
+                logger.warning("Request %s failed: %s", request_id, cause)
+                ending["pooling_output"] = torch.empty(0)
             ended.append((request.client_index, EngineCoreOutput(request_id, [], **ending)))
         return ended
 

@@ -15,10 +15,13 @@ TEXT_ONLY = "pass --language-model-only to serve its text"
 
 
 def _refuse_unsupported(plugin: Multimodal, target: nn.Module, model: Any) -> None:
-    settings = model.multimodal_config
+    settings, layout = model.multimodal_config, plugin.engine.layout
     unsupported = {
         "attends both ways within an image by a rule of its own": (
             model.is_mm_prefix_lm and model.hf_config.model_type != "gemma3"
+        ),
+        "attends both ways within an image, which context parallelism would divide": (
+            model.is_mm_prefix_lm and max(layout.prefill_context, layout.decode_context) > 1
         ),
         "has a kind of M-RoPE that we lack": model.uses_mrope and not any(map(_has_axes, target.modules())),
         "has placeholder tokens outside its vocabulary, which a drafter cannot read": (

@@ -76,6 +76,7 @@ def _delegating(name: str, otherwise: Callable[[], object]) -> Callable[..., Any
 def refusing_calls(worker: Class) -> Class:
     """A class decorator that gives the worker a method for each of `REFUSED_CALLS` and `IDLE_CALLS`."""
     refusals = {name: partial(refuse, name, feature) for feature, names in REFUSED_CALLS.items() for name in names}
-    for name, otherwise in {**refusals, **IDLE_CALLS}.items():
+    answers: dict[str, Callable[[], object]] = {**refusals, **IDLE_CALLS}
+    for name, otherwise in answers.items():
         setattr(worker, name, _delegating(name, otherwise))
     return worker

@@ -25,7 +25,7 @@ class PluginEdits(Rule[list[str]]):
 
     def operands(self, step: Step, indices: Ints, settings: list[list[str]]) -> Arrays:
         self._due = set().union(*settings)
-        return [indices]
+        return (indices,)  # a rule without operands would be skipped
 
     def __call__(self, step: Step, logits: Tensor, operands: list[Tensor]) -> None:
         self._hooks.edit_logits(self._due, logits, step.sampled)

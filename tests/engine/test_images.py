@@ -4,7 +4,9 @@ import pytest
 import torch
 
 from support.checkpoints import tiny
-from support.engines import engine, greedy
+from support.drafters import assert_drafts_match, record_drafts
+from support.engines import engine
+from support.hybrid_drafters import seeing_mtp
 from support.images import FIRST, IMAGE_FLAGS, TEXTS, assert_answers_match, picture, tiny_vision
 from support.marks import slow
 from support.oracle import assert_matches, prompts, reference_model
@@ -67,28 +69,13 @@ def test_a_preemption_within_an_image():
         assert e.stats["preemptions"]
 
 
-def test_a_hybrid_with_drafts_in_flight():
-    vision = tiny_vision("qwen3_5")
-    drafter = {"model": tiny("llama", hidden_size=32), "tokens": 2, "adaptive": False}
-    profile = {"strategies": {"proposer": "draft_model"}, "plugins": {"draft_model": drafter}, "graph": {"sizes": [4]}}
-    with engine(vision.checkpoint, profile, async_scheduling=True, enable_prefix_caching=False, **IMAGE_FLAGS) as e:
-        assert_answers_match(e, vision)
-        assert e.stats["drafted"]
-
-
-def test_a_drafters_pass_gets_rope_positions_too():
-    vision = tiny_vision("qwen3_vl")
-    drafter = {"model": tiny("llama", hidden_size=32), "tokens": 2, "adaptive": False}
-    profile = {
-        "strategies": {"proposer": "draft_model"},
-        "plugins": {"draft_model": drafter},
-        "graph": {"mode": "none"},
-    }
-    with engine(vision.checkpoint, profile, **IMAGE_FLAGS) as e:
-        [output] = e.generate([vision.prompt("@ok", FIRST)], greedy(1))
-        [table] = e.runner.selection.plugins["multimodal"].rope.tables
-        # The image's 20 tokens take five positions. The drafter's last pass has read its first draft.
-        assert torch.equal(table.by_token[0], table.by_position[len(output.prompt_token_ids) + 1 - 15])
+def test_an_mtp_head_drafts_with_the_rope_positions_of_images():
+    pair = seeing_mtp(FIRST)
+    with engine(pair.target, pair.profile(**GRAPHS), async_scheduling=True, **IMAGE_FLAGS) as e:
+        made = record_drafts(e)
+        assert_answers_match(e, tiny_vision("qwen3_5"), [("Is this @ a cat, or is it a dog?", FIRST)], tokens=16)
+        assert e.stats["draft_graph_replays"]
+    assert_drafts_match(pair, made)
 
 
 @pytest.mark.parametrize(

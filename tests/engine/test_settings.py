@@ -64,7 +64,7 @@ def test_every_worker_method_is_classified():
 
 @pytest.mark.skipif(IS_0_35, reason="some are newer")
 def test_the_tables_name_real_fields():
-    config = config_with(speculative_config=NGRAM)
+    config = config_with(speculative_config=NGRAM, enable_lora=True)
     for path in (setting.path for setting in TABLES):
         if not path.startswith(("kv_transfer_config", "additional_config")):  # these are unset by default
             attrgetter(path)(config)

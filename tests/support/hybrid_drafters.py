@@ -1,5 +1,7 @@
 """Drafters for models with recurrent layers. transformers has no MTP layers for them, so its parts make those here."""
 
+import shutil
+from copy import deepcopy
 from functools import cache, partial
 
 import torch
@@ -7,9 +9,10 @@ from attrs import evolve
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from support.checkpoints import edit_config, randomize, save
+from support.checkpoints import edit_config, new_folder, randomize, save
 from support.drafters import Pair, chained, dflash, draft_model, eagle, eagle3, layer_arguments, recomputed
 from support.hybrids import FULL, LINEAR, hybrid_model, tiny_hybrid
+from support.images import tiny_vision
 from support.oracle import reference_model
 from support.quantized import rewritten
 
@@ -41,6 +44,40 @@ def qwen_mtp(family, layers=1, **changes):
     oracle, key = tiny_hybrid(family, **changes), {} if family == "qwen3_next" else {"mtp_num_hidden_layers": layers}
     pair, heads = _with_head(oracle, donor, own, head, **key), [partial(head, depth=depth) for depth in range(layers)]
     return pair if layers == 1 else evolve(pair, next_logits=chained(oracle, heads, reference_model(oracle).lm_head))
+
+
+def seeing_mtp(image):
+    """For the tiny Qwen3.5 that takes images, and prompts that have this one. The head reads the placeholders."""
+    vision = tiny_vision("qwen3_5")
+    text_model, seeing = vision.model.model.language_model, vision.oracle(image)
+    block = randomize(deepcopy(text_model.layers[1]), seed=1)
+    norms = {name: type(text_model.norm)(64) for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")}
+    own = randomize(nn.ModuleDict({**norms, "fc": nn.Linear(128, 64, bias=False)}), seed=2)
+    own["layers"] = nn.ModuleList([block])
+    shutil.copytree(vision.checkpoint, target := new_folder(), dirs_exist_ok=True)
+    save_file(load_file(file := target / "model.safetensors") | own.state_dict(prefix="mtp."), file)
+    edit_config(target, text_config=vision.model.config.text_config.to_dict() | {"mtp_num_hidden_layers": 1})
+
+    @torch.no_grad()
+    def next_logits(history, drafts):
+        text, states = torch.tensor([history + drafts]), []
+        with text_model.register_forward_hook(lambda _, __, output: states.append(output.last_hidden_state)):
+            seeing(text[:, : len(history) - 1], use_cache=False)
+        is_image = (text == vision.model.config.image_token_id).int()
+        positions = vision.model.model.get_rope_index(text, is_image, seeing.pixels["image_grid_thw"])[0]
+        [features] = states
+        for length in range(len(history) - 1, text.shape[1]):
+            embeddings = own.pre_fc_norm_embedding(text_model.embed_tokens(text[:, 1 : length + 1]))
+            hidden = own.fc(torch.cat([embeddings, own.pre_fc_norm_hidden(features)], dim=2))
+            angles, mask = (
+                text_model.rotary_emb(hidden, positions[..., :length]),
+                torch.full((length, length), -torch.inf),
+            )
+            out = own.norm(block(hidden, position_embeddings=angles, attention_mask=mask.triu(1)[None, None]))
+            features = torch.cat([features, out[:, -1:]], dim=1)
+        return vision.model.lm_head(out[0, -1])
+
+    return Pair(str(target), None, "mtp", {}, next_logits)
 
 
 @cache

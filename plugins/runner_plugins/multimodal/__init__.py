@@ -9,7 +9,7 @@ from torch import Tensor
 
 from runner_plugins.multimodal.positions import RopePositions
 from runner_plugins.multimodal.spans import SpanReader, spans_in
-from runner_strategies import Backend, Batch, CacheAccess, EngineTraits, Plugin, Refusal, hookimpl
+from runner_strategies import Backend, Batch, CacheAccess, EngineTraits, Plugin, hookimpl
 
 
 class Multimodal(Plugin):

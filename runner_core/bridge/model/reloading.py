@@ -52,7 +52,8 @@ def _load_twin(config: VllmConfig, selection: Selection, given: NamedTensors | N
 
 
 def _copies(models: Models, twin: Models) -> list[tuple[Tensor, Tensor]]:
-    pairing, found = Pairing(), []
+    pairing = Pairing()
+    found: list[tuple[Tensor, Tensor]] = []
     for name in ("target", "draft"):
         if (old := getattr(models, name)) is not None:
             new = getattr(twin, name)

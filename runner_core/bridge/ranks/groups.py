@@ -18,7 +18,6 @@ from runner_core.bridge.config.speculation import config_for_groups
 from runner_core.bridge.ranks.communicator import ReplayableCommunicator
 from runner_strategies import Backend, Group, Ranks
 
-FAKE_BACKEND = "torch.testing._internal.distributed.fake_pg"  # importing it registers the backend
 # vLLM's group for each field of `Ranks` but the pipeline, whose stages only send to each other.
 WITH_COLLECTIVES = {
     "tensor": groups.get_tp_group,
@@ -40,6 +39,11 @@ def _take_device(parallel: ParallelConfig, local_rank: int) -> int:
     return local_rank
 
 
+def _fake_backend() -> str:
+    import_module("torch.testing._internal.distributed.fake_pg")  # Importing it registers the backend.
+    return "fake"
+
+
 def _transport(parallel: ParallelConfig) -> str:
     """The torch.distributed backend. A single CPU rank sends nothing, so it uses `fake`, which has no threads.
 
@@ -47,18 +51,16 @@ def _transport(parallel: ParallelConfig) -> str:
     """
     if current_platform.device_type != "cpu" or parallel.world_size_across_dp > 1:
         return current_platform.dist_backend
-    import_module(FAKE_BACKEND)
-    return "fake"
+    return _fake_backend()
 
 
 def _as_fake(handle: dist.ProcessGroup, ranks: list[int]) -> dist.ProcessGroup:
     dist.destroy_process_group(handle)
-    return cast(dist.ProcessGroup, dist.new_group(ranks, backend="fake", use_local_synchronization=True))
+    return cast(dist.ProcessGroup, dist.new_group(ranks, backend=_fake_backend(), use_local_synchronization=True))
 
 
 def _leave_gloo(lone: groups.GroupCoordinator) -> None:
     """For a group of one rank. vLLM makes two on gloo for each axis, whether or not that is in use."""
-    import_module(FAKE_BACKEND)
     lone.cpu_group, lone.device_group = (_as_fake(handle, lone.ranks) for handle in (lone.cpu_group, lone.device_group))
 
 

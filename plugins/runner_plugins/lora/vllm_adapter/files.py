@@ -34,7 +34,8 @@ def _tensors(folder: Path) -> dict[str, Tensor]:
 
 def _places(layers: Mapping[str, AdaptedLayer], model: nn.Module) -> dict[str, tuple[str, int, int]]:
     """By a module's name in a checkpoint: vLLM's layer, the module's index there, and how many that layer fuses."""
-    places, fused = {}, get_packed_modules_mapping(model)
+    places: dict[str, tuple[str, int, int]] = {}
+    fused = get_packed_modules_mapping(model)
     for name in (name for name, layer in layers.items() if layer.adapters.are_applied):
         parent, _, own = name.rpartition(".")
         modules = fused.get(own, [])

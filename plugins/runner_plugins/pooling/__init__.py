@@ -18,7 +18,7 @@ class Pooling(Plugin):
 
     def __init__(self, options: Any, engine: EngineTraits, backend: Backend) -> None:
         super().__init__(options, engine, backend)
-        if engine.speculation:
+        if engine.speculation and not engine.generates:
             raise Refusal("a pooling model generates no tokens, so it takes no proposer")
         self.takes_token_types = False
         self.second_texts: dict[str, tuple[int, int]] = {}  # by request id: the positions whose token type is 1

@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
 from runner_graph.arena import Arena
-from runner_graph.interception import NoHostReads, RecordOperations
+from runner_graph.interception import NativeOperators, NoHostReads, RecordOperations
 
 Step = Callable[[], None]
 Linker = Callable[[Sequence[Any]], Step]  # consecutive native launches -> one call that runs them
@@ -89,11 +89,15 @@ class HostGraphPool(Arena):
 
     `linker` turns a list of what `record_launch` was given into one function that runs it all. Without a linker,
     each launch must be a function of no arguments.
+
+    `native(operator, result, arguments)` is offered each plain torch operation without keywords. It returns True if it
+    has recorded launches that fill `result`. Otherwise the operation becomes a callback.
     """
 
-    def __init__(self, linker: Linker | None = None) -> None:
+    def __init__(self, linker: Linker | None = None, native: NativeOperators | None = None) -> None:
         super().__init__()
         self._linker = linker
+        self._native = native
 
     @contextmanager
     def record(self) -> Iterator[HostGraph]:
@@ -101,7 +105,7 @@ class HostGraphPool(Arena):
         graph = HostGraph(self)
         token = _recording.set(graph)
         try:
-            with NoHostReads(), RecordOperations(self, graph.add_callback):
+            with NoHostReads(), RecordOperations(self, graph.add_callback, self._native):
                 yield graph
         finally:
             _recording.reset(token)

@@ -1,6 +1,6 @@
 """Records torch calls as nodes of a host graph, without running them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from runner_graph.arena import Arena
 from runner_strategies import Refusal
+
+NativeOperators = Callable[[Any, Any, Sequence[Any]], bool]
 
 aten = torch.ops.aten
 ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
@@ -38,10 +40,11 @@ class RecordOperations(TorchDispatchMode):
     Views are made at once, because they compute nothing.
     """
 
-    def __init__(self, arena: Arena, add_callback: Callable[..., None]) -> None:
+    def __init__(self, arena: Arena, add_callback: Callable[..., None], native: NativeOperators | None = None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._arena = arena
         self._add_callback = add_callback
+        self._native = native
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -67,7 +70,8 @@ class RecordOperations(TorchDispatchMode):
         result = tree_map_only(
             Tensor, lambda meta: inputs[id(meta)] if id(meta) in inputs else self._arena.empty_like(meta), meta_result
         )
-        if func.overloadpacket not in ALLOCATIONS:
+        is_native = self._native is not None and not kwargs and self._native(func, result, args)
+        if not is_native and func.overloadpacket not in ALLOCATIONS:
             self._add_callback(_call_into, result, func, args, kwargs)
         return result
 

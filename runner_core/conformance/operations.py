@@ -113,7 +113,7 @@ def _rows(bench: Bench) -> list[Tensor]:
     backend, x, norm = bench.backend, bench.noise(5, 256), bench.norm(256)
     results = [backend.normalize(x, norm), *backend.add_normalize(x, bench.noise(5, 256), norm)]
     results += [backend.activate(x, activation, gated=True) for activation in Activation if not activation.extensions]
-    results += [backend.add(x, bench.noise(5, 256)), backend.concatenate(x[:, 3:40], x[:, 100:])]
+    results += [backend.add(x, bench.noise(5, 256))]
     results += [backend.apply_gate(x, bench.noise(5, size), sigmoid) for size, sigmoid in ((1, False), (256, True))]
     for interleaved in (False, True):
         heads = bench.noise(5, 2, 128)

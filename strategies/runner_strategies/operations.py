@@ -137,11 +137,6 @@ class Operations(Runtime, KernelTable):
         return x + other
 
     @operation
-    def concatenate(self, first: Tensor, second: Tensor) -> Tensor:
-        """Two tensors of [T, any size] side by side. They have one type of float."""
-        return torch.cat([first, second], dim=1)
-
-    @operation
     def rotate(self, x: Tensor, positions: Tensor, rotary: Rotary) -> None:
         """Rope on the leading part of each head of [T, heads, size], in place.
 

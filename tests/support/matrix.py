@@ -160,7 +160,8 @@ def outcome(cell):
         flags |= {"enable_eplb": True, "eplb_config": {"step_interval": 3, "num_redundant_experts": 2}}
     if proposer == "suffix":  # so that it finds drafts in random text
         flags["speculative_config"] = {"suffix_decoding_max_tree_depth": 1}
-    inputs = prompts(33, 1, 240 if cell["attention"] == "gdn" else 90)  # blocks are large beside a state
+    # Blocks are large beside a state. An offloaded state is found only where the blocks of all groups end, as at 192.
+    inputs = prompts(33, 1, 200 if cell["attention"] == "gdn" else 90)
     feature = FEATURES.get(cell["feature"], Feature)(oracle, cell)
     takes_transfers = cell["feature"] != "routed experts"  # vLLM computes a prefix again if it lacks its experts
     with ExitStack() as stack:

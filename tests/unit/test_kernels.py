@@ -17,6 +17,7 @@ from runner_strategies import (
     Choice,
     LatentProlog,
     Lengths,
+    LowRank,
     Norm,
     Partial,
     Refusal,
@@ -404,3 +405,54 @@ def test_any_logits_give_a_valid_token(cpu, value):
         logits, how = torch.full((2, 21), value), choice(2, top_k=5, top_p=0.5)
         backend.truncate(logits, how)
         assert all(0 <= token < 21 for token in [*backend.pick(logits, how), *backend.pick(logits)])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("function", "callbacks"),
+    [
+        (lambda x, y: x + y, 0),
+        (lambda x, y: torch.cat([x[:, 3:20], y, x], dim=-1), 0),
+        (lambda x, y: torch.add(x, y, alpha=2), 1),
+        (lambda x, y: x + y[:1], 1),
+        (lambda x, y: x + 1, 1),
+        (lambda x, y: x.T + y.T, 1),
+        (lambda x, y: torch.cat([x, y]), 1),
+    ],
+)
+def test_plain_torch_in_a_graph_is_native_where_a_kernel_fits(function, callbacks, dtype):
+    x, y = torch.zeros(2, 5, 37, dtype=dtype)
+    with CpuBackend(CpuOptions()).graph_pool().record() as graph:
+        result = function(x, y)
+    x.normal_(), y.normal_()
+    graph.replay()
+    assert torch.equal(result, function(x, y))
+    assert graph.callbacks == callbacks
+
+
+@pytest.mark.parametrize("instructions", library.usable_instructions())
+@pytest.mark.parametrize(
+    ("dtype", "tokens", "threads"), [(torch.float32, 150, 3), (torch.bfloat16, 9, 2), (torch.float16, 1, 5)]
+)
+def test_adapters_in_any_order_and_at_any_rank(instructions, dtype, tokens, threads):
+    generator, ranks, widths = torch.Generator().manual_seed(tokens), [16, 5, 0, 1], (150, 3, 64)
+
+    def noise(*shape):
+        return (torch.randn(shape, generator=generator) / 4).to(dtype)
+
+    down, up, x, out = (
+        noise(4, 2, 3, 16, 75),
+        noise(4, 2, 16, sum(widths)),
+        noise(tokens, 2, 75),
+        noise(tokens, 2, sum(widths)),
+    )
+    for slot, rank in enumerate(ranks):
+        down[slot, :, :, rank:], up[slot, :, rank:] = 0, 0
+    slots, expected = (torch.arange(tokens) ** 2 // 3 + 1) % 5 - 1, out.double()
+    for token, slot in enumerate(slots.tolist()):
+        reduced = torch.einsum("hpri,hi->phr", down[slot].double(), x[token].double()) * (slot >= 0)
+        parts = zip(reduced, up[slot].double().split(widths, 2), strict=True)
+        expected[token] += torch.cat([torch.einsum("hr,hro->ho", *pair) for pair in parts], dim=1)
+    adapters = LowRank(down.flatten(2, 3), up, torch.tensor(ranks).int(), widths, torch.tensor([0, 150, 153]).int())
+    CpuBackend(CpuOptions(threads, instructions)).add_low_rank(out, x, adapters, slots.int())
+    torch.testing.assert_close(out, expected.to(dtype))

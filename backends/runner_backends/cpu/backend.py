@@ -1,5 +1,7 @@
 """The cpu backend. Each kernel here makes its outputs and launches C, whose structs fix the order of arguments."""
 
+from functools import partial
+
 import torch
 from attrs import field, frozen, validators
 from torch import Tensor
@@ -8,6 +10,7 @@ from runner_backends.cpu import shared_memory
 from runner_backends.cpu.attention import AttentionKernels
 from runner_backends.cpu.dispatch import DispatchKernels
 from runner_backends.cpu.library import Instructions, Library
+from runner_backends.cpu.plain_torch import launch_natively
 from runner_backends.cpu.products import ProductKernels
 from runner_backends.cpu.recurrence import RecurrentKernels
 from runner_graph import HostGraphPool
@@ -49,7 +52,7 @@ class CpuBackend(ProductKernels, AttentionKernels, RecurrentKernels, DispatchKer
 
     def graph_pool(self) -> GraphPool:
         """A pool whose graphs replay consecutive launches in one call into C."""
-        return HostGraphPool(self.library.link)
+        return HostGraphPool(self.library.link, partial(launch_natively, self.library))
 
     @kernel(Backend.cast, when=lambda x, dtype: x.dim() > 0 and {x.dtype, dtype} <= set(Backend.dtypes))
     def _cast(self, x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -88,13 +91,6 @@ class CpuBackend(ProductKernels, AttentionKernels, RecurrentKernels, DispatchKer
     def _add(self, x: Tensor, other: Tensor) -> Tensor:
         out = self.empty(*x.shape, dtype=x.dtype)
         self.library.launch("add_rows", out, x, other)
-        return out
-
-    @kernel(Backend.concatenate)
-    def _concatenate(self, first: Tensor, second: Tensor) -> Tensor:
-        out = self.empty(len(first), first.shape[1] + second.shape[1], dtype=first.dtype)
-        for target, source in zip(out.tensor_split([first.shape[1]], dim=1), (first, second), strict=True):
-            self.library.launch("cast", target, source)
         return out
 
     @kernel(Backend.rotate)

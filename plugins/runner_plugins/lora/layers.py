@@ -1,15 +1,16 @@
 """One linear layer's slots for adapters, and this rank's share of an adapter's matrices."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import accumulate
 
 import numpy as np
 import torch
-from attrs import frozen
+from attrs import evolve, frozen
 from torch import Tensor
 
 from runner_strategies import Backend, LayerAdapters, LowRank, Refusal
 
+ALIGNMENT = 512  # bytes
 Matrices = Mapping[int, tuple[Tensor, Tensor]]  # by the layer's part: A, and B transposed and scaled
 
 
@@ -36,14 +37,14 @@ class AdaptedLayer:
     def __init__(
         self, backend: Backend, inputs: Shard, parts: Sequence[Shard], like: Tensor, token_slots: Tensor
     ) -> None:
-        """`like` is [slots, highest rank], with the adapters' type and device."""
+        """`like` is [slots, highest rank], with the adapters' type. It has no memory; see `allocate_slots`."""
         self._inputs, self._parts, (slots, self._rank) = inputs, parts, like.shape
         widths = tuple(part.size for part in parts)
         self._starts = list(accumulate(widths, initial=0))
         low_rank = LowRank(
             down=like.new_zeros(slots, 1, len(parts) * self._rank, inputs.size),
             up=like.new_zeros(slots, 1, self._rank, sum(widths)),
-            ranks=like.new_zeros(slots, dtype=torch.int32),
+            ranks=torch.zeros(slots, dtype=torch.int32, device=backend.device),
             widths=widths,
             starts=backend.upload(np.array(self._starts[:-1], dtype=np.int32)),
         )
@@ -80,3 +81,16 @@ class AdaptedLayer:
             down[part * self._rank :][: len(a)].copy_(a)
             up[: len(b), self._starts[part] : self._starts[part + 1]].copy_(b)
         low_rank.ranks[slot : slot + 1].fill_(max((len(a) for a, _ in matrices.values()), default=0))
+
+
+def allocate_slots(layers: Collection[AdaptedLayer], backend: Backend) -> None:
+    """Gives the layers' matrices their memory, all in one block. A host can then put it on huge pages."""
+    low_ranks = [layer.adapters.low_rank for layer in layers]
+    matrices = [matrix for each in low_ranks for matrix in (each.down, each.up)]
+    sizes = [-(-matrix.nbytes // ALIGNMENT) * ALIGNMENT for matrix in matrices]
+    blocks = backend.allocate(sum(sizes)).split(sizes) if sizes else ()
+    placed = (
+        block[: like.nbytes].view(like.dtype).view(like.shape) for block, like in zip(blocks, matrices, strict=True)
+    )
+    for layer, low_rank in zip(layers, low_ranks, strict=True):
+        layer.adapters.low_rank = evolve(low_rank, down=next(placed), up=next(placed))

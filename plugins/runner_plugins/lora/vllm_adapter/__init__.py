@@ -16,7 +16,7 @@ from vllm.model_executor.models.interfaces import supports_lora
 from vllm.model_executor.utils import get_packed_modules_mapping
 
 from runner_plugins.lora import LoRA
-from runner_plugins.lora.layers import AdaptedLayer, Shard
+from runner_plugins.lora.layers import AdaptedLayer, Shard, allocate_slots
 from runner_plugins.lora.vllm_adapter.files import read_adapter
 from runner_strategies import Loader, Refusal, WorkerAccess, WorkerExtension
 
@@ -43,8 +43,7 @@ def adapt_target(plugin: LoRA, target: nn.Module, config: Any, **_: Any) -> None
     if not bool(supports_lora(target)):
         raise Refusal(f"vLLM's {type(target).__name__} does not say where the tensors of a LoRA adapter belong")
     plugin.make_room(settings.max_loras, settings.max_cpu_loras)
-    device = "meta" if all(parameter.is_meta for parameter in target.parameters()) else plugin.backend.device
-    like = torch.empty(settings.max_loras, settings.max_lora_rank, dtype=settings.lora_dtype, device=device)
+    like = torch.empty(settings.max_loras, settings.max_lora_rank, dtype=settings.lora_dtype, device="meta")
     towers = tuple(f"{name}." for name in getattr(target, "_tower_model_names", ()))
     fused = get_packed_modules_mapping(target)
     for name, layer in target.named_modules():
@@ -56,6 +55,7 @@ def adapt_target(plugin: LoRA, target: nn.Module, config: Any, **_: Any) -> None
         ):
             plugin.layers[name] = adapted = _adapted(layer, plugin, like)
             vars(layer)["adapters"] = adapted.adapters
+    allocate_slots(plugin.layers.values(), plugin.backend)
 
 
 class AdaptedMethod(UnquantizedLinearMethod):

@@ -27,7 +27,7 @@ class SharingWriter:
         if values is None:
             self.inner.write_kv(cache, self._gather_tokens(keys), None, slots)
         else:
-            both = self._gather_tokens(self.backend.concatenate(keys.flatten(1), values.flatten(1)))
+            both = self._gather_tokens(torch.cat([keys.flatten(1), values.flatten(1)], dim=1))
             heads, size = keys.shape[1:]
             keys, values = (part.unflatten(1, (heads, -1)) for part in both.tensor_split([heads * size], dim=1))
             self.inner.write_kv(cache, keys, values, slots)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from runner_strategies import Ints
 
@@ -34,6 +35,7 @@ class DraftBudget:
         self._first_pass_lens = block_width or self._counts + 1
         self._recently_reached = np.zeros(most)  # a draft is reached when all before it were accepted
         self._recently_accepted = np.zeros(most)
+        self._rates: dict[int, NDArray[np.float64] | None] = {}  # by the number of requests
 
     def observe(self, drafted: Ints, accepted: Ints) -> None:
         """Takes one step's counts, with an entry for each request."""
@@ -49,13 +51,21 @@ class DraftBudget:
             return most
         self._recently_reached *= DECAY
         self._recently_accepted *= DECAY
+        if requests not in self._rates:
+            self._rates[requests] = self._steps_per_time(requests)
+        if (rates := self._rates[requests]) is None:
+            return 0
         overall = (self._recently_accepted.sum() + PRIOR_ACCEPTANCE) / (self._recently_reached.sum() + 1)
         acceptance = (self._recently_accepted + 2 * overall) / (self._recently_reached + 2)
         expected_tokens = np.concatenate(([1], acceptance.cumprod())).cumsum()
+        return int((expected_tokens * rates)[: most + 1].argmax())
+
+    def _steps_per_time(self, requests: int) -> NDArray[np.float64] | None:
+        """For each number of drafts. None if no number could pay, even if every draft were accepted."""
         # A pass over few tokens takes as long as reading the weights. Beyond `free_tokens`, arithmetic takes over.
         verify_time = np.hypot(1, requests * (self._counts + 1) / self._free_tokens)
         first_pass_time = np.hypot(1, requests * self._first_pass_lens / self._free_tokens)
         draft_time = self._draft_cost * (self._first_passes * first_pass_time + self._later_passes * verify_time[0])
-        speeds = expected_tokens / (verify_time + draft_time)
-        speeds[0] *= MIN_GAIN
-        return int(speeds[: most + 1].argmax())
+        rates: NDArray[np.float64] = 1 / (verify_time + draft_time)
+        rates[0] *= MIN_GAIN
+        return rates if ((self._counts + 1) * rates).argmax() else None

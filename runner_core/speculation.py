@@ -104,7 +104,7 @@ class Speculator:
 
     def _verified(self, batch: Batch, features: Tensor, result: StepResult) -> Verified:
         sampling = batch.samples.nonzero()[0]
-        sampled = batch.take(sampling)
+        sampled = batch if len(sampling) == len(batch.rows) else batch.take(sampling)
         following = evolve(
             sampled,
             query_lens=np.ones_like(sampled.rows),
@@ -113,11 +113,13 @@ class Speculator:
             positions_bound=sampled.positions_bound + sampled.query_lens,
             exact=sampled.exact and result.rejected is None,
             num_decodes=len(sampled.rows),
+            hidden=None,
         )
         last = self._state.backend.upload(batch.query_lens.cumsum() - 1)
         if result.rejected is not None:
             last = last - result.rejected
-        last = last[self._state.backend.upload(sampling)]
+        if sampled is not batch:
+            last = last[self._state.backend.upload(sampling)]
         return Verified(
             batch=batch,
             features=features,

@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from runner_graph.pages import release_freed_memory
 from support import drafters
 from support.adapters import adapter
 from support.checkpoints import tiny
@@ -198,6 +199,16 @@ def test_sleep_gives_the_pages_back(level):
         awake = psutil.Process().memory_info().rss
         e.llm.sleep(level)
         assert awake - psutil.Process().memory_info().rss > 0.9 * (cache_bytes + e.stats["memory"]["weights"])
+
+
+@pytest.mark.parametrize("family", ["llama", slow("deepseek_v3")])
+def test_no_second_copy_stays_after_a_reload(family):
+    with engine(tiny(family, intermediate_size=65536), enforce_eager=True) as e:
+        before = psutil.Process().memory_info().rss
+        for _ in range(2):
+            reload(e)
+        release_freed_memory()
+        assert psutil.Process().memory_info().rss - before < e.stats["memory"]["weights"] / 2
 
 
 def test_a_transfer_that_writes_into_vllms_layers_is_refused():

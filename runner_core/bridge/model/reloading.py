@@ -4,6 +4,7 @@ The new weights are loaded into a twin, exactly as at start-up. The twin's tenso
 So all that is packed or derived comes out as in a fresh engine, graphs stay valid, and a failure changes nothing.
 """
 
+import gc
 from collections.abc import Iterable, Sequence
 from copy import copy
 
@@ -82,7 +83,15 @@ class Reloader:
 
     def replace(self, tensors: Iterable[tuple[str, Tensor]] | None, path: str | None = None) -> None:
         """Takes `tensors`, or else the files of `path`, or else those that were read last."""
-        copies, problem, path = [], None, path or self._path
+        try:
+            self._copy_from_twin(tensors, path or self._path)
+        finally:
+            # The twin's modules refer to each other. Its backend, which has the memory, goes only after them.
+            gc.collect()
+            gc.collect()
+
+    def _copy_from_twin(self, tensors: Iterable[tuple[str, Tensor]] | None, path: str) -> None:
+        copies, problem = [], None
         try:
             self._refuse_without_room()
             given = None if tensors is None else list(tensors)

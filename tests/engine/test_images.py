@@ -10,7 +10,6 @@ from support.hybrid_drafters import seeing_mtp
 from support.images import FIRST, IMAGE_FLAGS, TEXTS, assert_answers_match, picture, tiny_vision
 from support.marks import slow
 from support.oracle import assert_matches, prompts, reference_model
-from support.ranks import apart, spread
 
 GRAPHS = {"graph": {"sizes": [4], "token_sizes": [32]}}
 
@@ -76,22 +75,6 @@ def test_an_mtp_head_drafts_with_the_rope_positions_of_images():
         assert_answers_match(e, tiny_vision("qwen3_5"), [("Is this @ a cat, or is it a dog?", FIRST)], tokens=16)
         assert e.stats["draft_graph_replays"]
     assert_drafts_match(pair, made)
-
-
-@pytest.mark.parametrize(
-    ("family", "sizes"), [("qwen3_vl", {"tp": 2}), slow("qwen3_vl", {"pcp": 2}), slow("gemma3", {"pp": 2})], ids=str
-)
-@apart
-def test_several_ranks(family, sizes):
-    with spread(tiny_vision(family).checkpoint, GRAPHS, sizes, **IMAGE_FLAGS) as e:
-        assert_answers_match(e, tiny_vision(family))
-
-
-@pytest.mark.slow
-@apart
-def test_context_parallelism_is_refused_where_an_images_tokens_see_each_other():
-    with pytest.raises(Exception, match="attends both ways within an image"):
-        spread(tiny_vision("gemma3").checkpoint, GRAPHS, {"pcp": 2}, **IMAGE_FLAGS).__enter__()
 
 
 @pytest.mark.parametrize("family", ["gemma3", slow("deepseek_v3")])

@@ -1,34 +1,22 @@
 """LoRA adapters, against PEFT."""
 
-import json
 import shutil
 from pathlib import Path
 
 import pytest
-from safetensors.torch import load_file, save_file
 
 from support import drafters
-from support.adapters import adapter
+from support.adapters import LORA, adapter, assert_mixed_batch_matches, changed
 from support.checkpoints import new_folder, tiny
 from support.compressed import compressed
 from support.engines import engine, greedy, refused
 from support.families import tiny_checkpoint
 from support.hybrids import tiny_hybrid
-from support.marks import slow, slow_but
+from support.marks import slow_but
 from support.oracle import assert_matches, prompts
 from support.quantized import WHOLE_GROUPS
-from support.ranks import apart, spread
 
-LORA = {"enable_lora": True, "max_loras": 2, "max_lora_rank": 16, "max_cpu_loras": 3}
 ATTENTION = r".*self_attn\.[qv]_proj"
-
-
-def assert_mixed_batch_matches(e, model, adapters, inputs=None):
-    """The bare model and each adapter get a request, in one call."""
-    inputs = inputs or prompts(75, 9, 30, 1)[: len(adapters) + 1]
-    outputs = e.generate(inputs, greedy(6), lora_request=[*(each.request() for each in adapters), None])
-    for oracle, output in zip([*(each.oracle for each in adapters), model], outputs, strict=True):
-        assert_matches(oracle, [output])
 
 
 def cause_of(e, request):
@@ -36,15 +24,6 @@ def cause_of(e, request):
     assert_matches(tiny("llama"), [bare])
     assert (failed.outputs[0].finish_reason, failed.outputs[0].token_ids) == ("error", [])
     return failed.outputs[0].stop_reason
-
-
-def changed(source, change=lambda tensors: None, **settings):
-    shutil.copytree(source.folder, folder := new_folder(), dirs_exist_ok=True)
-    change(tensors := load_file(folder / "adapter_model.safetensors"))
-    save_file(tensors, folder / "adapter_model.safetensors")
-    config = folder / "adapter_config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | settings))
-    return str(folder)
 
 
 class TestOneEngine:
@@ -168,31 +147,6 @@ def test_drafts_are_verified_with_the_adapter():
     with engine(pair.target, pair.profile(graph={"sizes": [4]}), async_scheduling=True, **LORA) as e:
         assert_mixed_batch_matches(e, pair.oracle, [adapter(pair.oracle), adapter(pair.oracle, 1, r=5)])
         assert e.stats["drafted"]
-
-
-@pytest.mark.parametrize(
-    ("family", "sizes"),
-    [
-        ("llama_mqa", {"tp": 2}),
-        slow("deepseek_v3", {"tp": 2, "dcp": 2}),
-        slow("deepseek_v3", {"pp": 2}),
-        slow("deepseek_v3", {"pcp": 2}),
-        slow("deepseek_v3", {"tp": 2, "dp": 2, "ep": True}),
-    ],
-    ids=str,
-)
-@apart
-def test_several_ranks(family, sizes):
-    model, profile = (
-        tiny(family),
-        {"graph": {"sizes": [4]}, "experts": {"shared": "data_parallel"} if "dp" in sizes else {}},
-    )
-    with spread(model, profile, sizes, **LORA | {"max_loras": 3}) as e:
-        assert_mixed_batch_matches(e, model, [adapter(model), adapter(model, 1, r=5)])
-        # Under PP, only the first stage has the layer that is at fault.
-        broken = changed(adapter(model), lambda tensors: tensors.pop(min(tensors)))
-        [failed] = e.generate(prompts(9), lora_request=[adapter(model, 2).request(lora_path=broken)])
-        assert "only one of lora_A and lora_B" in failed.outputs[0].stop_reason
 
 
 def test_flags_for_layers_without_adapters_are_refused():

@@ -9,16 +9,11 @@ from support.checkpoints import tiny, with_tokenizer
 from support.engines import engine, refused
 from support.marks import slow
 from support.oracle import reference_model
-from support.pooling import POOLING, TEXTS, assert_all_close, decoder, pooled, random_encoder
+from support.pooling import POOLING, TEXTS, assert_all_close, decoder, last_state_of, pooled, random_encoder
 from support.quantized import rewritten
-from support.ranks import apart, spread
 
 GRAPHS = {"graph": {"sizes": [4], "token_sizes": [64]}}
 WHOLE_TEXTS = {**POOLING, "max_num_batched_tokens": 256}
-
-
-def last_state_of(checkpoint):
-    return lambda tokens: normalize(reference_model(checkpoint).model(tokens).last_hidden_state[0, -1], dim=0)
 
 
 @pytest.mark.parametrize("family", ["qwen3", slow("deepseek_v3")])
@@ -67,10 +62,3 @@ def test_a_result_that_is_not_finite_fails_its_request():
         failed, *others = pooled(e, "embed", [[5, 1], *TEXTS])
     assert failed.numel() == 0
     assert_all_close(others, last_state_of(tiny("llama")))
-
-
-@pytest.mark.parametrize("sizes", [{"pp": 2}, slow({"tp": 2}), slow({"pcp": 2})], ids=str)
-@apart
-def test_several_ranks(sizes):
-    with spread(decoder("llama"), GRAPHS, sizes, **POOLING) as e:
-        assert_all_close(pooled(e, "embed"), last_state_of(tiny("llama")))

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import psutil
 import pytest
-import torch
 from safetensors.torch import load_file
 
+from runner_core.bridge.compat import IS_0_35
 from runner_graph.pages import release_freed_memory
 from support import drafters
 from support.adapters import adapter
@@ -16,32 +16,17 @@ from support.engines import engine, greedy, refused
 from support.hybrids import tiny_hybrid
 from support.marks import slow, slow_but
 from support.oracle import assert_matches, prompts
-from support.quantized import WHOLE_GROUPS, as_modelslim, quantized, rewritten
-from support.ranks import apart, spread
+from support.quantized import WHOLE_GROUPS, as_modelslim, quantized
+from support.updates import SLEEP, perturbed, reload
 
 GRAPHS = {"graph": {"sizes": [2], "token_sizes": [64]}}
-SLEEP = {"enable_sleep_mode": True}
 TRANSFER = {"weight_transfer_config": {"backend": "inproc"}}
 OLD, NEW = (lambda seed=seed: tiny("llama", seed) for seed in (0, 1))
-
-
-def perturbed(checkpoint):
-    """Every tensor changes, as in a step of training. Equal tensors stay equal."""
-
-    def change(tensors):
-        for tensor in tensors.values():
-            tensor.mul_(1 + 0.2 * torch.randn(tensor.shape, generator=torch.Generator().manual_seed(5)))
-
-    return rewritten(checkpoint, change)
 
 
 def bits(e):
     outputs = e.generate(prompts(70, 9), greedy(6))
     return [[{token: each.logprob for token, each in row.items()} for row in o.outputs[0].logprobs] for o in outputs]
-
-
-def reload(e, **source):
-    e.llm.collective_rpc("reload_weights", kwargs=source)
 
 
 def tensors_of(checkpoint):
@@ -123,6 +108,7 @@ def test_dummy_weights_are_replaced_and_adapters_stay():
         assert_matches(adapter(NEW()).oracle, e.generate(prompts(40), lora_request=request))
 
 
+@pytest.mark.skipif(IS_0_35, reason="the inproc engine is newer")
 class TestOneEngine:
     @pytest.fixture(scope="class")
     @staticmethod
@@ -213,23 +199,3 @@ def test_no_second_copy_stays_after_a_reload(family):
 
 def test_a_transfer_that_writes_into_vllms_layers_is_refused():
     refused("'sparse_nccl' cannot reach packed weights", OLD(), weight_transfer_config={"backend": "sparse_nccl"})
-
-
-@pytest.mark.parametrize("sizes", [{"tp": 2, "ep": True}, slow({"pp": 2})], ids=str)
-@apart
-def test_several_ranks(sizes):
-    """Under EP, experts have moved before the reload."""
-    old, balancing = tiny("deepseek_v3"), {"step_interval": 2, "num_redundant_experts": 2, "use_async": False}
-    flags = {"enable_eplb": True, "eplb_config": balancing} if "ep" in sizes else {}
-    new = perturbed(old)
-    with spread(old, GRAPHS, sizes, **SLEEP, **flags) as e:
-        e.generate(prompts(70, 9))
-        assert not flags or e.stats["plugin_stats"]["eplb"]["moved_experts"]
-        # Under PP, only the first stage misses it.
-        with pytest.raises(Exception, match="lacks tensors"):
-            reload(e, weights_path=rewritten(new, lambda tensors: tensors.pop("model.embed_tokens.weight")))
-        e.llm.sleep(1)
-        e.llm.wake_up()
-        assert_matches(old, e.generate(prompts(70, 9)))
-        reload(e, weights_path=new)
-        assert_matches(new, e.generate(prompts(70, 9)))

@@ -3,10 +3,11 @@
 from functools import cache
 
 import torch
+from torch.nn.functional import normalize
 from transformers import AutoConfig, AutoModel
 
 from support.checkpoints import BASE, randomize, save, tiny, with_tokenizer
-from support.oracle import prompts
+from support.oracle import prompts, reference_model
 from support.quantized import rewritten
 
 POOLING = {"runner": "pooling", "skip_tokenizer_init": False}
@@ -34,3 +35,7 @@ def pooled(e, task, texts=TEXTS):
 def assert_all_close(results, expected_of, texts=TEXTS):
     for result, text in zip(results, texts, strict=True):
         torch.testing.assert_close(result, expected_of(torch.tensor([text])), atol=2e-4, rtol=0)
+
+
+def last_state_of(checkpoint):
+    return lambda tokens: normalize(reference_model(checkpoint).model(tokens).last_hidden_state[0, -1], dim=0)

@@ -59,7 +59,8 @@ class Output(WorkerExtension):
             pending.routed_experts_gpu, pending.token_starts = experts(), firsts().numpy()
             pending.enqueue_cpu_copy((batch.draft_lens + 1 - rejected) * batch.samples, rejected)
             output.aux_output_connector_output = pending.process_output()
-            output.aux_dropped_objects = pending.take_dropped_objects()
+            if hasattr(pending, "take_dropped_objects"):  # vLLM 0.35 has no object store
+                output.aux_dropped_objects = pending.take_dropped_objects()
 
         return add_to
 

@@ -82,6 +82,11 @@ class EngineTraits:
     """What the model and the flags ask for that only a plugin can provide. See `Plugin.supports`."""
     generates: bool = True
     """Whether it samples tokens. If not, the `read_out` hook gives each request's result."""
+    batch_invariant: bool = False
+    """Whether a request's results must be the same bits in any batch: `VLLM_BATCH_INVARIANT=1`.
+
+    A plugin must then not choose its arithmetic by the batch or by the length of a query, or else raise `Refusal`.
+    """
 
     @property
     def max_drafts(self) -> int:

@@ -36,6 +36,7 @@ class CpuBackend(ProductKernels, AttentionKernels, RecurrentKernels, DispatchKer
     default_packing: Packing = "always"
     cheap_padding = True
     shares_host_memory = True
+    supports_batch_invariance = True
 
     def __init__(self, options: CpuOptions) -> None:
         super().__init__(options)

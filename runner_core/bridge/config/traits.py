@@ -77,6 +77,7 @@ def choose_plugins(config: VllmConfig) -> Selection:
         decode_only=_transfer_role(config) == KV_ROLES["decode"],
         features=tuple(feature.name for feature in features_asked_for(config)),
         generates=config.model_config.runner_type != "pooling",
+        batch_invariant=envs.VLLM_BATCH_INVARIANT,
     )
     profile, eager = load_profile(noted(config, "runner_profile", None)), config.model_config.enforce_eager
     if (role := profile.disaggregation.role) and _transfer_role(config) not in (KV_ROLES[role], "kv_both"):

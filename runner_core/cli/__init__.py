@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from runner_core.cli import process
 from runner_core.cli.parser import make_parser
 
 USAGE_ERROR, INTERRUPTED = 2, 130
@@ -41,15 +42,20 @@ def _pydantic_cause(detail: dict[str, Any]) -> str:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Runs one command, and returns the exit status. Flags that are not ours go to vLLM."""
+    """Runs one command, and returns the exit status. Flags that are not ours go to vLLM.
+
+    Without `argv` it reads the process's own arguments, and takes the process to end afterwards.
+    """
+    if argv is None:
+        process.take_over()
     parser = make_parser()
     options, vllm_flags = parser.parse_known_args(argv)
     if vllm_flags and options.command in ("plugins", "check"):
         parser.error(f"unrecognized arguments: {' '.join(vllm_flags)}")
     _set_up_vllm(options.command, options.verbose or options.command in ("serve", "proxy"))
     try:
-        from runner_core.cli import commands
-
+        with process.importing():
+            from runner_core.cli import commands
         getattr(commands, options.command)(options, vllm_flags)
     except KeyboardInterrupt:
         return INTERRUPTED

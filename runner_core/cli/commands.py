@@ -17,14 +17,13 @@ from rich.table import Table
 from rich.text import Text
 
 from runner_core import registry
+from runner_core.cli import process
 from runner_core.cli.check import check as check
 from runner_core.cli.parser import DEFAULT_MODEL, IMAGE_MODEL
 from runner_core.profile.reading import builtin_profiles, load_profile
 from runner_core.profile.schema import Profile
 from runner_core.versions import import_bridge
 from runner_strategies import Refusal
-
-MOST_PROMPTS_AT_ONCE = 256
 
 
 @contextmanager
@@ -65,16 +64,9 @@ def _names_an_accelerator(profile: Profile) -> bool:
     return device is None or device.device_type != "cpu"
 
 
-def _import_vllm(options: Namespace) -> Any:
-    _choose_platform(options)
-    with _progress("Importing vLLM"):
-        return import_bridge("commands.engine")
-
-
-def _start(vllm: Any, model: str, options: Namespace, flags: list[str], **defaults: Any) -> Any:
-    with _progress(f"Loading {model}"):
-        given = vllm.engine_flags(model, options.profile, flags)
-        return vllm.start({"use_tqdm_on_load": options.verbose, **defaults, **given})
+def _engine_arguments(model: str, options: Namespace, flags: list[str]) -> dict[str, Any]:
+    given = import_bridge("commands.engine").engine_flags(model, options.profile, flags)
+    return {"use_tqdm_on_load": options.verbose, **given}
 
 
 def _graph_use(stats: dict[str, Any]) -> str:
@@ -91,16 +83,19 @@ def generate(options: Namespace, flags: list[str]) -> None:
     if absent := [path for path in options.image if not path.is_file()]:
         raise Refusal(f"--image {absent[0]}: there is no such file")
     model = options.model or (IMAGE_MODEL if options.image else DEFAULT_MODEL)
-    vllm = _import_vllm(options)
-    images = [vllm.image_part(path) for path in options.image]
-    # The KV cache and the graphs are sized by the number of requests.
-    llm = _start(vllm, model, options, flags, max_num_seqs=min(len(options.prompts), MOST_PROMPTS_AT_ONCE))
+    _choose_platform(options)
+    with _progress("Importing vLLM"), process.importing():
+        generation = import_bridge("commands.generation")
+    images = [generation.image_part(path) for path in options.image]
+    with _progress(f"Loading {model}"):
+        with process.importing():  # vLLM imports more while it reads the configuration
+            arguments = _engine_arguments(model, options, flags)
+            run = generation.Generation(arguments, options.prompts, images, chat=not options.raw)
+        run.start(options.max_tokens)
     sampling = {name: getattr(options, name) for name in ("max_tokens", "temperature", "top_p", "seed")}
     waiting, done = [""] * len(options.prompts), set()
     showing, tokens, started = 0, 0, time.perf_counter()
-    for index, text, count, finished in vllm.stream(
-        llm, options.prompts, chat=not options.raw, images=images, **sampling
-    ):
+    for index, text, count, finished in run.stream(**sampling):
         tokens += count
         waiting[index] += text
         if finished:
@@ -112,13 +107,15 @@ def generate(options: Namespace, flags: list[str]) -> None:
                 break
             showing += 1
     elapsed = time.perf_counter() - started
-    stats = llm.collective_rpc("runner_stats")[0]
+    stats = run.engine.collective_rpc("runner_stats")[0]
     print(f"{tokens} tokens in {elapsed:.2f} s, {tokens / elapsed:.1f} tokens/s; {_graph_use(stats)}", file=sys.stderr)
 
 
 def serve(options: Namespace, flags: list[str]) -> None:
     _choose_platform(options)
-    import_bridge("commands.engine").serve(options.model, options.profile, flags)
+    with process.importing():
+        run = import_bridge("commands.engine").prepare_server(options.model, options.profile, flags)
+    run()
 
 
 def _urls(text: str) -> list[str]:
@@ -154,8 +151,10 @@ def proxy(options: Namespace, flags: list[str]) -> None:
 def explain(options: Namespace, flags: list[str]) -> None:
     _choose_platform(options)
     with _progress("Reading the model's configuration"):
-        arguments = import_bridge("commands.engine").engine_flags(_model(options), options.profile, flags)
-        plan = import_bridge("commands.planning").plan(arguments)
+        with process.importing():
+            arguments = _engine_arguments(_model(options), options, flags)
+            planning = import_bridge("commands.planning")
+        plan = planning.plan(arguments)
     if plan.needs:
         rows = [(decision.role, decision.name, decision.reason) for decision in plan.selection.decisions]
         unused = {"context_parallel": "one rank computes every token", "proposer": "no speculation was asked for"}
@@ -204,9 +203,12 @@ def plugins(options: Namespace, flags: list[str]) -> None:
 
 
 def bench(options: Namespace, flags: list[str]) -> None:
-    llm = _start(_import_vllm(options), _model(options), options, flags)
-    from runner_core.bridge.commands.throughput import measure
-
+    _choose_platform(options)
+    with _progress("Importing vLLM"), process.importing():
+        arguments = _engine_arguments(_model(options), options, flags)
+        measure = import_bridge("commands.throughput").measure
+    with _progress(f"Loading {_model(options)}"):
+        llm = import_bridge("commands.engine").start(arguments)
     with _progress("Measuring"):
         measure(llm, [1], options.prompt_tokens, options.new_tokens)  # the first pass touches fresh memory
         rounds = [

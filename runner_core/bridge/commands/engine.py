@@ -3,17 +3,14 @@
 import asyncio
 import os
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import fields
-from pathlib import Path
-from typing import Any, NoReturn
+from functools import partial
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import psutil
-from vllm import LLM, EngineArgs, SamplingParams
-from vllm.multimodal.media import ImageMediaIO
+from vllm import EngineArgs
 from vllm.platforms import current_platform
-from vllm.renderers import ChatParams
-from vllm.sampling_params import RequestOutputKind
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.engine.exceptions import EngineDeadError
 
@@ -23,6 +20,9 @@ from runner_core.bridge.config.traits import select
 from runner_core.bridge.platforms import cuda as cuda_platform
 from runner_core.profile.reading import ProfileSource
 from runner_strategies import Refusal
+
+if TYPE_CHECKING:
+    from vllm import LLM
 
 
 class _Parser(FlexibleArgumentParser):
@@ -44,7 +44,7 @@ def _arguments(profile: ProfileSource, **given: Any) -> dict[str, Any]:
     return {"scheduler_cls": CORRECTED, **arguments} if current_platform.is_cuda() else arguments
 
 
-def _spawn_on_an_accelerator() -> None:
+def spawn_on_an_accelerator() -> None:
     """A device's runtime does not survive a fork. `vllm serve` chooses spawn too; on a CPU, a fork starts sooner."""
     if current_platform.device_name != "cpu":
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
@@ -57,10 +57,11 @@ def engine_flags(model: str, profile: ProfileSource, flags: Sequence[str]) -> di
     return _arguments(profile, **{**given, "model": model})
 
 
-def serve(model: str, profile: ProfileSource, flags: Sequence[str]) -> None:
+def prepare_server(model: str, profile: ProfileSource, flags: Sequence[str]) -> Callable[[], None]:
+    """Checks a server's flags, and returns the function that runs it."""
     from vllm.entrypoints.cli.serve import ServeSubcommand
 
-    _spawn_on_an_accelerator()
+    spawn_on_an_accelerator()
     command, parser = ServeSubcommand(), _Parser()
     command.subparser_init(parser.add_subparsers(dest="subparser"))
     parsed = parser.parse_args(["serve", model, *flags])
@@ -72,8 +73,12 @@ def serve(model: str, profile: ProfileSource, flags: Sequence[str]) -> None:
     parsed.middleware = list(dict.fromkeys([*parsed.middleware, SERVER_GUARD, METRICS]))
     vars(parsed).update(arguments)
     command.validate(parsed)
+    return partial(_serve, command.cmd, parsed)
+
+
+def _serve(run: Callable[[Namespace], None], parsed: Namespace) -> None:
     try:
-        command.cmd(parsed)
+        run(parsed)
     except EngineDeadError:
         raise SystemExit("runner-core: the engine died; the log above says why") from None
     except psutil.NoSuchProcess as error:
@@ -82,44 +87,8 @@ def serve(model: str, profile: ProfileSource, flags: Sequence[str]) -> None:
             raise
 
 
-def start(arguments: dict[str, Any]) -> LLM:
-    _spawn_on_an_accelerator()
+def start(arguments: dict[str, Any]) -> "LLM":
+    from vllm import LLM  # slow to import, and only some commands use it
+
+    spawn_on_an_accelerator()
     return LLM(**arguments)
-
-
-def image_part(path: Path) -> dict[str, Any]:
-    try:
-        return {"type": "image_pil", "image_pil": ImageMediaIO().load_file(path).media}
-    except (OSError, ValueError) as error:
-        raise Refusal(f"--image {path} cannot be read as an image: {error}") from error
-
-
-def _engine_input(llm: LLM, prompt: str, images: Sequence[dict[str, Any]], chat: bool) -> Any:
-    tokenizer: Any = llm.get_tokenizer()
-    if images:
-        if not llm.model_config.supports_multimodal_inputs:
-            raise Refusal(f"{llm.model_config.model} takes no images")
-        turn: Any = [{"role": "user", "content": [*images, {"type": "text", "text": prompt}]}]
-        return llm.renderer.render_chat([turn], ChatParams(chat_template_kwargs={"add_generation_prompt": True}))[1][0]
-    if chat and tokenizer.chat_template:
-        turn = [{"role": "user", "content": prompt}]
-        ids = tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=True, return_dict=False)
-    else:
-        ids = tokenizer.encode(prompt)
-    return {"type": "token", "prompt_token_ids": ids}
-
-
-def stream(
-    llm: LLM, prompts: Sequence[str], *, chat: bool, images: Sequence[dict[str, Any]] = (), **sampling: Any
-) -> Iterator[tuple[int, str, int, bool]]:
-    """(prompt's index, new text, new tokens, finished) as they come. All prompts run together."""
-    params = SamplingParams(output_kind=RequestOutputKind.DELTA, **sampling)
-    for index, prompt in enumerate(prompts):
-        llm.llm_engine.add_request(str(index), _engine_input(llm, prompt, images, chat), params)
-    while llm.llm_engine.has_unfinished_requests():
-        output: Any
-        for output in llm.llm_engine.step():
-            index, answer = int(output.request_id), output.outputs[0]
-            if answer.finish_reason == "error":
-                raise Refusal(f"prompt {index + 1}: {answer.stop_reason}")
-            yield index, answer.text, len(answer.token_ids), output.finished

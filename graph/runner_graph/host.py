@@ -4,7 +4,7 @@ Recording does no work, as on an accelerator. A native launch is kept with its a
 replay in one call. Anything else becomes a callback node, which runs Python on the same fixed memory.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from copy import copy
@@ -19,12 +19,13 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
 from runner_graph.arena import Arena
-from runner_graph.interception import NativeOperators, NoHostReads, RecordOperations
+from runner_graph.interception import NativeOperators, NoHostReads, RecordOperations, RunNatively
 
 Step = Callable[[], None]
 Linker = Callable[[Sequence[Any]], Step]  # consecutive native launches -> one call that runs them
 
 _recording: ContextVar["HostGraph | None"] = ContextVar("recording", default=None)
+_runs_natively = ContextVar("runs_natively", default=False)
 
 
 class HostGraph:
@@ -90,8 +91,9 @@ class HostGraphPool(Arena):
     `linker` turns a list of what `record_launch` was given into one function that runs it all. Without a linker,
     each launch must be a function of no arguments.
 
-    `native(operator, result, arguments)` is offered each plain torch operation without keywords. It returns True if it
-    has recorded launches that fill `result`. Otherwise the operation becomes a callback.
+    `native(operator, result, arguments)` is offered each plain torch operation. It returns True if it has recorded
+    launches that fill `result`. Otherwise the operation becomes a callback. It is offered an operation with keywords
+    only if it takes `**keywords` too.
     """
 
     def __init__(self, linker: Linker | None = None, native: NativeOperators | None = None) -> None:
@@ -124,10 +126,31 @@ def unrecorded() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def run_natively(native: NativeOperators, operators: Container[Any]) -> Iterator[None]:
+    """Inside this block, plain torch runs at once with the kernels that a graph records, and so gives the same bits.
+
+    `native` is as for `HostGraphPool`, takes keywords, and is offered only these `operators`. While a graph is
+    recorded, the block changes nothing.
+    """
+    if recording() is not None:
+        yield
+        return
+    token = _runs_natively.set(True)
+    try:
+        with RunNatively(native, operators):
+            yield
+    finally:
+        _runs_natively.reset(token)
+
+
 def call_on_host(function: Callable[..., object], *arguments: Any) -> None:
     """Calls a function that writes its results into its arguments, now or as one node of the host graph."""
     if (graph := recording()) is not None:
         graph.add_callback(function, *arguments)
+    elif _runs_natively.get():
+        with unrecorded():  # a replay calls it with torch's own kernels
+            function(*arguments)
     else:
         function(*arguments)
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, ClassVar, Protocol
 
@@ -129,6 +129,13 @@ class Runtime(ABC):
         Pass tensors as arguments, alone or in attrs records. A closure would keep a graph's memory from being reused.
         """
         function(*arguments)
+
+    def as_in_graphs(self) -> AbstractContextManager[None]:
+        """Inside this block, eager plain torch gives the same bits as in a graph. Batch invariance needs that.
+
+        A backend overrides it if its graphs replace torch's operations with its own kernels.
+        """
+        return nullcontext()
 
     def lengths_for_launch(self, lengths: Lengths) -> Tensor:
         """The tensor from which an attention launch reads these lengths."""

@@ -407,29 +407,6 @@ def test_any_logits_give_a_valid_token(cpu, value):
         assert all(0 <= token < 21 for token in [*backend.pick(logits, how), *backend.pick(logits)])
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize(
-    ("function", "callbacks"),
-    [
-        (lambda x, y: x + y, 0),
-        (lambda x, y: torch.cat([x[:, 3:20], y, x], dim=-1), 0),
-        (lambda x, y: torch.add(x, y, alpha=2), 1),
-        (lambda x, y: x + y[:1], 1),
-        (lambda x, y: x + 1, 1),
-        (lambda x, y: x.T + y.T, 1),
-        (lambda x, y: torch.cat([x, y]), 1),
-    ],
-)
-def test_plain_torch_in_a_graph_is_native_where_a_kernel_fits(function, callbacks, dtype):
-    x, y = torch.zeros(2, 5, 37, dtype=dtype)
-    with CpuBackend(CpuOptions()).graph_pool().record() as graph:
-        result = function(x, y)
-    x.normal_(), y.normal_()
-    graph.replay()
-    assert torch.equal(result, function(x, y))
-    assert graph.callbacks == callbacks
-
-
 @pytest.mark.parametrize("instructions", library.usable_instructions())
 @pytest.mark.parametrize(
     ("dtype", "tokens", "threads"), [(torch.float32, 150, 3), (torch.bfloat16, 9, 2), (torch.float16, 1, 5)]

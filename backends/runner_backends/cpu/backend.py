@@ -1,5 +1,6 @@
 """The cpu backend. Each kernel here makes its outputs and launches C, whose structs fix the order of arguments."""
 
+from contextlib import AbstractContextManager
 from functools import partial
 
 import torch
@@ -10,10 +11,10 @@ from runner_backends.cpu import shared_memory
 from runner_backends.cpu.attention import AttentionKernels
 from runner_backends.cpu.dispatch import DispatchKernels
 from runner_backends.cpu.library import Instructions, Library
-from runner_backends.cpu.plain_torch import launch_natively
+from runner_backends.cpu.plain_torch import OPERATORS, launch_natively
 from runner_backends.cpu.products import ProductKernels
 from runner_backends.cpu.recurrence import RecurrentKernels
-from runner_graph import HostGraphPool
+from runner_graph import HostGraphPool, run_natively
 from runner_strategies import Activation, Backend, Choice, GraphPool, Group, Norm, Packing, Rotary, Transport, kernel
 
 
@@ -54,6 +55,10 @@ class CpuBackend(ProductKernels, AttentionKernels, RecurrentKernels, DispatchKer
     def graph_pool(self) -> GraphPool:
         """A pool whose graphs replay consecutive launches in one call into C."""
         return HostGraphPool(self.library.link, partial(launch_natively, self.library))
+
+    def as_in_graphs(self) -> AbstractContextManager[None]:
+        """Plain torch runs with the kernels that a graph records for it."""
+        return run_natively(partial(launch_natively, self.library), OPERATORS)
 
     @kernel(Backend.cast, when=lambda x, dtype: x.dim() > 0 and {x.dtype, dtype} <= set(Backend.dtypes))
     def _cast(self, x: Tensor, dtype: torch.dtype) -> Tensor:

@@ -1,7 +1,7 @@
 """Converts vLLM's common layers. Its linear layers stay in charge of sharding, and only get a new `quant_method`."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, wraps
 from typing import Any, cast
 
 import torch
@@ -19,12 +19,16 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 
 from runner_graph import all_gather, all_reduce
 from runner_plugins.layers.modules import BackendActivation, BackendLinear, BackendNorm, BackendRotary
-from runner_strategies import Activation, Backend, Group, Loader, Plugin
+from runner_strategies import Activation, Backend, Group, Loader, Norm, Plugin
 
 # In these, `act_fn` gets the result of `gate_up_proj` unchanged, and nothing else reads it.
 GATED_MLPS = {
-    f"{family}MLP" for family in ("Llama", "Mistral", "Qwen3", "Qwen3Moe", "Gemma2", "Gemma3", "Gemma4", "DeepseekV2")
+    *(f"{family}MLP" for family in ("Llama", "Mistral", "Qwen3", "Qwen3Moe", "Gemma2", "Gemma3", "Gemma4")),
+    *(f"{family}MLP" for family in ("DeepseekV2", "Granite", "Cohere")),
 }
+# vLLM puts these in place of the norms in transformers' code.
+GATHERING_NORMS = "TPAwareRMSNorm", "TPAwareGemmaRMSNorm"
+COHERE = "vllm.model_executor.models.commandr"
 # Each class's activation, and whether it is gated.
 ACTIVATIONS: dict[type, tuple[Activation, bool]] = {
     SiluAndMul: (Activation.SILU, True),
@@ -82,6 +86,35 @@ class VocabularyMethod(UnquantizedEmbeddingMethod):
         return rows if rows.dtype == dtype else self.linear.backend.cast(rows, dtype)
 
 
+class WholeRowNorm(BackendNorm):
+    """For a norm in transformers' code. If ranks divide its rows, then vLLM's layer gathers and normalises them."""
+
+    def __init__(self, backend: Backend, norm: Norm, original: nn.Module) -> None:
+        super().__init__(backend, norm)
+        self._original = original.forward
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor | tuple[Tensor, Tensor]:
+        if residual is not None or x.shape[-1:] != self.norm.gain.shape:
+            return cast(Tensor, self._original(x, residual))
+        return cast(Tensor, super().forward(x.reshape(-1, x.shape[-1]))).view(x.shape)
+
+
+class CohereNorm(BackendNorm):
+    """For Cohere's norms, which vLLM would compile. They pass the residual on, and may have a gain for each head."""
+
+    def __init__(self, backend: Backend, layer: Any, dtype: torch.dtype) -> None:
+        gain, is_by_head = layer.weight.data.float(), layer.weight.dim() > 1
+        centred = type(layer).__name__ == "LayerNorm"
+        norm = Norm(torch.ones_like(gain[0]) if is_by_head else gain, layer.variance_epsilon, centred=centred)
+        super().__init__(backend, norm.prepared_for(torch.float32 if is_by_head else dtype))
+        self._head_gains = gain if is_by_head else None
+
+    def forward(self, x: Tensor, residual: Any = None) -> tuple[Tensor, Any]:
+        if self._head_gains is None:
+            return self.backend.normalize(x, self.norm), residual
+        return (self.backend.normalize(x.float(), self.norm) * self._head_gains).to(x.dtype), residual
+
+
 def _embed_shard(layer: Any, group: Group, ids: Tensor) -> Tensor:
     """The lookup when ranks divide the vocabulary. vLLM's own goes through torch.compile."""
     local_ids = ids - layer.shard_indices.org_vocab_start_index
@@ -119,9 +152,12 @@ def _with_weight(plugin: Plugin, layer: Any, loader: Loader) -> nn.Module | None
 
 
 def _fuse_gate(mlp: Any) -> None:
-    """Another plugin may have converted either part, and then the two stay apart."""
-    method = getattr(mlp.gate_up_proj, "quant_method", None)
-    if isinstance(mlp.act_fn, BackendActivation) and type(method) is LinearMethod:
+    """Another plugin may have converted either part, and then the two stay apart.
+
+    transformers has classes of the same names, which may have no `gate_up_proj`.
+    """
+    method = getattr(getattr(mlp, "gate_up_proj", None), "quant_method", None)
+    if type(method) is LinearMethod and isinstance(mlp.act_fn, BackendActivation):
         mlp.gate_up_proj.quant_method = GatedMethod(method.linear, mlp.act_fn.activation)
         mlp.act_fn = nn.Identity()
 
@@ -137,13 +173,39 @@ def _convert_output_gate(backend: Backend, mlp: Any) -> None:
         mlp.forward = partial(_gated_output, backend, mlp.forward, gate)
 
 
+def _own_norm(plugin: Plugin, layer: Any, loader: Loader) -> nn.Module | None:
+    kind, dtype = type(layer), plugin.engine.model.dtype
+    if loader.is_norm(layer):
+        # vLLM's own RMS norm overwrites its operands on a GPU, so its models do not read them again.
+        return BackendNorm(plugin.backend, evolve(loader.norm(layer), in_place=kind is RMSNorm).prepared_for(dtype))
+    if kind.__name__ in GATHERING_NORMS:
+        return WholeRowNorm(plugin.backend, loader.norm(layer).prepared_for(dtype), layer)
+    if kind.__module__ == COHERE and kind.__name__ in ("LayerNorm", "RMSNorm"):
+        return CohereNorm(plugin.backend, layer, dtype)
+    return None
+
+
+def _as_in_graphs(backend: Backend, function: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(function)
+    def wrapper(*arguments: Any, **keywords: Any) -> Any:
+        with backend.as_in_graphs():
+            return function(*arguments, **keywords)
+
+    return wrapper
+
+
+def adapt_target(plugin: Plugin, target: nn.Module, **_: Any) -> None:
+    """For batch invariance, the plain torch between the layers must give the same bits eagerly as in a graph."""
+    for name in ("forward", "compute_logits") if plugin.engine.batch_invariant else ():
+        if hasattr(target, name):
+            setattr(target, name, _as_in_graphs(plugin.backend, getattr(target, name)))
+
+
 def convert_layer(plugin: Plugin, layer: Any, loader: Loader, **_: Any) -> nn.Module | None:
     if isinstance(layer, LinearBase | VocabParallelEmbedding) or type(layer) is nn.Linear:
         return _with_weight(plugin, layer, loader)
-    if loader.is_norm(layer):
-        # vLLM's own RMS norm overwrites its operands on a GPU, so its models do not read them again.
-        norm = evolve(loader.norm(layer), in_place=type(layer) is RMSNorm)
-        return BackendNorm(plugin.backend, norm.prepared_for(plugin.engine.model.dtype))
+    if norm := _own_norm(plugin, layer, loader):
+        return norm
     if loader.is_rotary(layer):
         return BackendRotary(plugin.backend, loader.rotary(layer), layer.head_size)
     if type(layer) in ACTIVATIONS:

@@ -1,6 +1,7 @@
 """Measures the memory of a pass by running it, for models that cannot be recorded."""
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -27,3 +28,10 @@ class PeakBytes(TorchDispatchMode):
     def _add(self, size: int) -> None:
         self._held += size
         self.peak = max(self.peak, self._held)
+
+
+def peak_bytes(work: Callable[[], object]) -> int:
+    """Runs `work`, and returns the most bytes that the tensors which it created held at one time."""
+    with (measured := PeakBytes()):
+        work()
+    return measured.peak

@@ -1,6 +1,6 @@
 """The worker, as plugins' extensions see it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +9,7 @@ from vllm.config import VllmConfig
 from runner_core.bridge.adapters import adapter_function
 from runner_core.bridge.model.loading import Models
 from runner_core.bridge.model.reloading import Reloader
-from runner_core.peak_bytes import PeakBytes
+from runner_core.peak_bytes import peak_bytes
 from runner_core.selection import Selection
 from runner_strategies import WorkerExtension
 
@@ -23,6 +23,8 @@ def _as_bytes(tensors: Iterable[Tensor]) -> list[Tensor]:
 
 class Access:
     """All of `runner_strategies.WorkerAccess`."""
+
+    peak_bytes = staticmethod(peak_bytes)
 
     def __init__(self, config: VllmConfig, selection: Selection, models: Models) -> None:
         self.reloader = Reloader(config, selection, models)
@@ -43,11 +45,6 @@ class Access:
 
     def replace_weights(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         self.reloader.replace(tensors)
-
-    def peak_bytes(self, work: Callable[[], object]) -> int:
-        with (measured := PeakBytes()):
-            work()
-        return measured.peak
 
 
 def extend_worker(config: VllmConfig, selection: Selection, access: Access) -> list[WorkerExtension]:

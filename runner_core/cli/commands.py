@@ -175,7 +175,7 @@ def _print_memory(plan: Any) -> None:
     needs = plan.needs
     sizes = [
         ("weights", needs.weights - needs.weight_copies, "as the checkpoint has them"),
-        ("packed copies", needs.weight_copies, "second layouts, padding and rope tables"),
+        ("packed copies", needs.weight_copies, "second layouts, padding, rope tables and LoRA slots"),
         ("graphs", needs.graphs, "their shared pool"),
         ("activations", needs.activations + needs.logits, "of a full step, with its logits"),
         ("penalties", needs.penalties, "if every request has them"),

@@ -13,7 +13,7 @@ from torch import Tensor
 from runner_strategies.batch import Sequences
 from runner_strategies.dispatch import KernelTable, operation
 from runner_strategies.errors import Refusal
-from runner_strategies.lengths import Lengths
+from runner_strategies.lengths import Ints, Lengths
 from runner_strategies.operands import (
     Activation,
     Choice,
@@ -50,6 +50,10 @@ class Operations(Runtime, KernelTable):
     Any operation may be recorded in a graph, except `mask_logits` and those after it, which only the sampler calls. A
     tensor's last dimension is always dense. `T` is the number of tokens, and `L` the number of rows of float32 logits.
     """
+
+    def upload_lengths(self, values: Ints, longest_run: int | None = None) -> Lengths:
+        """Lengths that the host knows, in the integer type that this backend's kernels want."""
+        return Lengths(self.upload(values.astype(np.int32) if self.int32_lengths else values), values, longest_run)
 
     def upload_all(self, *arrays: NDArray[np.generic]) -> list[Tensor]:
         """`upload` for several arrays, in one copy. The tensors are contiguous."""

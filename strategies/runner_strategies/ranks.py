@@ -1,11 +1,13 @@
 """How an engine is spread over processes."""
 
 from collections.abc import Callable
-from typing import Literal, Protocol
+from typing import Literal, Protocol, TypeVar
 
 from attrs import frozen
 from torch import Tensor
 from torch.distributed import ProcessGroup, all_gather_object
+
+_Value = TypeVar("_Value")
 
 ContextAxis = Literal["prefill_context", "decode_context"]
 """The two kinds of context parallelism. Each names a field of `Layout` and of `Ranks`."""
@@ -85,6 +87,13 @@ class Group:
         """Whether this process is the group's last rank."""
         return self.rank == self.size - 1
 
+    def gather_objects(self, own: _Value) -> list[_Value]:
+        """One Python object from each rank, in rank order. All of them call it together, and never in a graph."""
+        values = [own] * self.size
+        if self.size > 1:
+            all_gather_object(values, own, self.host)
+        return values
+
 
 @frozen(eq=False, kw_only=True)
 class Ranks:
@@ -106,8 +115,5 @@ class Ranks:
     def first_problem(self, own: str | None) -> str | None:
         """The first problem that any rank of this replica reports. All of them call it together, and get one answer."""
         for group in (self.tensor, self.prefill_context, self.pipeline):
-            if group.size > 1:
-                found = [own] * group.size
-                all_gather_object(found, own, group.host)
-                own = next(filter(None, found), None)
+            own = next(filter(None, group.gather_objects(own)), None)
         return own

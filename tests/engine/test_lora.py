@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from torch.nn import Linear
 
 from support import drafters
 from support.adapters import LORA, adapter, assert_mixed_batch_matches, changed
@@ -13,7 +14,7 @@ from support.engines import engine, greedy, refused
 from support.families import tiny_checkpoint
 from support.hybrids import tiny_hybrid
 from support.marks import slow_but
-from support.oracle import assert_matches, prompts
+from support.oracle import assert_matches, logits_of, prompts, reference_model
 from support.quantized import WHOLE_GROUPS
 
 ATTENTION = r".*self_attn\.[qv]_proj"
@@ -45,6 +46,12 @@ class TestOneEngine:
         stats = e.stats
         assert (stats["eager_steps"], stats["graph_callbacks"]) == ({}, 0)
         assert stats["plugin_stats"]["lora"]["slot_changes"] > 3
+
+    def test_the_memory_plan_counts_the_slots_once(self, e):
+        layers = [layer for layer in reference_model(tiny("llama")).model.layers.modules() if isinstance(layer, Linear)]
+        values = LORA["max_loras"] * LORA["max_lora_rank"] * sum(sum(layer.weight.shape) for layer in layers)
+        assert e.stats["memory"]["weight_copies"] >= 4 * values
+        assert e.stats["memory"]["plugin_scratch"] == 0
 
     def test_loading_pinning_and_unloading_while_a_request_runs(self, e):
         calls, adapters = e.llm.llm_engine, [adapter(tiny("llama"), seed) for seed in range(10, 14)]
@@ -146,7 +153,14 @@ def test_drafts_are_verified_with_the_adapter():
     pair = drafters.mtp("deepseek_v3")
     with engine(pair.target, pair.profile(graph={"sizes": [4]}), async_scheduling=True, **LORA) as e:
         assert_mixed_batch_matches(e, pair.oracle, [adapter(pair.oracle), adapter(pair.oracle, 1, r=5)])
-        assert e.stats["drafted"]
+        # With the same noise, a random drafter often agrees with its target.
+        own, [prompt], earlier = adapter(pair.oracle), prompts(20), e.stats["accepted"]
+        [output] = e.generate([prompt], greedy(24, **drafters.HOT), lora_request=own.request())
+        answer = list(output.outputs[0].token_ids)
+        drafters.assert_sampled_from(
+            logits_of(own.oracle, prompt + answer[:-1]), answer, **drafters.HOT, tolerance=1e-3
+        )
+        assert e.stats["accepted"] > earlier
 
 
 def test_flags_for_layers_without_adapters_are_refused():

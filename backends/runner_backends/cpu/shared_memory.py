@@ -13,7 +13,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from runner_backends.cpu.library import Library
@@ -74,12 +73,6 @@ class SharedMemory:
             self._graph_id = graph_id
 
 
-def _from_all(own: Any, group: Group) -> list[Any]:
-    values = [own] * group.size
-    dist.all_gather_object(values, own, group.host)
-    return values
-
-
 def _create(size: int) -> tuple[int, str, str] | None:
     """The file, the path under which other processes find it, and a name that no other file has."""
     if not hasattr(os, "memfd_create"):
@@ -99,9 +92,9 @@ def _open(path: str, name: str) -> int | None:
 
 def connect(library: Library, group: Group, timeout_seconds: float) -> SharedMemory | None:
     """The transport, if every rank of the group can open the first rank's memory."""
-    created = _from_all(_create(group.size * library.mailbox_sizes[0]) if group.rank == 0 else None, group)[0]
+    created = group.gather_objects(_create(group.size * library.mailbox_sizes[0]) if group.rank == 0 else None)[0]
     if created is None:
         return None
     file = created[0] if group.rank == 0 else _open(*created[1:])
     transport = None if file is None else SharedMemory(library, group, file, timeout_seconds)
-    return transport if all(_from_all(transport is not None, group)) else None
+    return transport if all(group.gather_objects(transport is not None)) else None

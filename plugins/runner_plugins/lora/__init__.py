@@ -68,8 +68,10 @@ class LoRA(Plugin):
     def request_added(self, request_id: str) -> None:
         self.store.begin(request_id)
 
-    def scratch_bytes(self) -> int:
-        return sum(layer.nbytes for layer in self.layers.values())
+    @hookimpl
+    def weights_replaced(self) -> None:
+        """The slots are a buffer of the model, and so are empty again. The next pass fills those that it needs."""
+        self._slots = [None] * len(self._slots)
 
     def stats(self) -> dict[str, int]:
         return {"adapters": len(self.store.loaded), "slot_changes": self._slot_changes}

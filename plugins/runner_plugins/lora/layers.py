@@ -49,7 +49,6 @@ class AdaptedLayer:
             starts=backend.upload(np.array(self._starts[:-1], dtype=np.int32)),
         )
         self.adapters = LayerAdapters(backend, low_rank, token_slots)
-        self.nbytes = low_rank.down.nbytes + low_rank.up.nbytes
 
     def share_of(
         self, name: str, a: Tensor, b: Tensor, index: int, modules: int
@@ -83,14 +82,17 @@ class AdaptedLayer:
         low_rank.ranks[slot : slot + 1].fill_(max((len(a) for a, _ in matrices.values()), default=0))
 
 
-def allocate_slots(layers: Collection[AdaptedLayer], backend: Backend) -> None:
-    """Gives the layers' matrices their memory, all in one block. A host can then put it on huge pages."""
+def allocate_slots(layers: Collection[AdaptedLayer], backend: Backend) -> Tensor | None:
+    """Gives the layers' matrices their memory in one block, which a host can put on huge pages, and returns it."""
+    if not layers:
+        return None
     low_ranks = [layer.adapters.low_rank for layer in layers]
     matrices = [matrix for each in low_ranks for matrix in (each.down, each.up)]
     sizes = [-(-matrix.nbytes // ALIGNMENT) * ALIGNMENT for matrix in matrices]
-    blocks = backend.allocate(sum(sizes)).split(sizes) if sizes else ()
+    blocks = (memory := backend.allocate(sum(sizes))).split(sizes)
     placed = (
         block[: like.nbytes].view(like.dtype).view(like.shape) for block, like in zip(blocks, matrices, strict=True)
     )
     for layer, low_rank in zip(layers, low_ranks, strict=True):
         layer.adapters.low_rank = evolve(low_rank, down=next(placed), up=next(placed))
+    return memory

@@ -8,7 +8,7 @@ from attrs import evolve
 from torch import Tensor
 
 from runner_plugins.multimodal.positions import RopePositions
-from runner_plugins.multimodal.spans import SpanReader, spans_in
+from runner_plugins.multimodal.spans import Span, SpanReader, spans_in
 from runner_strategies import Backend, Batch, CacheAccess, EngineTraits, Plugin, hookimpl
 
 
@@ -28,11 +28,15 @@ class Multimodal(Plugin):
         self.images: dict[str, Sequence[tuple[int, int]]] = {}  # by request id: where each begins and ends
         self.encoder_bytes = 0
         self.counts = {"encoded": 0, "cached_encodings": 0}
-        self._spans: list[tuple[int, int, int, int]] = []  # of the present pass; the readers share this list
+        self._spans: list[Span] = []  # of the present pass; the readers share this list
 
     @classmethod
     def supports(cls, feature: str) -> bool:
         return feature in ("multimodal", "prompt_embeds")
+
+    @hookimpl
+    def begin_pass(self, batch: Batch, is_draft: bool) -> None:
+        self._spans[:] = [] if is_draft or not self.images else spans_in(batch, self.images)
 
     @hookimpl
     def model_inputs(
@@ -40,7 +44,8 @@ class Multimodal(Plugin):
     ) -> dict[str, Tensor] | None:
         """A drafter gets the placeholder tokens. A head also sees an image through the target's hidden states."""
         self.rope.begin_pass(batch, positions)
-        self._spans[:] = [] if is_draft or not self.images else spans_in(batch, self.images)
+        if not batch.request_ids:  # a capture or a pass over padding, for which `begin_pass` may not have fired
+            self._spans.clear()
         if is_draft or self.ranks.pipeline.rank:
             return None
         if self.embed is None or not batch.request_ids:
@@ -50,8 +55,8 @@ class Multimodal(Plugin):
         return {"inputs_embeds": self.embed(batch, token_ids)}
 
     @hookimpl
-    def avoid_graph(self, batch: Batch, is_draft: bool) -> str | None:
-        return "an image" if self.images and not is_draft and spans_in(batch, self.images) else None
+    def avoid_graph(self) -> str | None:
+        return "an image" if self._spans else None
 
     @hookimpl
     def split_cache(self, access: CacheAccess) -> CacheAccess | None:

@@ -10,7 +10,7 @@ import numpy as np
 from attrs import evolve
 from torch import Tensor
 
-from runner_strategies import Backend, Batch, CacheReader, KVCache, Lengths, Partial, Scoring, Sequences, starts_of
+from runner_strategies import Backend, Batch, CacheReader, KVCache, Partial, Scoring, Sequences, starts_of
 
 Span = tuple[int, int, int, int]  # a request's index, the span's first token in the pass, its position, and its end
 
@@ -42,24 +42,21 @@ class SpanReader:
         self, query: Tensor, cache: KVCache, sequences: Sequences, scoring: Scoring, **keywords: Any
     ) -> Partial:
         result = self._inner.paged_attention(query, cache, sequences, scoring, **keywords)
+        upload = self._backend.upload_lengths
         for request, token, first, end in self._spans:
             # The last token has no later one.
             tokens, blocks = slice(token, token + end - 1 - first), sequences.block_table[request : request + 1]
             own = Sequences(
-                query_starts=self._lengths([0, end - 1 - first]),
-                kv_lens=self._lengths([end - 1]),
+                query_starts=upload(np.array([0, end - 1 - first])),
+                kv_lens=upload(np.array([end - 1])),
                 block_table=blocks,
                 slots=sequences.slots[tokens],
-                visible=self._lengths(range(first + 1, end)),  # a backend promises the log-sum-exp only with this
+                visible=upload(np.arange(first + 1, end)),  # a backend promises the log-sum-exp only with this
             )
             earlier = self._inner.paged_attention(query[tokens], cache, own, scoring)
             later = self._later(query[tokens], cache, blocks[0], first, end, scoring)
             result.out[tokens] = self._backend.merge(earlier, later).out
         return result
-
-    def _lengths(self, values: Sequence[int]) -> Lengths:
-        known = np.array(values, dtype=np.int64)
-        return Lengths(self._backend.upload(known.astype(np.int32) if self._backend.int32_lengths else known), known)
 
     def _later(self, query: Tensor, cache: KVCache, blocks: Tensor, first: int, end: int, scoring: Scoring) -> Partial:
         """Attention over the keys after each token, which is causal attention read backwards."""

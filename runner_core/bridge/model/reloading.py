@@ -20,8 +20,6 @@ from runner_core.bridge.model.unused_tensors import is_for_this_module
 from runner_core.selection import Selection
 from runner_strategies import Refusal
 
-NamedTensors = Sequence[tuple[str, Tensor]]
-
 
 def _twin_config(config: VllmConfig, path: str) -> VllmConfig:
     """A copy in which no layer is registered yet, and whose checkpoint is `path`."""
@@ -39,7 +37,7 @@ def _twin_config(config: VllmConfig, path: str) -> VllmConfig:
     return twin
 
 
-def _load_twin(config: VllmConfig, selection: Selection, given: NamedTensors | None) -> Models:
+def _load_twin(config: VllmConfig, selection: Selection, given: Sequence[tuple[str, Tensor]] | None) -> Models:
     def load(own: VllmConfig, model: ModelConfig, prefix: str = "") -> nn.Module:
         if given is None or model.runner_type != "draft":
             return load_marked(own, model, prefix, given)

@@ -8,7 +8,7 @@ from attrs import asdict
 from vllm.config import VllmConfig
 
 from runner_core.bridge.config.traits import select
-from runner_core.bridge.ranks.groups import from_all_ranks
+from runner_core.bridge.ranks.groups import world
 from runner_core.selection import Selection
 from runner_strategies import Refusal
 
@@ -40,9 +40,9 @@ def select_together(config: VllmConfig) -> Selection:
     try:
         selection = select(config)
     except Refusal as refusal:
-        from_all_ranks(str(refusal))
+        world().gather_objects(str(refusal))
         raise
-    everyone = from_all_ranks(_settings(selection))
+    everyone: list[Any] = world().gather_objects(_settings(selection))  # a rank that refuses sends its message
     for rank, settings in enumerate(everyone):
         if isinstance(settings, str):
             raise Refusal(f"on rank {rank}, {settings}")

@@ -3,7 +3,7 @@
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from importlib import import_module
-from typing import Any, cast
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -137,10 +137,7 @@ def rejoin_groups(config: VllmConfig) -> None:
     join_groups(config, 0, 0, get_file_store_init_method())
 
 
-def from_all_ranks(own: Any) -> list[Any]:
-    """Gathers one Python object from each rank, in rank order."""
-    world = groups.get_world_group()
-    values = [own] * world.world_size
-    if world.world_size > 1:
-        dist.all_gather_object(values, own, world.cpu_group)
-    return values
+def world() -> Group:
+    """All ranks of this engine, for what they tell each other on the host."""
+    group = groups.get_world_group()
+    return Group(group.rank_in_group, group.world_size, host=group.cpu_group)

@@ -10,13 +10,13 @@ from vllm.utils.torch_utils import OMP_NUM_THREADS_SET_BY_VLLM, available_cpu_co
 
 from runner_core.bridge.config.given_flags import noted
 from runner_core.bridge.config.layout import LOCAL_REPLICAS
-from runner_core.bridge.ranks.groups import from_all_ranks
+from runner_core.bridge.ranks.groups import world
 from runner_core.selection import Selection
 
 
 def share_machine(config: VllmConfig, selection: Selection) -> None:
     """Divides the cores among the ranks on this machine, unless the user has said how many each gets."""
-    hosts, parallel = from_all_ranks(socket.gethostname()), config.parallel_config
+    hosts, parallel = world().gather_objects(socket.gethostname()), config.parallel_config
     ranks = hosts.count(socket.gethostname())
     if parallel.data_parallel_size == 1:
         ranks *= noted(config, LOCAL_REPLICAS, 1)  # A dense model's replicas are not in our process group.

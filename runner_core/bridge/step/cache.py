@@ -25,16 +25,11 @@ from runner_strategies import Backend, CacheLayer, DeviceMemory, Refusal
 LAYOUTS = KVCacheLayout.LBHNC, KVCacheLayout.BLHNC
 
 
-def _uses_anothers_cache(layer: AttentionLayerBase) -> bool:
-    """The model says so with the first attribute, and an attention plugin with the second."""
-    return bool(getattr(layer, "kv_sharing_target_layer_name", None) or getattr(layer, "shares_cache", False))
-
-
 def layer_configs(config: VllmConfig, models: Models) -> dict[str, KVCacheLayerConfig]:
     drafts = {layer.name for layer in models.draft.layers} if models.draft else set()
     owned = {layer.name: layer for model in (models.target, models.draft) if model for layer in model.layers}
     layers = get_layers_from_vllm_config(config, AttentionLayerBase)  # type: ignore[type-abstract]
-    layers = {name: layer for name, layer in layers.items() if not _uses_anothers_cache(layer)}
+    layers = {name: each for name, each in layers.items() if not getattr(each, "kv_sharing_target_layer_name", None)}
     if orphans := sorted(layers.keys() - owned.keys()):
         orphan = layers[orphans[0]]
         if isinstance(orphan, MambaBase) and models.draft and orphan in models.draft.module.modules():

@@ -55,7 +55,8 @@ def adapt_target(plugin: LoRA, target: nn.Module, config: Any, **_: Any) -> None
         ):
             plugin.layers[name] = adapted = _adapted(layer, plugin, like)
             vars(layer)["adapters"] = adapted.adapters
-    allocate_slots(plugin.layers.values(), plugin.backend)
+    # The memory plan counts a model's buffers with its weights, as memory that is taken already.
+    target.register_buffer("lora_slots", allocate_slots(plugin.layers.values(), plugin.backend), persistent=False)
 
 
 class AdaptedMethod(UnquantizedLinearMethod):

@@ -62,9 +62,7 @@ class BalancedLayer:
     def _refuse_unequal_layouts(self) -> None:
         """A backend may leave out a tensor that none of a rank's experts needs."""
         own = [[tensor.shape for tensor in weight.tensors] for weight in (self.site.gate_up, self.site.down)]
-        everyone = [own] * self._group.size
-        dist.all_gather_object(everyone, own, self._group.host)
-        if any(other != own for other in everyone):
+        if any(other != own for other in self._group.gather_objects(own)):
             raise Refusal(f"the experts of {self.site.name} cannot move, as the ranks have packed them differently")
 
     def choose_slots(self, ids: Tensor) -> Tensor:

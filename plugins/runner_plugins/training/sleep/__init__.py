@@ -31,7 +31,7 @@ class Sleep(Plugin):
                 "allocator that can unmap memory and keep its addresses; drop --enable-sleep-mode"
             )
         self.has_weights = True
-        self.is_asleep = False
+        self.asleep: set[str] = set()  # vLLM's tags for the memory that has been given back
         self._file: IO[bytes] | None = None
         self._released_bytes = 0
 
@@ -81,7 +81,7 @@ class Sleep(Plugin):
 
     @hookimpl
     def begin_pass(self) -> None:
-        if self.is_asleep:
+        if self.asleep:
             raise Refusal(
                 "this replica is asleep, but another needs its experts; put all to sleep and wake all together"
             )

@@ -16,7 +16,6 @@ WEIGHTS, CACHE = "weights", "kv_cache"  # vLLM's tags
 class Calls(WorkerExtension):
     def __init__(self, plugin: Sleep, worker: WorkerAccess) -> None:
         self._plugin, self._worker = plugin, worker
-        self._asleep: set[str] = set()
 
     def sleep(self, level: int = 1) -> None:
         problem, folder = None, self._plugin.options.folder or Path(envs.VLLM_CACHE_ROOT)
@@ -34,15 +33,14 @@ class Calls(WorkerExtension):
         if WEIGHTS in tags:
             self._plugin.has_weights = False
             self._plugin.release(self._worker.weight_memory())
-        if CACHE in tags and CACHE not in self._asleep:
+        if CACHE in tags and CACHE not in self._plugin.asleep:
             if has_kv_transfer_group():
                 get_kv_transfer_group().unregister_kv_caches()
             self._plugin.release(self._worker.cache_memory())
-        self._asleep.update(tags)
-        self._plugin.is_asleep = bool(self._asleep)
+        self._plugin.asleep.update(tags)
 
     def wake_up(self, tags: Collection[str] | None = None) -> None:
-        waking = self._asleep.intersection(self._asleep if tags is None else tags)
+        waking = {tag for tag in self._plugin.asleep if tags is None or tag in tags}
         if WEIGHTS in waking:
             self._plugin.restore(self._worker.weight_memory())
         if CACHE in waking:
@@ -50,8 +48,7 @@ class Calls(WorkerExtension):
                 tensor.zero_()
             if has_kv_transfer_group():
                 get_kv_transfer_group().restore_kv_caches()
-        self._asleep -= waking
-        self._plugin.is_asleep = bool(self._asleep)
+        self._plugin.asleep -= waking
 
     def lacks_weights(self) -> bool:
         return not self._plugin.has_weights

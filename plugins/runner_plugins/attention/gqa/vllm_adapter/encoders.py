@@ -49,5 +49,5 @@ def encoder_site(module: Any, scoring: Scoring, earlier: Mapping[str, HeadSite],
     if owner == module.layer_name:
         module.get_kv_cache_config = partial(_cache_config, module)
     else:
-        module.shares_cache = True
+        module.kv_sharing_target_layer_name = owner
     return HeadSite(owner, module.head_size, module.head_size_v, scoring)

@@ -78,7 +78,7 @@ class Selection:
     ) -> None:
         self._classes = classes or {}
         self.profile = profile
-        self.engine = engine
+        self.engine = evolve(engine, verifies_graphs=bool(profile.graph.verify))
         self.decisions: list[Decision] = []
         self.plugins: dict[str, Plugin] = {}
         self.ranks = Ranks()

@@ -117,7 +117,11 @@ def _empty_result(func: Any, args: Any, kwargs: Any, allocate: Callable[[Tensor]
     """What the operation would return, with unwritten tensors in place of new ones."""
     leaves, structure = tree_flatten((args, kwargs))
     layouts = (_Layout(leaf.shape, leaf.stride(), leaf.dtype) if isinstance(leaf, Tensor) else leaf for leaf in leaves)
-    metas, result = _run_on_meta(func, structure, torch.get_default_dtype(), *layouts)
+    call = func, structure, torch.get_default_dtype(), *layouts
+    try:
+        metas, result = _run_on_meta(*call)
+    except TypeError:  # a custom operator's argument need not be hashable
+        metas, result = _run_on_meta.__wrapped__(*call)
     # An in-place operation returns one of its inputs, which needs no new memory.
     inputs = dict(zip(map(id, metas), leaves, strict=True))
     return tree_map_only(Tensor, lambda meta: inputs[id(meta)] if id(meta) in inputs else allocate(meta), result)

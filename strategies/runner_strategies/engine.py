@@ -87,6 +87,8 @@ class EngineTraits:
 
     A plugin must then not choose its arithmetic by the batch or by the length of a query, or else raise `Refusal`.
     """
+    verifies_graphs: bool = False
+    """Whether replays are compared with eager passes, because the profile sets `verify` under `[graph]`."""
 
     @property
     def max_drafts(self) -> int:

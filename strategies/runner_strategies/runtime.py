@@ -131,7 +131,7 @@ class Runtime(ABC):
         function(*arguments)
 
     def as_in_graphs(self) -> AbstractContextManager[None]:
-        """Inside this block, eager plain torch gives the same bits as in a graph. Batch invariance needs that.
+        """Inside this block, eager plain torch gives the same bits as in a graph.
 
         A backend overrides it if its graphs replace torch's operations with its own kernels.
         """

@@ -3,15 +3,18 @@
 import pytest
 
 from support.engines import engine, greedy
-from support.families import OWN_CLASSES, tiny_checkpoint, variants
+from support.families import MULTIPLIERS, OWN_CLASSES, tiny_checkpoint, variants
+from support.marks import slow
 from support.oracle import assert_matches, logits_of, prompts
 from support.ranks import apart, spread
-from support.verdicts import RIGHT, verdicts
+from support.verdicts import RIGHT, judge, verdicts
 
 MAIN = [
     *("deepseek_v3", "gemma3_text", "gemma4_text", "glm4_moe", "gpt_oss", "granitemoehybrid", "llama4_text"),
     *("minimax_m2", "mixtral", "nemotron_h", "phi3", "qwen3_5_moe_text"),
 ]
+MORE = ["cohere", "glm4", "olmo2", "qwen3_5_text", "smollm3"]
+WITH_CALLBACKS = {"gemma4_text"}  # it compares integers, to mask its embeddings for each layer
 LATENT = ["deepseek_v2", "deepseek_v3", "deepseek_v32", "glm4_moe_lite", "glm_moe_dsa"]
 # Here it is transformers that ignores the key, in some layers or all, and we follow the key.
 IGNORED_BY_TRANSFORMERS = {
@@ -33,10 +36,19 @@ def outcome(checkpoint, profile):
     return "right"
 
 
-@pytest.mark.parametrize("family", MAIN)
-def test_a_main_family_is_right(family):
+@pytest.mark.parametrize("family", [*MAIN, *map(slow, MORE)])
+def test_a_main_family_is_right_and_has_no_python_in_its_graphs(family):
     """`make families` does the same for all."""
-    assert {verdict.result for verdict in verdicts(family)} == {RIGHT}
+    results = {(verdict.result, bool(verdict.callbacks)) for verdict in verdicts(family)}
+    assert results == {(RIGHT, family in WITH_CALLBACKS)}
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"), [("granite", MULTIPLIERS), ("granitemoe", MULTIPLIERS), ("cohere", {"use_qk_norm": True})]
+)
+def test_multipliers_and_a_familys_own_norms_need_no_python(family, changes):
+    verdict = judge(family, **changes)
+    assert (verdict.result, verdict.code, verdict.callbacks) == (RIGHT, "vLLM", 0)
 
 
 @pytest.mark.slow
@@ -62,4 +74,12 @@ def test_no_changed_key_gives_wrong_answers(family):
 def test_experts_with_each_kind_of_router_on_several_ranks(family, sizes):
     checkpoint = tiny_checkpoint(family)
     with spread(checkpoint, {"graph": {"sizes": [2]}}, sizes) as e:
+        assert_matches(checkpoint, e.generate(prompts(5, 75), greedy(4)))
+
+
+@pytest.mark.slow
+@apart
+def test_a_norm_in_transformers_code_gathers_a_row_that_ranks_divide():
+    checkpoint = tiny_checkpoint("olmo2")
+    with spread(checkpoint, {"graph": {"sizes": [2]}}, {"tp": 2}) as e:
         assert_matches(checkpoint, e.generate(prompts(5, 75), greedy(4)))

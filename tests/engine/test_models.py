@@ -35,7 +35,7 @@ def test_tiny_family(family, backend, mode):
     with engine(tiny(family), {"backend": backend, "graph": {"mode": mode}}) as e:
         assert_matches(tiny(family), e.generate(prompts(1, 17, 90), greedy(20)))
         assert e.stats["backend"] == backend
-        if backend == "cpu" and family in (*WITH_EXPERTS, "llama", "qwen2"):
+        if backend == "cpu":
             assert e.stats["graph_callbacks"] == 0
         assert_graph_use(e.stats, mode)
 
@@ -69,6 +69,7 @@ def test_16_bits_are_no_further_from_float32_than_transformers(family, dtype):
     model, inputs = (SMOLLM, TEXTS) if family == SMOLLM else (tiny(family), prompts(*range(3, 80, 5)))
     with engine(model, FEW_GRAPHS if family == SMOLLM else None, dtype=dtype) as e:
         ours, theirs = errors_against_float32(model, e.generate(inputs, greedy(24, logprobs=20)), getattr(torch, dtype))
+        assert e.stats["graph_callbacks"] == 0
     assert 0 < ours.norm() <= theirs.norm()
 
 

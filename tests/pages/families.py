@@ -72,13 +72,16 @@ def cell(verdict):
 
 def row(family):
     plain, *stretched = stored(family)
-    cells = f"`{family}`", plain.code, cell(plain), cell(stretched[0]) if stretched else "", NOTES.get(family, "")
+    callbacks = "" if plain.callbacks is None else str(plain.callbacks)
+    results = cell(plain), cell(stretched[0]) if stretched else ""
+    cells = f"`{family}`", plain.code, callbacks, *results, NOTES.get(family, "")
     return f"| {' | '.join(cells)} |"
 
 
 def page():
     counts = Counter(stored(family)[0].result for family in families())
     built = counts.total() - counts[NOT_BUILT]
+    native = sum(stored(family)[0].callbacks == 0 for family in families())
     rows = "\n".join(map(row, families()))
     return f"""# Model families
 
@@ -90,12 +93,14 @@ Prompts have {LENGTHS[0]} and {LENGTHS[1]} tokens, and {NEW_TOKENS} more are dec
 chunks, which have {WINDOW}. A second checkpoint has its rope stretched from a trained length of {TRAINED}.
 *Right* means that the prompt's logprobs, and those of the whole vocabulary for each new token, are within {TOLERANCE}
 of transformers'. *Code* says [whose class ran](models.md#which-class-runs-a-checkpoint).
+*Callbacks* is the most [Python nodes](models.md#plain-torch) in one graph, for a model of about four layers.
 
 Of {counts.total()} families, {built} could be built. **{counts[RIGHT]} are right ({counts[RIGHT] / built:.1%})**,
 {counts[REFUSED]} are refused, {counts[WRONG]} are wrong and {counts[CRASHED]} crash.
+{native} run without a callback.
 
-| Model type | Code | Result | With a stretched rope | Note |
-|---|---|---|---|---|
+| Model type | Code | Callbacks | Result | With a stretched rope | Note |
+|---|---|---|---|---|---|
 {rows}
 """
 

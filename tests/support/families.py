@@ -114,6 +114,7 @@ PUBLISHED = {
     "minimax_m2": {"rotary_dim": 16, "scoring_func": "sigmoid", "use_routing_bias": True},
     "phimoe": {"attention_bias": True, "lm_head_bias": True},
 }
+MULTIPLIERS = {"residual_multiplier": 0.22, "embedding_multiplier": 12.0, "logits_scaling": 6.0}  # Granite 3.1's
 # The families that run on classes of vLLM's own.
 OWN_CLASSES = [
     *("afmoe", "cohere", "cohere2", "cohere2_moe", "deepseek_v2", "deepseek_v3", "deepseek_v32", "ernie4_5_moe"),

@@ -26,6 +26,7 @@ class Verdict:
     result: str
     detail: str = ""
     code: str = ""  # whose class ran
+    callbacks: int | None = None  # the most in one graph
 
 
 def largest_error(model, outputs):
@@ -68,10 +69,12 @@ def judge(family, **changes):
         with engine(checkpoint, GRAPHS, max_model_len=128, max_num_seqs=2, max_logprobs=-1) as e:
             outputs = e.generate(prompts(*LENGTHS), greedy(NEW_TOKENS, logprobs=-1, prompt_logprobs=0))
             code = "transformers" if isinstance(e.worker.get_model(), TransformersBackend) else "vLLM"
+            callbacks = e.stats["graph_callbacks"]
         error = largest_error(model, outputs)
     except Exception as error:
         return _failure(error, checkpoint)
-    return Verdict(RIGHT, "", code) if error < TOLERANCE else Verdict(WRONG, f"logprobs differ by {error:.2g}", code)
+    result = (RIGHT, "") if error < TOLERANCE else (WRONG, f"logprobs differ by {error:.2g}")
+    return Verdict(*result, code, callbacks)
 
 
 def verdicts(family):

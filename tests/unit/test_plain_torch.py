@@ -103,6 +103,9 @@ EXACT = {
     "integers times floats": [lambda c: partial(torch.mul, c.tensor(dtype=torch.int64), c.broadcast(torch.float32))],
     "extremes": [*binary(torch.maximum)[:4], *binary(torch.minimum)[:4]],
     "signs": unary(*methods("neg", "neg_", "abs", "abs_", "relu", "relu_")),
+    "floor": unary(*methods("floor", "floor_")),
+    "a quotient of integers": [lambda c: partial(torch.div, c.tensor(dtype=torch.int64), 7)],
+    "pad": unary(partial(functional.pad, pad=(0, 5)), partial(functional.pad, pad=(3, 1), value=0.22)),
     "square": unary(T.square, lambda x: x.pow_(2)),
     "clamp": unary(
         *(partial(clamp, min=-0.3, max=1.1) for clamp in methods("clamp", "clamp_")),
@@ -131,11 +134,12 @@ EXACT = {
         lambda c: partial(T.__getitem__, c.tensor([9, c.shape[-1]], torch.int64), c.indices(-9, 9, 2)),
     ],
 }
-FUNCTIONS = "sqrt", "rsqrt", "exp", "tanh", "sigmoid", "cos", "sin", "reciprocal"
+FUNCTIONS = "sqrt", "rsqrt", "exp", "tanh", "sigmoid", "cos", "sin", "reciprocal", "log", "log1p"
 CLOSE = {
     **{name: unary(*methods(name, f"{name}_")) for name in FUNCTIONS},
     "pow": unary(*(partial(torch.pow, exponent=exponent) for exponent in (3, 0.5, -0.5))),
     "silu": unary(functional.silu, partial(functional.silu, inplace=True)),
+    "softplus": unary(functional.softplus),
     "gelu": unary(functional.gelu, partial(functional.gelu, approximate="tanh"), torch.ops.aten.gelu_),
     "sum": unary(lambda x: x.sum(-1), lambda x: x.sum(x.dim() - 1, keepdim=True, dtype=torch.float32)),
     "mean": unary(lambda x: x.mean(-1), lambda x: x.mean(-1, keepdim=True)),
@@ -215,6 +219,8 @@ def test_a_row_has_the_same_bits_in_any_batch(cpu, name):
         lambda x: x.double(),
         lambda x: x.int(),
         lambda x: x**1.5,
+        lambda x: functional.softplus(x, beta=2),
+        lambda x: functional.pad(x, (1, -1)),
         lambda x: x.sum(0),
         lambda x: x[:, :0].sum(-1),
         lambda x: x[:, torch.tensor([1, 0])],

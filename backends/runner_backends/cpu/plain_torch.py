@@ -19,6 +19,7 @@ from runner_backends.cpu.strided import DIMS, Function, Operand, elementwise, lo
 aten = torch.ops.aten
 FLOATS = torch.float32, torch.bfloat16, torch.float16
 INTEGERS = torch.int32, torch.int64
+UNARY = "neg", "abs", "floor", "sqrt", "rsqrt", "exp", "log", "log1p", "cos", "sin", "tanh", "sigmoid", "silu"
 POWERS = {3: Function.CUBE, 0.5: Function.SQRT, -0.5: Function.RSQRT}
 
 
@@ -69,7 +70,7 @@ def _fill(value: float, library: Library, out: Tensor, *_: Any, **__: Any) -> bo
 
 
 def _cat(library: Library, out: Tensor, parts: Sequence[Tensor], dim: int = 0) -> bool:
-    """Torch first converts integers to the result's type, as a copy does. An empty part may have any shape."""
+    """An empty part may have any shape."""
     parts = [part for part in parts if part.numel()]
     targets = out.split([part.shape[dim] for part in parts], dim) if parts else ()
     return _copy_all(library, list(zip(targets, parts, strict=True)))
@@ -77,6 +78,14 @@ def _cat(library: Library, out: Tensor, parts: Sequence[Tensor], dim: int = 0) -
 
 def _stack(library: Library, out: Tensor, parts: Sequence[Tensor], dim: int = 0) -> bool:
     return _copy_all(library, list(zip(out.unbind(dim), parts, strict=True)))
+
+
+def _pad(library: Library, out: Tensor, x: Tensor, widths: Sequence[int], value: float = 0) -> bool:
+    """Only of the last dimension."""
+    if len(widths) != 2 or min(widths) < 0:
+        return False
+    before, middle, after = out.split([widths[0], x.shape[-1], widths[1]], -1)
+    return _copy_all(library, [(before, value), (middle, x), (after, value)])
 
 
 def _compute(function: Function, library: Library, out: Tensor, *operands: Operand) -> bool:
@@ -94,7 +103,10 @@ def _in_type(x: Operand, dtype: torch.dtype) -> Operand | None:
 
 def _binary(function: Function, library: Library, out: Tensor, x: Operand, y: Operand, alpha: float = 1) -> bool:
     """Torch rounds both operands to their common type, but it multiplies or divides by one number as it is."""
-    if alpha != 1 or (dtype := torch.result_type(x, y)) not in FLOATS:
+    dtype = torch.result_type(x, y)
+    if function is Function.DIVIDE and dtype in INTEGERS:
+        dtype = out.dtype
+    if alpha != 1 or dtype not in FLOATS:
         return False
     is_factor = function in (Function.MULTIPLY, Function.DIVIDE) and not (isinstance(y, Tensor) and y.dim())
     left, right = _in_type(x, dtype), y if is_factor else _in_type(y, dtype)
@@ -123,6 +135,10 @@ def _clamp(library: Library, out: Tensor, x: Tensor, least: float | None = None,
 
 def _gelu(library: Library, out: Tensor, x: Tensor, approximate: str = "none") -> bool:
     return _compute(Function.GELU_TANH if approximate == "tanh" else Function.GELU, library, out, x)
+
+
+def _softplus(library: Library, out: Tensor, x: Tensor, beta: float = 1, threshold: float = 20) -> bool:
+    return (beta, threshold) == (1, 20) and _compute(Function.SOFTPLUS, library, out, x)
 
 
 def _reduce(
@@ -164,6 +180,8 @@ _KERNELS: dict[str, Callable[..., bool]] = {
     **dict.fromkeys(["ones", "ones_like", "new_ones"], partial(_fill, 1.0)),
     "cat": _cat,
     "stack": _stack,
+    "constant_pad_nd": _pad,
+    "softplus": _softplus,
     **dict.fromkeys(["rsub.Tensor", "rsub.Scalar"], _subtract_from),
     "maximum": partial(_binary, Function.MAXIMUM),
     "minimum": partial(_binary, Function.MINIMUM),
@@ -181,12 +199,7 @@ _ELEMENTWISE: dict[str, Callable[..., bool]] = {
     "sub.Tensor": partial(_binary, Function.SUBTRACT),
     "mul.Tensor": partial(_binary, Function.MULTIPLY),
     "div.Tensor": partial(_binary, Function.DIVIDE),
-    "neg": partial(_compute, Function.NEGATE),
-    "abs": partial(_compute, Function.ABSOLUTE),
-    **{
-        name: partial(_compute, Function[name.upper()])
-        for name in ("sqrt", "rsqrt", "exp", "tanh", "sigmoid", "cos", "sin", "silu")
-    },
+    **{name: partial(_compute, Function[name.upper()]) for name in UNARY},
     "gelu": _gelu,
     "relu": partial(_clamp, least=0.0),
     "reciprocal": _reciprocal,

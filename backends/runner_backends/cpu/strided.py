@@ -23,8 +23,8 @@ _SAME_SIZE = {1: torch.uint8, 2: torch.bfloat16, 4: torch.int32, 8: torch.int64}
 class Function(IntEnum):
     """What `elementwise` computes. Those from `ADD` on have two operands."""
 
-    COPY, NEGATE, ABSOLUTE, SQRT, RSQRT, EXP, TANH, SIGMOID, COS, SIN, CUBE, SILU, GELU, GELU_TANH = range(14)
-    ADD, SUBTRACT, MULTIPLY, DIVIDE, MAXIMUM, MINIMUM = range(14, 20)
+    COPY, NEG, ABS, FLOOR, CUBE, SQRT, RSQRT, EXP, LOG, LOG1P, COS, SIN, TANH, SIGMOID, SOFTPLUS = range(15)
+    SILU, GELU, GELU_TANH, ADD, SUBTRACT, MULTIPLY, DIVIDE, MAXIMUM, MINIMUM = range(15, 24)
 
 
 def _dimensions(shape: Sequence[int], operands: Sequence[Operand]) -> list[Dimension]:

@@ -2,8 +2,8 @@
  * A value's bits never depend on its place in the tensor, so they do not depend on the batch. */
 #include "rows.h"
 
-enum { DIMS = 6 };     /* as in strided.py */
-enum { PIECE = 2048 }; /* values that are converted at once; a thread gets no less work than that */
+enum { DIMS = 6 };      /* as in strided.py */
+enum { PIECE = 2048 };  /* how many values are converted at once, and about how many a task has */
 enum { BAD_INDEX = 4 }; /* a failure, as in strided.py */
 
 /* A tensor, of which `first` describes only the first value. If that has no data, all values are `constant`. */
@@ -18,11 +18,38 @@ typedef struct {
     i64 size, rows, rank, shape[DIMS];
 } Grid;
 
-/* Returns the address of a value. */
-INLINE char *value_at(const Operand *x, const Grid *grid, i64 row, i64 column) {
-    i64 offset = column * x->step, dim = 0;
-    for (; dim < grid->rank - 1; row /= grid->shape[dim++]) offset += row % grid->shape[dim] * x->stride[dim];
-    return x->first.data + (offset + row * x->stride[dim]) * x->first.item;
+/* Where a thread is within a task, which is a run of short rows or a piece of a long one. */
+typedef struct {
+    i64 row[DIMS], column, rows_left;
+} Cursor;
+
+INLINE i64 rows_in_a_task(const Grid *grid) { return ceil_div(PIECE, grid->size); }
+
+INLINE Cursor start_of(const Grid *grid, i64 task, i64 pieces) {
+    i64 row = task / pieces * rows_in_a_task(grid);
+    Cursor cursor = {.column = task % pieces * PIECE, .rows_left = MIN(rows_in_a_task(grid), grid->rows - row)};
+    for (i64 dim = 0; dim < grid->rank; row /= grid->shape[dim++]) cursor.row[dim] = row % grid->shape[dim];
+    return cursor;
+}
+
+/* It counts up, because a division for each row would cost more than a short row does. */
+INLINE void next_row(Cursor *cursor, const Grid *grid) {
+    for (i64 dim = 0; dim < grid->rank && ++cursor->row[dim] == grid->shape[dim]; dim++) cursor->row[dim] = 0;
+    cursor->rows_left--;
+}
+
+/* A parallel loop over the rows, each in so many pieces. A small tensor stays with one thread, and in its cache. */
+#define EACH_PIECE(cursor, grid, pieces) \
+    EACH_ROW(task_, ceil_div((grid)->rows, rows_in_a_task(grid)) * (pieces)) \
+        for (Cursor cursor = start_of(grid, task_, pieces); cursor.rows_left; next_row(&cursor, grid))
+
+INLINE char *address_of(const Operand *x, const Grid *grid, const Cursor *cursor) {
+    i64 offset = cursor->column * x->step;
+    for (i64 dim = 0; dim < grid->rank; dim++) {
+        offset += cursor->row[dim] * x->stride[dim];
+        OPAQUE(offset); /* there are too few dimensions for vectors */
+    }
+    return x->first.data + offset * x->first.item;
 }
 
 INLINE void copy_items(char *out, i64 out_step, const char *source, i64 step, i64 count, const i64 item) {
@@ -42,9 +69,9 @@ INLINE i64 integer_at(const char *address, i64 dtype) {
 }
 
 /* Reads at most PIECE values of a row as float32. It writes whole vectors. */
-static void load_piece(float *out, const Operand *x, const Grid *grid, i64 row, i64 column, i64 count) {
+INLINE void load_piece(float *out, const Operand *x, const Grid *grid, const Cursor *cursor, i64 count) {
     const i64 dtype = x->first.dtype, item = x->first.item, distinct = x->step ? count : 1;
-    const char *source = x->first.data ? value_at(x, grid, row, column) : NULL;
+    const char *source = x->first.data ? address_of(x, grid, cursor) : NULL;
     if (!source) {
         out[0] = x->constant;
     } else if (dtype == INT32 || dtype == INT64) {
@@ -55,26 +82,21 @@ static void load_piece(float *out, const Operand *x, const Grid *grid, i64 row, 
         if (x->step > 1) copy_values(dense, 1, source, x->step, count, item);
         widen(out, x->step > 1 ? dense : source, dtype, distinct);
     }
+    if (x->step) return;
     const vec repeated = splat(out[0]);
-    for (i64 i = 0; !x->step && i < count; i += LANES) VEC(out + i) = repeated;
+    for (i64 i = 0; i < count; i += LANES) VEC(out + i) = repeated;
 }
 
-static void store_piece(const Operand *out, const Grid *grid, i64 row, i64 column, const float *values, i64 count) {
-    char dense[PIECE * sizeof(float)], *target = value_at(out, grid, row, column);
+INLINE void store_piece(const Operand *out, const Grid *grid, const Cursor *cursor, const float *values, i64 count) {
+    char dense[PIECE * sizeof(float)], *target = address_of(out, grid, cursor);
     narrow(out->step == 1 ? target : dense, values, out->first.dtype, count);
     if (out->step != 1) copy_values(target, out->step, dense, 1, count, out->first.item);
 }
 
-/* A parallel loop over `count` items of `size` values. Few values stay with one thread, and so in one core's cache. */
-#define EACH_ITEM(i, count, size) \
-    const i64 together_ = ceil_div(PIECE, size); \
-    EACH_ROW(task_, ceil_div(count, together_)) \
-        for (i64 i = task_ * together_; i < MIN((task_ + 1) * together_, count); i++)
-
 /* As `Function` in strided.py. Those from ADD on have two operands. */
 enum {
-    COPY, NEGATE, ABSOLUTE, SQRT, RSQRT, EXP, TANH, SIGMOID, COS, SIN, CUBE, ACTIVATE_SILU, ACTIVATE_GELU,
-    ACTIVATE_GELU_TANH, ADD, SUBTRACT, MULTIPLY, DIVIDE, MAXIMUM, MINIMUM
+    COPY, NEG, ABS, FLOOR, CUBE, SQRT, RSQRT, EXP, LOG, LOG1P, COS, SIN, TANH, SIGMOID, SOFTPLUS,
+    ACTIVATE_SILU, ACTIVATE_GELU, ACTIVATE_GELU_TANH, ADD, SUBTRACT, MULTIPLY, DIVIDE, MAXIMUM, MINIMUM
 };
 
 /* vtanh subtracts 1, which leaves few digits of a small result. So small values take the series. */
@@ -91,7 +113,7 @@ INLINE vec unbounded_exp(vec x) {
 }
 
 /* Replaces `values` by the function's results. */
-static void apply(i64 function, float *restrict values, const float *restrict others, i64 count) {
+INLINE void apply(i64 function, float *restrict values, const float *restrict others, i64 count) {
 #define VECTORS(result) \
     for (i64 i = 0; i < count; i += LANES) { \
         const vec x = VEC(values + i), y __attribute__((unused)) = VEC(others + i); \
@@ -105,16 +127,20 @@ static void apply(i64 function, float *restrict values, const float *restrict ot
     } \
     break
     switch (function) {
-    case NEGATE: VECTORS(-x);
-    case ABSOLUTE: VALUES(fabsf(x));
+    case NEG: VECTORS(-x);
+    case ABS: VALUES(fabsf(x));
+    case FLOOR: VALUES(floorf(x));
+    case CUBE: VECTORS(x * x * x);
     case SQRT: VALUES(sqrtf(x));
     case RSQRT: VALUES(1 / sqrtf(x));
     case EXP: VECTORS(unbounded_exp(x));
-    case TANH: VECTORS(precise_tanh(x));
-    case SIGMOID: VECTORS(vsigmoid(x));
+    case LOG: VALUES(logf(x));
+    case LOG1P: VALUES(log1pf(x));
     case COS: VALUES(cosf(x)); /* rope's angles are large, and libm reduces them exactly */
     case SIN: VALUES(sinf(x));
-    case CUBE: VECTORS(x * x * x);
+    case TANH: VECTORS(precise_tanh(x));
+    case SIGMOID: VECTORS(vsigmoid(x));
+    case SOFTPLUS: VALUES(x > 20 ? x : log1pf(expf(x)));
     case ACTIVATE_SILU: VECTORS(activated(SILU, x));
     case ACTIVATE_GELU: VECTORS(activated(GELU, x));
     case ACTIVATE_GELU_TANH: VECTORS(activated(GELU_TANH, x));
@@ -136,20 +162,19 @@ typedef struct {
 /* Computes in float32, and rounds once. A copy within one type keeps the bytes, so it takes any type. */
 KERNEL(elementwise, Elementwise) {
     const Grid *grid = &a->grid;
-    const i64 pieces = ceil_div(grid->size, PIECE);
     const int keeps_bytes = a->function == COPY && a->x.first.data && a->x.first.dtype == a->out.first.dtype;
     float *values = scratch(2 * PIECE), *others = values + PIECE;
-    EACH_ITEM(piece, grid->rows * pieces, grid->size) {
-        const i64 row = piece / pieces, column = piece % pieces * PIECE, count = MIN(grid->size - column, PIECE);
+    EACH_PIECE(cursor, grid, ceil_div(grid->size, PIECE)) {
+        const i64 count = MIN(grid->size - cursor.column, PIECE);
         if (keeps_bytes) {
-            char *out = value_at(&a->out, grid, row, column);
-            copy_values(out, a->out.step, value_at(&a->x, grid, row, column), a->x.step, count, a->x.first.item);
+            char *out = address_of(&a->out, grid, &cursor);
+            copy_values(out, a->out.step, address_of(&a->x, grid, &cursor), a->x.step, count, a->x.first.item);
             continue;
         }
-        load_piece(values, &a->x, grid, row, column, count);
-        if (a->function >= ADD) load_piece(others, &a->y, grid, row, column, count);
+        load_piece(values, &a->x, grid, &cursor, count);
+        if (a->function >= ADD) load_piece(others, &a->y, grid, &cursor, count);
         apply(a->function, values, others, count);
-        store_piece(&a->out, grid, row, column, values, count);
+        store_piece(&a->out, grid, &cursor, values, count);
     }
 }
 
@@ -162,18 +187,18 @@ typedef struct {
 KERNEL(sum_rows, SumRows) {
     const Grid *grid = &a->grid;
     float *values = scratch(PIECE);
-    EACH_ITEM(row, grid->rows, grid->size) {
+    EACH_PIECE(cursor, grid, 1) {
         vec total = {0};
-        for (i64 column = 0; column < grid->size; column += PIECE) {
-            const i64 count = MIN(grid->size - column, PIECE);
-            load_piece(values, &a->x, grid, row, column, count);
+        for (Cursor piece = cursor; piece.column < grid->size; piece.column += PIECE) {
+            const i64 count = MIN(grid->size - piece.column, PIECE);
+            load_piece(values, &a->x, grid, &piece, count);
             vec part = {0};
             for (i64 i = 0; i < count; i += LANES)
                 part += choose(LANE_NUMBERS < (int32_t)(count - i), VEC(values + i), splat(0));
             total += part;
         }
         VEC(values) = splat(sum_lanes(total) / (float)a->divisor);
-        store_piece(&a->out, grid, row, 0, values, 1);
+        store_piece(&a->out, grid, &cursor, values, 1);
     }
 }
 
@@ -184,20 +209,20 @@ typedef struct {
     i64 length, stride, step, least; /* an index from `least` to -1 counts from the end */
 } LookUpRows;
 
-INLINE i64 index_of(const LookUpRows *a, i64 row) {
-    return integer_at(value_at(&a->indices, &a->grid, row, 0), a->indices.first.dtype);
+INLINE i64 index_at(const LookUpRows *a, const Cursor *cursor) {
+    return integer_at(address_of(&a->indices, &a->grid, cursor), a->indices.first.dtype);
 }
 
 /* An index outside the table is an error, as it is in torch. */
 KERNEL(look_up_rows, LookUpRows) {
     const Grid *grid = &a->grid;
     int is_bad = 0;
-    for (i64 row = 0; me->index == 0 && row < grid->rows; row++)
-        is_bad |= index_of(a, row) < a->least || index_of(a, row) >= a->length;
+    for (Cursor each = {.rows_left = me->index ? 0 : grid->rows}; each.rows_left; next_row(&each, grid))
+        is_bad |= index_at(a, &each) < a->least || index_at(a, &each) >= a->length;
     if (fails(me, is_bad ? BAD_INDEX : 0)) return;
-    EACH_ITEM(row, grid->rows, grid->size) {
-        const i64 index = index_of(a, row), item = a->table.item;
+    EACH_PIECE(cursor, grid, 1) {
+        const i64 index = index_at(a, &cursor), item = a->table.item;
         const char *source = a->table.data + (index < 0 ? index + a->length : index) * a->stride * item;
-        copy_values(value_at(&a->out, grid, row, 0), a->out.step, source, a->step, grid->size, item);
+        copy_values(address_of(&a->out, grid, &cursor), a->out.step, source, a->step, grid->size, item);
     }
 }

@@ -195,8 +195,10 @@ def _as_in_graphs(backend: Backend, function: Callable[..., Any]) -> Callable[..
 
 
 def adapt_target(plugin: Plugin, target: nn.Module, **_: Any) -> None:
-    """For batch invariance, the plain torch between the layers must give the same bits eagerly as in a graph."""
-    for name in ("forward", "compute_logits") if plugin.engine.batch_invariant else ():
+    """Where eager passes must agree with graphs, so must the plain torch between the layers. It costs some Python."""
+    if not (plugin.engine.batch_invariant or plugin.engine.verifies_graphs):
+        return
+    for name in ("forward", "compute_logits"):
         if hasattr(target, name):
             setattr(target, name, _as_in_graphs(plugin.backend, getattr(target, name)))
 

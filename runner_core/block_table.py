@@ -16,12 +16,21 @@ class BlockTable:
         self._parts, self._stride = parts, stride
         self._blocks = np.full((rows, 0), -1, dtype=np.int32)
         self._counts = [0] * rows
+        self._by_row: list[memoryview] = []
 
     def columns(self, count: int) -> NDArray[np.int32]:
         """Returns a view of the first `count` columns, and widens the table first if it has fewer."""
         if (missing := count - self._blocks.shape[1]) > 0:
             self._blocks = np.pad(self._blocks, ((0, 0), (0, missing + count // 4)), constant_values=-1)
+            self._by_row = []
         return self._blocks[:, :count]
+
+    def by_row(self, count: int) -> list[memoryview]:
+        """Returns each row for plain Python to read, with at least `count` columns. Valid until the table widens."""
+        if not self._by_row or count > len(self._by_row[0]):
+            self.columns(count)
+            self._by_row = [row.data for row in self._blocks]
+        return self._by_row
 
     def positions(self, row: int) -> int:
         """Returns how many tokens the row's blocks can hold."""
@@ -39,5 +48,7 @@ class BlockTable:
 
     def append(self, row: int, blocks: Sequence[int]) -> None:
         count, blocks = self._counts[row], self.subdivided(blocks)
-        self.columns(count + len(blocks))[row, count:] = blocks
+        own = self.by_row(count + len(blocks))[row]
+        for column, block in enumerate(blocks, count):
+            own[column] = block
         self._counts[row] += len(blocks)

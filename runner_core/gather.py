@@ -2,12 +2,10 @@
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from runner_core.block_table import BlockTable
 from runner_core.state import RequestState
 from runner_graph import Shape
-from runner_strategies import Backend, Batch, CacheAccess, Ints, Lengths, Sequences, starts_of
+from runner_strategies import Backend, Batch, Ints, Lengths, Sequences, starts_of
 
 
 def padded(values: Ints, size: int, fill: int) -> Ints:
@@ -41,23 +39,17 @@ def resolve_positions(batch: Batch, rows: Ints, values: Ints, backend: Backend) 
 class GatheredInputs:
     """The input tensors of one pass, padded to `shape`.
 
-    `longest` bounds the length of every sequence in the pass, and `max_len` is the model's limit. Padding reads the
-    state's padding row, so it has valid ids and positions, a length of 0 and a negative slot.
+    `longest` bounds the length of every sequence in the pass. Padding reads the state's padding row, so it has valid
+    ids and positions, a length of 0 and a negative slot.
 
     `max_query_len` bounds the length of every query. For a graph, it must be the same at capture and at each replay.
     """
 
     def __init__(
-        self,
-        state: RequestState,
-        batch: Batch,
-        shape: Shape,
-        longest: int,
-        max_len: int,
-        max_query_len: int | None = None,
+        self, state: RequestState, batch: Batch, shape: Shape, longest: int, max_query_len: int | None = None
     ) -> None:
         backend, lens, firsts = state.backend, batch.query_lens, first_positions_on_host(batch)
-        self._upload, self._batch, self._shape, self._longest = backend.upload, batch, shape, longest
+        self._upload, self._tables, self._longest = backend.upload, state.tables, longest
         self._rows = padded(batch.rows, shape.requests, state.padding_row)
         self._token_rows = padded(batch.rows.repeat(lens), shape.tokens, state.padding_row)
         starts, tokens = starts_of(lens), batch.num_tokens
@@ -68,8 +60,6 @@ class GatheredInputs:
 
         self.token_ids = state.ids_at(self._token_rows, self._positions, batch.token_shift)
         self.positions = self._positions.device
-        if longest > max_len:  # only a drafter gets here, and no draft from these positions is used
-            self.positions = self.positions.clamp(max=max_len - 1)
 
         starts = padded(starts, shape.requests + 1, tokens)
         self._query_starts = _upload_lengths(starts, backend, max_query_len)
@@ -80,21 +70,14 @@ class GatheredInputs:
             kv_lens = resolve_positions(batch, self._rows, ends, backend)
             self._kv_lens = Lengths(kv_lens.device.int()) if backend.int32_lengths else kv_lens
 
-    @property
-    def hidden(self) -> Tensor | None:
-        """The batch's `hidden`, padded with zeros."""
-        hidden = self._batch.hidden
-        if hidden is None or len(hidden) == self._shape.tokens:
-            return hidden
-        return torch.nn.functional.pad(hidden, (0, 0, 0, self._shape.tokens - len(hidden)))
-
-    def sequences(self, table: BlockTable, access: CacheAccess, capacity: int = 0) -> Sequences:
+    def sequences(self, group: int, capacity: int = 0) -> Sequences:
         """Returns the slots and the block table for one KV cache group.
 
         A capture passes `capacity`, a number of positions. The block table is then all zeros and wide enough for
         that many, which sets the size of the graph's buffer.
         """
-        size, upload, positions = table.block_size, self._upload, self._positions
+        table, upload, positions = self._tables[group], self._upload, self._positions
+        size = table.block_size
         in_use = table.columns(-(-self._longest // size))
         # A slot is negative where its block is -1.
         if positions.known is None:
@@ -108,7 +91,4 @@ class GatheredInputs:
         block_table = (
             np.zeros((len(self._rows), -(-capacity // size)), dtype=np.int32) if capacity else in_use[self._rows]
         )
-        sequences = Sequences(self._query_starts, self._kv_lens, upload(block_table), slots)
-        for place in access.placements:
-            sequences = place(sequences, positions.device)
-        return sequences
+        return Sequences(self._query_starts, self._kv_lens, upload(block_table), slots)

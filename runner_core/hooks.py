@@ -1,5 +1,6 @@
 """The only module that calls pluggy."""
 
+import sys
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
@@ -33,8 +34,11 @@ from runner_strategies import (
 )
 from runner_strategies import hooks as specs
 
+_DECODE = int(Phase.DECODE)
+_SEE_INPUTS = "split_cache", "build_metadata", "model_inputs", "update_graph"  # the first through its placements
 
-def _relay(plugins: Mapping[str, Plugin], seconds: Counter[tuple[str, str]]) -> pluggy.HookRelay:
+
+def _relay(plugins: Mapping[str, Plugin]) -> pluggy.HookRelay:
     manager = pluggy.PluginManager(specs.PROJECT)
     for group in (specs.Decisions, specs.StartUp, specs.Lifecycle):
         manager.add_hookspecs(group)
@@ -44,11 +48,20 @@ def _relay(plugins: Mapping[str, Plugin], seconds: Counter[tuple[str, str]]) -> 
         manager.check_pending()
     except pluggy.PluginValidationError as error:
         raise Refusal(f"plugin '{manager.get_name(error.plugin)}' does not fit the hooks: {error}") from error
-    for hook, caller in vars(manager.hook).items():
+    return manager.hook
+
+
+def _borrows_inputs(impl: pluggy.HookImpl) -> bool:
+    """The package that defines a method answers for it, so an override does not inherit its base's promise."""
+    package = sys.modules.get(impl.function.__module__.partition(".")[0])
+    return getattr(package, "BORROWS_INPUTS", False) is True
+
+
+def _time_all(relay: pluggy.HookRelay, seconds: Counter[tuple[str, str]]) -> None:
+    for hook, caller in vars(relay).items():
         for impl in caller.get_hookimpls():
             if not (impl.wrapper or impl.hookwrapper):
                 impl.function = timed_hook(impl.plugin_name, hook, impl.function, seconds)
-    return manager.hook
 
 
 def _direct(impl: pluggy.HookImpl) -> Callable[..., Any]:
@@ -82,7 +95,11 @@ class Hooks:
     def __init__(self, plugins: Mapping[str, Plugin]) -> None:
         self._plugins = plugins
         self._seconds: Counter[tuple[str, str]] = Counter()
-        self._hook = _relay(plugins, self._seconds)
+        self._hook = _relay(plugins)
+        readers = [impl for name in _SEE_INPUTS for impl in getattr(self._hook, name).get_hookimpls()]
+        # Whether inputs may be gathered in a graph's own buffers. A graph update that copies nothing has not agreed.
+        self.borrow_inputs = all(map(_borrows_inputs, readers)) and bool(self._hook.update_graph.get_hookimpls())
+        _time_all(self._hook, self._seconds)
         self._builders = _by_plugin(self._hook.build_metadata, plugins)
         self._classifiers = _by_plugin(self._hook.classify, plugins)
         self._splitters = _by_plugin(self._hook.split, plugins)
@@ -131,7 +148,7 @@ class Hooks:
     def load_weights(self, prepare: Prepare) -> None:
         self._hook.load_weights(prepare=prepare)
 
-    def decoding(self, batch: Batch) -> np.ndarray[tuple[int], np.dtype[np.bool_]]:
+    def decoding(self, batch: Batch) -> list[bool]:
         """For each request, whether the first classifier with an opinion calls it decode."""
         phases = None
         for name, classifier in self._classifiers.items():
@@ -142,7 +159,7 @@ class Hooks:
             if opinion.dtype.kind not in "biufO":
                 raise PluginError(name, "classify", f"phases must be numbers, not {opinion.dtype}")
             phases = opinion if phases is None else np.where(phases == Phase.UNDECIDED, opinion, phases)
-        return np.zeros(len(batch.rows), dtype=np.bool_) if phases is None else np.equal(phases, int(Phase.DECODE))
+        return [False] * len(batch.rows) if phases is None else [phase == _DECODE for phase in phases.tolist()]
 
     def split(self, batch: Batch) -> list[Share]:
         """Each share is a part of the one before it."""

@@ -1,14 +1,16 @@
 """Keeps ranks in step. Ranks that compute different tokens but share collectives must pad to the same size."""
 
+from operator import add
+
 import torch
 import torch.distributed as dist
-from attrs import astuple, frozen
+from attrs import astuple, define
 
 from runner_graph import Shape, all_gather
 from runner_strategies import Backend, Batch, Ranks
 
 
-@frozen
+@define
 class PassSize:
     """The size that a forward pass needs. All zeros means that this rank needs no pass."""
 
@@ -20,9 +22,10 @@ class PassSize:
 
     @classmethod
     def of(cls, batch: Batch, index: int = 0) -> "PassSize":
-        requests = len(batch.rows)
-        longest = max((batch.positions_bound + batch.query_lens).tolist(), default=1)
-        return cls(max(batch.num_tokens, 1), max(requests, 1), requests - batch.num_decodes, longest, index)
+        if not (lens := batch.query_lens.tolist()):
+            return cls(tokens=1, requests=1, longest=1, index=index)
+        longest = max(map(add, batch.positions_bound.tolist(), lens))
+        return cls(sum(lens) or 1, len(lens), len(lens) - batch.num_decodes, longest, index)
 
     @property
     def shape(self) -> Shape:

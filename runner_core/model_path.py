@@ -9,6 +9,7 @@ from attrs import define, evolve, field
 from torch import Tensor
 
 from runner_core.gather import GatheredInputs
+from runner_core.input_buffers import InputBuffers
 from runner_core.lockstep import PassSize, agree
 from runner_core.model_caches import ModelCaches
 from runner_core.notices import warn
@@ -86,6 +87,7 @@ class ModelPath:
         self.max_len = model.max_len
         self.plan = plan
         self.graphs: dict[Shape, Graph] = {}
+        self._buffers: dict[Shape, InputBuffers] = {}  # of the graphs whose inputs are gathered in place
         self.pool: GraphPool | None = None
         self.counts: Counts = same_model.counts if same_model else Counts()
         self.caches: ModelCaches = (
@@ -166,7 +168,8 @@ class ModelPath:
         else:  # a pass that avoids its graph keeps the shape, which other ranks may share
             reason = self._reason_to_avoid(batch, shape) if self._hooks.graph_avoiders else ""
         if not reason:
-            output = self._replay(shape, self._graph_inputs(batch, shape, size.longest), tokens)
+            buffers = self._buffers.get(shape) if batch.exact else None
+            output = self._replay(shape, self._graph_inputs(batch, shape, size.longest, buffers), tokens)
         else:
             counts.eager_steps[reason] = counts.eager_steps.get(reason, 0) + 1
             output = self._forward(self._inputs(batch, shape, size.longest, captured=False)).first(tokens)
@@ -190,7 +193,7 @@ class ModelPath:
         if self.before_whole_graph and not graph.piecewise:
             self.before_whole_graph()
         self._hooks.update_graph(graph, inputs)
-        output = graph.replay() if tokens == shape.tokens else graph.replay().first(tokens)
+        output = graph.replay(tokens)
         if verifying:
             if restore_states:
                 restore_states()
@@ -200,29 +203,45 @@ class ModelPath:
             self.counts.verified_steps += 1
         return output
 
-    def _inputs(self, batch: Batch, shape: Shape, longest: int, captured: bool, capacity: int = 0) -> ModelInputs:
-        bound = self._query_bound(batch, shape, captured)
-        gathered = GatheredInputs(self._state, batch, shape, longest, self.model.max_len, bound)
-        tables, build = self._state.tables, self._hooks.build_metadata
-        sequences = {
-            group: gathered.sequences(tables[group], access, capacity) for group, access in self.caches.accesses.items()
-        }
-        if self.caches.states:
-            sequences |= self.caches.states.with_slots(batch, sequences, captured, longest)
-        metadata = tuple([build(plugin, batch, sequences[group], captured) for plugin, group in self.caches.slots])
-        keywords = self._keywords(batch, gathered) if self._hooks.input_makers else ()
-        return ModelInputs(gathered.token_ids, gathered.positions, gathered.hidden, metadata, keywords)
+    def _gather(self, batch: Batch, shape: Shape, longest: int, captured: bool) -> GatheredInputs:
+        return GatheredInputs(self._state, batch, shape, longest, self._query_bound(batch, shape, captured))
 
-    def _keywords(self, batch: Batch, gathered: GatheredInputs) -> tuple[tuple[str, Tensor], ...]:
+    def _inputs(self, batch: Batch, shape: Shape, longest: int, captured: bool) -> ModelInputs:
+        return self._complete(batch, self._gather(batch, shape, longest, captured), longest, captured)
+
+    def _complete(
+        self, batch: Batch, gathered: GatheredInputs | InputBuffers, longest: int, captured: bool, capacity: int = 0
+    ) -> ModelInputs:
+        """Adds what the plugins make of the gathered tensors."""
+        ids, positions, hidden, caches = gathered.token_ids, gathered.positions, batch.hidden, self.caches
+        sequences, metadata = {}, []
+        for group, access in caches.accesses.items():
+            sequences[group] = gathered.sequences(group, capacity)
+            for place in access.placements:
+                sequences[group] = place(sequences[group], positions)
+        if caches.states:
+            sequences |= caches.states.with_slots(batch, sequences, captured, longest)
+        for plugin, group in caches.slots:
+            metadata.append(self._hooks.build_metadata(plugin, batch, sequences[group], captured))
+        if longest > self.max_len:  # only a drafter gets here, and no draft from these positions is used
+            positions = positions.clamp(max=self.max_len - 1)
+        if hidden is not None and len(hidden) < len(ids):
+            hidden = torch.nn.functional.pad(hidden, (0, 0, 0, len(ids) - len(hidden)))
+        keywords = self._keywords(batch, ids, positions) if self._hooks.input_makers else ()
+        return ModelInputs(ids, positions, hidden, tuple(metadata), keywords)
+
+    def _keywords(self, batch: Batch, ids: Tensor, positions: Tensor) -> tuple[tuple[str, Tensor], ...]:
         if self._state.padding_row in batch.rows:  # a measurement, whose request no plugin has seen
             batch = self._no_requests()
-        tokens = {"token_ids": gathered.token_ids, "positions": gathered.positions}
-        return self._hooks.model_inputs(batch=batch, is_draft=self.name != TARGET, **tokens)
+        return self._hooks.model_inputs(batch=batch, is_draft=self.name != TARGET, token_ids=ids, positions=positions)
 
-    def _graph_inputs(self, batch: Batch, shape: Shape, longest: int, capacity: int = 0) -> ModelInputs:
-        piecewise = self.plan.is_piecewise(shape)
-        inputs = self._inputs(batch, shape, longest, not piecewise, capacity)
-        if not piecewise:
+    def _graph_inputs(
+        self, batch: Batch, shape: Shape, longest: int, buffers: InputBuffers | None, capacity: int = 0
+    ) -> ModelInputs:
+        whole = buffers is not None or not self.plan.is_piecewise(shape)
+        gathered = buffers.gather(batch, longest) if buffers else self._gather(batch, shape, longest, whole)
+        inputs = self._complete(batch, gathered, longest, whole, capacity)
+        if whole:
             return inputs
         self.caches.publish(inputs.metadata)  # attention runs between the pieces, on the step's own metadata
         return evolve(inputs, metadata=())
@@ -239,15 +258,27 @@ class ModelPath:
     def _no_requests(self) -> Batch:
         return evolve(self._state.batch(Schedule(tokens={})), hidden=self.model.hidden_input)
 
-    def _capture(self, shape: Shape, pool: GraphPool) -> Graph:
-        example = self._graph_inputs(self._no_requests(), shape, longest=1, capacity=self._state.longest)
-        forward = self._forward_to_logits if shape in self._with_logits else self._forward
-        return Graph(forward, example, pool, piecewise=self.plan.is_piecewise(shape), host_params=self._host_params)
+    def _capture(self, shape: Shape, pool: GraphPool, buffers: InputBuffers | None = None) -> Graph:
+        return Graph(
+            self._forward_to_logits if shape in self._with_logits else self._forward,
+            self._graph_inputs(self._no_requests(), shape, 1, buffers, capacity=self._state.longest),
+            pool,
+            piecewise=self.plan.is_piecewise(shape),
+            host_params=self._host_params,
+            buffers=buffers.tensors if buffers else (),
+        )
 
     def capture(self) -> None:
         """Captures all graphs. The largest goes first, so that the others can reuse its memory."""
         self.pool = pool = self._backend.graph_pool()
-        self.graphs = {shape: self._capture(shape, pool) for shape in reversed(self.plan.shapes)}
+        in_place = self._backend.shares_host_memory and self._hooks.borrow_inputs and not self._backend.int32_lengths
+        empty, groups = self._no_requests(), self.caches.accesses
+        self._buffers = {
+            shape: InputBuffers(self._state, shape, groups, self._query_bound(empty, shape, captured=True))
+            for shape in self._whole_shapes
+            if in_place and not shape.mixed
+        }
+        self.graphs = {shape: self._capture(shape, pool, self._buffers.get(shape)) for shape in self.plan.shapes[::-1]}
 
     def padding_pass(self) -> None:
         """A pass over nothing but padding."""

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from attrs import asdict, evolve
+from attrs import asdict
 from torch import Tensor
 
 from runner_core.model_caches import CacheGroup
@@ -52,7 +52,8 @@ class Runner:
         self._deferred_dummy_runs = 0
 
     def execute(self, schedule: Schedule) -> None:
-        self.pipeline.catch_up([*schedule.tokens, *schedule.finished, *schedule.preempted])
+        if not self.pipeline.is_last:
+            self.pipeline.catch_up([*schedule.tokens, *schedule.finished, *schedule.preempted])
         self._apply(schedule)
         if schedule.tokens:
             batch = self._classify(self.state.batch(schedule))
@@ -125,10 +126,10 @@ class Runner:
 
     def _classify(self, batch: Batch) -> Batch:
         decoding = self.hooks.decoding(batch)
-        decodes = int(np.count_nonzero(decoding))
-        if decodes < len(decoding) and not decoding[:decodes].all():
-            batch = batch.take(np.argsort(~decoding, kind="stable"))
-        return evolve(batch, num_decodes=decodes)
+        if (decodes := sum(decoding)) < len(decoding) and not all(decoding[:decodes]):
+            batch = batch.take(np.argsort(np.logical_not(decoding), kind="stable"))
+        object.__setattr__(batch, "num_decodes", decodes)  # the batch is this step's own, and a copy is slow
+        return batch
 
     def bind(self, groups: Sequence[CacheGroup]) -> None:
         self.state.tables = [group.block_table(len(self.state.tokens)) for group in groups]

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
-from attrs import field, frozen
+from attrs import define, field, frozen
 from numpy.typing import NDArray
 
 from runner_core.sampling.options import SamplingOptions
@@ -24,7 +24,7 @@ class NewRequest:
     cache_salt: str | None = ""  # None if the scheduler does not say
 
 
-@frozen
+@define
 class Progress:
     """The scheduler's update for requests that have a row already, like vLLM's `CachedRequestData`."""
 
@@ -33,7 +33,7 @@ class Progress:
     new_blocks: Sequence[BlockIds | None] = ()
 
 
-@frozen(kw_only=True)
+@define(kw_only=True)
 class Schedule:
     """One step's work, and the changes to the set of requests that come before it."""
 
@@ -43,7 +43,7 @@ class Schedule:
     finished: Collection[str] = ()
     preempted: Collection[str] = ()
     added: Sequence[NewRequest] = ()
-    continuing: Progress = Progress()
+    continuing: Progress = field(factory=Progress)
 
 
 @frozen(eq=False)

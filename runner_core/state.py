@@ -4,12 +4,25 @@ from collections.abc import Iterable
 
 import numpy as np
 import torch
+from attrs import frozen
 from torch import Tensor
 
 from runner_core.block_table import BlockTable
 from runner_core.schedule import BlockIds, NewRequest, Progress, Schedule
 from runner_core.token_table import TokenTable
 from runner_strategies import Backend, Batch, Drafts, EngineTraits, Ints, Lengths
+
+
+@frozen(eq=False)
+class _Layout:
+    """The arrays of a batch that stay the same while its requests decode."""
+
+    request_ids: list[str]
+    tokens: list[int]
+    rows: Ints
+    query_lens: Ints
+    prefill_lens: Ints
+    zeros: Ints
 
 
 class RequestState:
@@ -42,6 +55,12 @@ class RequestState:
         self._unsettled_steps = np.zeros(size, dtype=np.int64)  # with drafts whose fate the host has not heard
         self._prefill_lens = np.zeros(size, dtype=np.int64)
         self._draft_lens = np.zeros(size, dtype=np.int64)
+        # A decode step reads and writes these in plain Python, for the reason that `input_buffers.py` gives.
+        self._upper, self._lower = self._computed_upper.data, self._computed_lower.data
+        # Without drafts the scheduler's count is exact. A device that can read it in place needs no upload.
+        is_shared = backend.shares_host_memory and not engine.max_drafts
+        self._shared_anchors = torch.from_numpy(self._computed_upper) if is_shared else None
+        self._layout: _Layout | None = None  # of the last batch
 
     @property
     def computed(self) -> Tensor:
@@ -60,6 +79,7 @@ class RequestState:
     def add(self, request: NewRequest) -> int:
         """Stores a new or resumed request in a free row, and returns the row."""
         row = self.rows[request.request_id] = self._free.pop()
+        self._layout = None
         self.tokens.reserve(row, len(request.tokens) + self._margin)
         self.tokens[row, : len(request.tokens)] = self.backend.upload(np.array(request.tokens, dtype=np.int32))
         self._computed_upper[row] = request.computed
@@ -84,15 +104,16 @@ class RequestState:
         Returns the indices, in `progress`, of the requests that were rewound. A request is rewound when the scheduler's
         position is below the lower bound, so that rejected drafts cannot explain it.
         """
-        rows, computed = self._rows_of(progress.request_ids), np.array(progress.computed, dtype=np.int64)
-        self._computed_upper[rows] = computed
-        for index, blocks in enumerate(progress.new_blocks):
-            if blocks is not None:
-                self._append_blocks(rows[index], blocks)
-        rewound: list[int] = (computed < self._computed_lower[rows]).nonzero()[0].tolist()
-        for index in rewound:
-            self._set_computed(rows[index], progress.computed[index])
-            self._draft_lens[rows[index]] = 0
+        rewound = []
+        for index, request_id in enumerate(progress.request_ids):
+            row = self.rows[request_id]
+            self._upper[row] = computed = progress.computed[index]
+            if (blocks := progress.new_blocks[index]) is not None:
+                self._append_blocks(row, blocks)
+            if computed < self._lower[row]:
+                self._set_computed(row, computed)
+                self._draft_lens[row] = 0
+                rewound.append(index)
         return rewound
 
     def _rows_of(self, request_ids: Iterable[str]) -> Ints:
@@ -111,14 +132,15 @@ class RequestState:
 
         The scheduler may reserve more draft tokens than the proposer gave. The query is then shortened.
         """
-        ids = list(schedule.tokens)
-        rows = self._rows_of(ids)
-        query_lens = np.array(list(schedule.tokens.values()), dtype=np.int64)
-        draft_lens = np.zeros(len(ids), dtype=np.int64)
+        ids, tokens, layout = [*schedule.tokens], [*schedule.tokens.values()], self._layout
+        if layout is None or layout.request_ids != ids or layout.tokens != tokens:
+            rows, lens = self._rows_of(ids), np.array(tokens, dtype=np.int64)
+            self._layout = layout = _Layout(ids[:], tokens, rows, lens, self._prefill_lens[rows], np.zeros_like(rows))
+        rows, query_lens, draft_lens = layout.rows, layout.query_lens, layout.zeros
         if schedule.draft_room:
             scheduled_drafts = np.array([schedule.draft_room.get(request_id, 0) for request_id in ids], dtype=np.int64)
             draft_lens = np.minimum(scheduled_drafts, self._draft_lens[rows])
-            query_lens += draft_lens - scheduled_drafts
+            query_lens = query_lens + draft_lens - scheduled_drafts
         # While a proposer is idle, the lower bound is the position itself. That spares the step work on the device.
         is_settled = not self.is_always_exact and len(rows) > 0 and not self._unsettled_steps[rows].any()
         return Batch(
@@ -126,9 +148,9 @@ class RequestState:
             rows=rows,
             query_lens=query_lens,
             draft_lens=draft_lens,
-            prefill_lens=self._prefill_lens[rows],
-            anchors=self.computed,
-            offsets=np.zeros(len(ids), dtype=np.int64),
+            prefill_lens=layout.prefill_lens,
+            anchors=self.computed if self._shared_anchors is None else self._shared_anchors,
+            offsets=layout.zeros,
             positions_bound=(self._computed_lower if is_settled else self._computed_upper)[rows],
             exact=self.is_always_exact or is_settled,
         )
@@ -151,21 +173,18 @@ class RequestState:
     def write(self, cells: Tensor, tokens: Tensor) -> None:
         self.tokens.cells.scatter_(0, cells, tokens.int())
 
-    def write_on_host(self, cells: Ints, tokens: list[int]) -> None:
-        """Like `write`, without a torch call. The backend must share the host's memory."""
-        assert self.tokens.on_host is not None
-        self.tokens.on_host[cells] = tokens
-
     def advance(self, batch: Batch, rejected: Tensor | None) -> None:
         """Moves each request past its query, less its `rejected` drafts.
 
         `computed` is replaced and not changed in place, because the batch still uses the old tensor as its anchors.
         """
-        before = self.computed if self.max_drafts else None
-        self._computed_lower[batch.rows] += batch.query_lens - batch.draft_lens
-        if before is None:
-            self._computed = None
+        if not self.max_drafts:
+            lens, self._computed = batch.query_lens.tolist(), None
+            for index, row in enumerate(batch.rows.tolist()):
+                self._lower[row] += lens[index]
             return
+        before = self.computed
+        self._computed_lower[batch.rows] += batch.query_lens - batch.draft_lens
         rows, steps = self.backend.upload_all(batch.rows, batch.query_lens)
         # Not `index_add`, which some devices run slowly for int64.
         after = before.index_select(0, rows) + (steps if rejected is None else steps - rejected)

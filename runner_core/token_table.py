@@ -22,6 +22,7 @@ class TokenTable:
     def __init__(self, backend: Backend, rows: int) -> None:
         self._backend = backend
         self._starts = np.zeros(rows, dtype=np.int64)
+        self._start_of = self._starts.data
         self._starts_on_device: Tensor | None = None
         self._lengths = [0] * rows
         self._end = 0  # where the used part of `cells` ends
@@ -43,6 +44,14 @@ class TokenTable:
     def cells_of(self, rows: Ints, positions: Ints | int) -> Ints:
         """Returns indices into `cells`. They are valid until the next `reserve`, which may move any row."""
         return self._starts[rows] + positions
+
+    def id_at(self, row: int, position: int) -> int:
+        """Reads one token without NumPy or torch. The backend must share the host's memory."""
+        return self._ids[self._start_of[row] + position]
+
+    def set_id(self, row: int, position: int, token: int) -> None:
+        """Writes one token in the same way."""
+        self._ids[self._start_of[row] + position] = token
 
     def reserve(self, row: int, length: int) -> None:
         """Grows a row to hold at least `length` tokens, and keeps its contents."""
@@ -68,6 +77,7 @@ class TokenTable:
     def _allocate(self, cells: int) -> None:
         self.cells = self._backend.allocate(4 * cells).view(torch.int32)
         self.on_host = self.cells.numpy() if self._backend.shares_host_memory else None
+        self._ids = memoryview(b"") if self.on_host is None else self.on_host.data
 
     def _move_to_end(self, row: int, tokens: Tensor, length: int) -> None:
         if len(tokens):

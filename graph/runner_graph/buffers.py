@@ -46,6 +46,13 @@ def buffer_for(example: Tensor) -> Tensor:
     return example.clone()
 
 
+def first_columns(buffer: Tensor, count: int) -> Tensor:
+    """Returns a view of a static buffer, which `copy_into` knows to be in place already."""
+    view = buffer.narrow(-1, 0, count)
+    vars(view)["view_of"] = buffer
+    return view
+
+
 def leaves(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     """Yields each tensor, `Lengths` and plain value with its path, such as "metadata[0].slots"."""
     if isinstance(tree, tuple):
@@ -62,25 +69,29 @@ def copy_into(buffer: Any, value: Any, name: str = "inputs") -> None:
     """Copies the tree `value` into the tree `buffer`, or raises `Refusal` if they do not match.
 
     A table may be narrower than its buffer. The buffer's other columns then keep their old contents. Plain values must
-    be equal, because the capture has frozen them.
+    be equal, because the capture has frozen them. A tensor that is its own buffer is not copied.
     """
-    if type(buffer) is not type(value):
+    if (kind := type(buffer)) is not type(value):
         raise _cannot_replay(name, buffer, value)
-    if isinstance(buffer, Tensor):
+    if kind is Lengths:
+        if buffer.device is not value.device:
+            copy_into(buffer.device, value.device, name)
+        buffer.known = value.known
+    elif isinstance(buffer, tuple) and len(buffer) == len(value):
+        for index, item in enumerate(value):
+            copy_into(buffer[index], item, name)
+    elif names := _field_names(cast(Hashable, kind)):
+        for field in names:
+            if (own := getattr(buffer, field)) is not (given := getattr(value, field)):
+                copy_into(own, given, field)
+    elif isinstance(buffer, Tensor):
+        if buffer is value or buffer is getattr(value, "view_of", None):
+            return
         if (capacity := buffer.shape) != (shape := value.shape):
             if capacity[0] != shape[0] or capacity[-1] < shape[-1]:
                 raise _cannot_replay(name, capacity, shape)
             buffer = buffer.narrow(-1, 0, shape[-1])
         buffer.copy_(value)
-    elif isinstance(buffer, Lengths):
-        copy_into(buffer.device, value.device, name)
-        buffer.known = value.known
-    elif isinstance(buffer, tuple) and len(buffer) == len(value):
-        for pair in zip(buffer, value, strict=True):
-            copy_into(*pair, name)
-    elif names := _field_names(cast(Hashable, type(buffer))):
-        for field in names:
-            copy_into(getattr(buffer, field), getattr(value, field), field)
     elif buffer != value:
         raise _cannot_replay(name, buffer, value)
 

@@ -1,6 +1,6 @@
 """Capture and replay of a forward pass, and the functions with which a layer takes part in a capture."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from contextvars import ContextVar
 from functools import partial
@@ -24,6 +24,7 @@ class Graph:
     Constructing it captures `forward(example)`. To run it, call `copy_inputs`, then `run_tasks`, then `replay`.
 
     - `example` is copied, and fixes the shapes of all later inputs.
+    - `buffers` are tensors of `example` that the graph reads in place, so that the caller can write inputs there.
     - `pool` records the work and provides the memory.
     - With `piecewise`, calls made through `between_pieces` stay outside the capture, and run eagerly in each replay.
     - With `host_params`, launches can register update tasks through `update_tasks`.
@@ -39,8 +40,10 @@ class Graph:
         *,
         piecewise: bool = False,
         host_params: bool = False,
+        buffers: Collection[Tensor] = (),
     ) -> None:
-        self.inputs = map_tensors(example, buffer_for)
+        given = set(map(id, buffers))
+        self.inputs = map_tensors(example, lambda tensor: tensor if id(tensor) in given else buffer_for(tensor))
         """The static buffers that a replay reads."""
         for _, leaf in leaves(self.inputs):
             if isinstance(leaf, Lengths):
@@ -68,6 +71,7 @@ class Graph:
         # Weak views let the pool's later captures reuse the output's memory.
         weak = map_tensors(output, pool.weak)
         self._output = evolve(weak, features=weak.hidden) if output.features is output.hidden else weak
+        self._unpadded: dict[int, ModelOutput] = {}
         self._leftovers.seal([leaf for _, leaf in leaves(weak)])
 
     @property
@@ -85,10 +89,17 @@ class Graph:
         self._run(self.tasks)
         self.tasks_are_due = False
 
-    def replay(self) -> ModelOutput:
-        """Runs the pass on the static buffers. The result is valid until any graph of the same pool runs."""
+    def replay(self, tokens: int | None = None) -> ModelOutput:
+        """Runs the pass on the static buffers. The result is valid until any graph of the same pool runs.
+
+        With `tokens`, the result has only that many rows.
+        """
         self._run(self._steps)
-        return self._output
+        if tokens is None:
+            return self._output
+        if tokens not in self._unpadded:
+            self._unpadded[tokens] = self._output.first(tokens)
+        return self._unpadded[tokens]
 
     def _run(self, steps: list[Task]) -> None:
         self._leftovers.are_usable = True

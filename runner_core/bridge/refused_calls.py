@@ -45,12 +45,17 @@ def refuse(name: str, feature: str) -> NoReturn:
     raise UnsupportedCall(f"runner-core does not support {feature} ({name})")
 
 
-def on_all_ranks(worker: Any, call: Callable[[], Any]) -> Any:
-    """Makes a call that may fail on any rank.
+def _raises_for_all(worker: Any) -> bool:
+    """Only the last rank raises a call's error.
 
-    Only the last rank raises. An executor may stop reading replies at the first error, and would then mistake the
-    unread replies for those of its next call.
+    An executor may stop reading replies at the first error, and would then mistake the unread replies for those of its
+    next call.
     """
+    return bool(worker.rank == worker.parallel_config.world_size - 1)
+
+
+def on_all_ranks(worker: Any, call: Callable[[], Any]) -> Any:
+    """Makes a call that may fail on any rank. One rank raises the first error."""
     answer, error = None, None
     try:
         with torch.inference_mode():
@@ -58,7 +63,7 @@ def on_all_ranks(worker: Any, call: Callable[[], Any]) -> Any:
     except Exception as own:
         error = own
     problem = worker.selection.ranks.first_problem(error and (str(error) or repr(error)))
-    if problem and worker.rank == worker.parallel_config.world_size - 1:
+    if problem and _raises_for_all(worker):
         raise error or Refusal(problem)
     return answer
 
@@ -66,9 +71,10 @@ def on_all_ranks(worker: Any, call: Callable[[], Any]) -> Any:
 def _delegating(name: str, otherwise: Callable[[], object]) -> Callable[..., Any]:
     def method(worker: Any, /, *arguments: Any, **keywords: Any) -> Any:
         answer = next((getattr(each, name) for each in worker.extensions if hasattr(each, name)), None)
-        if answer is None and name in IDLE_CALLS:
-            return otherwise()
-        return on_all_ranks(worker, partial(answer, *arguments, **keywords) if answer else otherwise)
+        if answer is not None:
+            return on_all_ranks(worker, partial(answer, *arguments, **keywords))
+        # Every rank has the same extensions, so a refusal needs no collective.
+        return otherwise() if name in IDLE_CALLS or _raises_for_all(worker) else None
 
     return method
 

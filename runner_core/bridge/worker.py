@@ -214,7 +214,7 @@ class Worker(WorkerBase):
         self._bind(groups)
         pages = {name: pages for group in groups for name, pages in group.pages.items()}
         self._connector.register(pages)
-        self._pages = self._access.pages = list(pages.values())
+        self._access.pages = list(pages.values())
         self._blocks = kv_cache_config.num_blocks
         self._memory["kv_cache"] = size = max(tensor.size for tensor in kv_cache_config.kv_cache_tensors)
         self._memory["loading"] = self._needs.loading_excess(self._models.largest_packed, size)
@@ -247,7 +247,7 @@ class Worker(WorkerBase):
         if stale := scheduler_output.new_block_ids_to_zero:
             cache.zero_blocks(self._groups, stale, self.selection.backend)
         if copies := scheduler_output.kv_cache_block_copies:
-            copy_kv_cache_blocks_inplace(self._pages, self._blocks, copies)
+            copy_kv_cache_blocks_inplace(self._access.pages, self._blocks, copies)
         self._connector.before_step(scheduler_output)
         for extension in self.extensions:
             extension.before_step(scheduler_output)
@@ -343,7 +343,7 @@ class Worker(WorkerBase):
         self._connector, self._failure = NoConnector(), RuntimeError("this engine has been shut down")
         free_before_shutdown(self.vllm_config)
         # These hold the weights, the graphs and the cache.
-        for holder in ("runner", "selection", "_models", "_access", "_groups", "_pages", "_layer_transfers"):
+        for holder in ("runner", "selection", "_models", "_access", "_groups", "_layer_transfers"):
             vars(self).pop(holder, None)
         destroy_model_parallel()
 

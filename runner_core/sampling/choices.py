@@ -1,5 +1,7 @@
 """Each request's sampling parameters (temperature, top-k, top-p, min-p and seed), and the draw that uses them."""
 
+from typing import cast
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -18,6 +20,7 @@ class SamplingTable:
         self._random = np.random.default_rng(seed)
         self._floats = np.zeros((3, rows), dtype=np.float32)  # temperature, top-p, min-p
         self._integers = np.zeros((2, rows), dtype=np.int64)  # top-k, seed
+        self.changes = 0  # how often a row has been set
 
     def set(self, row: int, options: SamplingOptions) -> None:
         """Stores a request's parameters. A request without a seed gets one from the engine's generator."""
@@ -28,8 +31,9 @@ class SamplingTable:
             self._floats[1:, row], top_k = (1, 0), self._vocab_size
         seed_as_int64 = (seed + (1 << 63)) % (1 << 64) - (1 << 63)
         self._integers[:, row] = top_k, seed_as_int64
+        self.changes += 1
 
-    def for_rows(self, rows: Ints) -> tuple[NDArray[np.float32], Ints]:
+    def for_rows(self, rows: Ints | list[int]) -> tuple[NDArray[np.float32], Ints]:
         return self._floats.take(rows, 1), self._integers.take(rows, 1)
 
     def sample(self, rows: Ints, logits: Tensor, positions: Lengths, peaks: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -58,23 +62,37 @@ class GraphDraw:
         self._floats = np.zeros((3, rows), dtype=np.float32)
         self._integers = np.zeros((2, rows), dtype=np.int64)
         self._positions = np.zeros(rows, dtype=np.int64)
-        self.peaks = np.zeros(rows, dtype=np.float32)  # the largest raw logit of each row in the last pass
+        self._peaks = np.zeros(rows, dtype=np.float32)  # the largest raw logit of each row in the last pass
+        self._peak_of, self._position_of = self._peaks.data, self._positions.data
+        self._armed_for: tuple[list[int], int] | None = None  # the rows, and the table's `changes` at that time
+        self._last_read: tuple[Tensor, memoryview] | None = None
 
     def __call__(self, logits: Tensor) -> Tensor | None:
         if len(logits) > len(self._positions):  # more tokens than requests, so this graph verifies drafts
             return None
-        self._backend.peaks(logits, torch.from_numpy(self.peaks[: len(logits)]))
+        self._backend.peaks(logits, torch.from_numpy(self._peaks[: len(logits)]))
         arrays = *self._floats, *self._integers, self._positions
         temperature, top_p, min_p, top_k, seeds, positions = (torch.from_numpy(row[: len(logits)]) for row in arrays)
         choice = Choice(temperature, top_k, top_p, min_p, seeds, positions)
         self._backend.truncate(logits, choice)
         return self._backend.pick(logits, choice)
 
-    def arm(self, rows: Ints, positions: Ints) -> None:
-        """Sets the parameters with which the next replay samples."""
-        self._floats[:, : len(rows)], self._integers[:, : len(rows)] = self._choices.for_rows(rows)
-        self._positions[: len(rows)] = positions
+    def arm(self, rows: list[int], positions: list[int]) -> None:
+        """Sets the parameters with which the next replay samples, for the tokens that follow `positions`."""
+        if (wanted := (rows, self._choices.changes)) != self._armed_for:
+            self._floats[:, : len(rows)], self._integers[:, : len(rows)] = self._choices.for_rows(rows)
+            self._armed_for = wanted
+        for index, position in enumerate(positions):
+            self._position_of[index] = position + 1
+
+    def read(self, tokens: Tensor) -> tuple[list[int], list[float]]:
+        """Returns the tokens of a replay, and each one's peak. The same graph gives the same tensor again."""
+        if self._last_read is None or self._last_read[0] is not tokens:
+            self._last_read = tokens, tokens.numpy().data
+        drawn = self._last_read[1].tolist()
+        return drawn, cast(list[float], self._peak_of[: len(drawn)].tolist())
 
     def disarm(self) -> None:
         """Makes the next replay leave its logits unchanged, by setting every temperature to 0."""
         self._floats.fill(0)
+        self._armed_for = None

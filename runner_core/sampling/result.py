@@ -1,11 +1,11 @@
 """A step's results, on their way from the device to the host."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Generic, TypeVar
 
 import numpy as np
 import torch
-from attrs import field, frozen
+from attrs import define, field, frozen
 from torch import Tensor
 
 from runner_core.sampling.failures import Failure, can_draw, model_defect, options_defect
@@ -39,12 +39,12 @@ class PendingScores:
         return Scores(self.read("ids"), self.read("values").view(torch.float32), self.read("ranks"))
 
 
-@frozen(eq=False, kw_only=True)
+@define(eq=False, kw_only=True)
 class StepResult:
     """What a step sampled. The callable fields wait for the device, so call them as late as possible."""
 
     batch: Batch
-    starts: Ints  # [R + 1] each request's first token in `sampled`
+    starts: Sequence[int]  # [R + 1] each request's first token in `sampled`
     rejected: Tensor | None = None  # [R] rejected drafts, as int32 on the device; None when no request had drafts
     rejected_copy: Callable[[], Tensor] | None = None  # `rejected`, on the host
     sampled: Callable[[], list[int]]  # the token at every sampled position, even after a rejected draft
@@ -63,8 +63,8 @@ class StepResult:
 
     def tokens(self) -> list[list[int]]:
         """Returns each request's new tokens. A request with an unfinished prefill has none."""
-        flat, starts = self.sampled(), self.starts.tolist()
-        ends = starts[1:] if self.rejected is None else (self.starts[1:] - self.rejected_on_host()).tolist()
+        flat, starts = self.sampled(), self.starts
+        ends = starts[1:] if self.rejected is None else (starts[1:] - self.rejected_on_host()).tolist()
         return [flat[start:end] for start, end in zip(starts, ends, strict=False)]
 
     def failures(self) -> dict[int, Failure]:
@@ -72,7 +72,7 @@ class StepResult:
         found, peaks = {}, self.peaks()
         if not all(all(map(can_draw, row)) for row in peaks):
             for index, tokens in enumerate(self.tokens()):  # what follows a rejected draft does not count
-                if failure := self._first_defect(peaks, int(self.starts[index]), len(tokens)):
+                if failure := self._first_defect(peaks, self.starts[index], len(tokens)):
                     found[index] = failure
         for request_id, download in self.prompts.items():
             top, chosen = download.wait()

@@ -6,6 +6,7 @@ accepted when it equals the token sampled in its place, and drafts never change 
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from operator import sub
 from typing import Any
 
 import numpy as np
@@ -38,7 +39,14 @@ from runner_core.sampling.transfers import Inputs, Outputs
 from runner_core.sampling.warm_up import run_every_operation
 from runner_core.schedule import Grammar, NewRequest
 from runner_core.state import RequestState
-from runner_strategies import Batch, Ints, ModelOutput, Refusal, starts_of
+from runner_strategies import Batch, ModelOutput, Refusal, starts_of
+
+
+def _one_token_each(batch: Batch, positions: list[int]) -> bool:
+    """Whether every request computes one token, and samples the next."""
+    if batch.query_lens.tolist() != [1] * len(positions):
+        return False
+    return max(map(sub, batch.prefill_lens.tolist(), positions), default=0) <= 1
 
 
 class Sampler:
@@ -80,8 +88,8 @@ class Sampler:
         self.choices = SamplingTable(state.backend, len(state.tokens), vocab_size, settings.seed)
         in_graphs = state.backend.shares_host_memory and not settings.masked_ids and not settings.count_nans
         self._graph_draw = GraphDraw(state.backend, self.choices, len(state.tokens)) if in_graphs else None
-        # Set when the coming pass will sample: the token table's cells for its tokens, and `StepResult.starts`.
-        self._armed: tuple[Ints, Ints] | None = None
+        # Set when the coming pass will sample: the row and the position of each token that it computes.
+        self._armed: tuple[list[int], list[int]] | None = None
         self._had_grammar = False
 
     def warm_up(self) -> None:
@@ -151,12 +159,12 @@ class Sampler:
         self._armed = None
         if self._graph_draw is None:
             return
-        rows, positions = batch.rows, batch.positions_bound + 1
+        rows, positions = batch.rows.tolist(), batch.positions_bound.tolist()
         # A step's grammar arrives only after its pass, so assume that there is one if the last step had one.
-        needs_sampler = self._had_grammar or self._failed or not self._special.keys().isdisjoint(rows.tolist())
-        if batch.exact and not needs_sampler and np.count_nonzero((batch.query_lens == 1) & batch.samples) == len(rows):
+        needs_sampler = self._had_grammar or self._failed or not self._special.keys().isdisjoint(rows)
+        if batch.exact and not needs_sampler and _one_token_each(batch, positions):
             self._graph_draw.arm(rows, positions)
-            self._armed = self._state.tokens.cells_of(rows, positions), np.arange(len(rows) + 1)
+            self._armed = rows, positions
         else:
             self._graph_draw.disarm()
 
@@ -165,11 +173,11 @@ class Sampler:
         self._had_grammar = grammar is not None
         if self._graph_draw and self._armed is not None and output.tokens is not None:
             if grammar is None:
-                cells, starts = self._armed
-                drawn = output.tokens.tolist()
-                peaks = [self._graph_draw.peaks[: len(drawn)].tolist()]
-                self._state.write_on_host(cells, drawn)
-                return StepResult(batch=batch, starts=starts, sampled=lambda: drawn, peaks=lambda: peaks)
+                (rows, positions), (drawn, peaks) = self._armed, self._graph_draw.read(output.tokens)
+                for index, token in enumerate(drawn):
+                    self._state.tokens.set_id(rows[index], positions[index] + 1, token)
+                starts = range(len(drawn) + 1)
+                return StepResult(batch=batch, starts=starts, sampled=lambda: drawn, peaks=lambda: [peaks])
             # An unforeseen grammar has begun. The graph's draw has masked its logits, so compute them again.
             output = evolve(output, logits=None)
         return self._sample(batch, output, grammar)
@@ -182,9 +190,8 @@ class Sampler:
         step = Step(sampled, np.zeros(size := sampled.size, dtype=np.bool_))
         if not size:
             failed = self._failures_in(batch)
-            return StepResult(
-                batch=batch, starts=sampled.starts, sampled=list, peaks=list, failed=failed, prompts=prompts
-            )
+            starts = sampled.starts.tolist()
+            return StepResult(batch=batch, starts=starts, sampled=list, peaks=list, failed=failed, prompts=prompts)
         logits_indices = inputs.stage(sampled.logits_indices()) if size < len(output.hidden) else []
         masks = self._stage_grammar(step, grammar, inputs)
         rules = self._stage_rules(step, inputs)
@@ -225,7 +232,7 @@ class Sampler:
         read = outputs.download()
         return StepResult(
             batch=batch,
-            starts=sampled.starts,
+            starts=sampled.starts.tolist(),
             rejected=rejected,
             rejected_copy=None if rejected is None else lambda: read("rejected"),
             sampled=lambda: read("tokens").tolist(),

@@ -5,6 +5,11 @@ order, except that a method marked `trylast` comes after the others.
 
 Hooks fire on the worker's own thread, on every rank that holds the model in question. Ranks that are given
 the same batch must answer alike, so an answer must not depend on time or chance.
+
+`build_metadata`, `model_inputs`, `update_graph` and the placements of `split_cache` are given new tensors in each pass.
+A top-level package may set `BORROWS_INPUTS = True`, as a promise that the methods which it defines for these hooks
+neither change those tensors nor keep them beyond the pass. If all of them promise that, the `cpu` backend's decode
+steps are cheaper: the hooks still fire, but on the graph's own buffers, in which `block_table` may not be contiguous.
 """
 
 from collections.abc import Collection, Mapping, Sequence

@@ -190,7 +190,7 @@ def test_a_decode_node_converts_what_it_receives_to_nz(tmp_path):
     with engine(model, profile, kv_transfer_config=connector(tmp_path, "kv_consumer"), **flags) as e:
         outputs = e.generate(prompts(140, 9), greedy(6))
         assert e.runner.target.model.layers[0]._cache.is_nz
-        assert {pages.untyped_storage().data_ptr() % (2 << 20) for pages in e.worker._pages} == {0}
+        assert {pages.untyped_storage().data_ptr() % (2 << 20) for pages in e.worker._access.pages} == {0}
     assert outputs[0].num_cached_tokens == 139
     assert_as_close_as_transformers(model, outputs, torch.bfloat16)
 

@@ -33,7 +33,7 @@ def test_padding_writes_to_no_slot(backend):
         for index, prompt in enumerate(prompts(5, 6, 7)):  # three requests, in the graph for four
             e.add(str(index), prompt)
         e.step()
-        storage = torch.empty(0).set_(e.worker._pages[0].untyped_storage())  # every layer, to the pool's last slot
+        storage = torch.empty(0).set_(e.worker._access.pages[0].untyped_storage())  # all layers and all slots
         before = storage.clone()
         replays = e.stats["graph_replays"]
         e.step()
@@ -67,7 +67,7 @@ def test_decode_graphs_compute_their_logits_and_draw_where_they_can(logprobs, ou
 def test_a_pass_over_poisoned_padding_spreads_no_nan():
     with engine(tiny("llama")) as e:
         assert e.llm.collective_rpc("probe_forward") == [None]
-        assert all(pages.isnan().all() for pages in e.worker._pages)
+        assert all(pages.isnan().all() for pages in e.worker._access.pages)
         assert_matches(tiny("llama"), e.generate(prompts(5)))
 
 

@@ -40,7 +40,7 @@ def test_real_attention_sizes(family):
     checkpoint = tiny(family, num_hidden_layers=1, hidden_size=256, **sizes)
     with engine(checkpoint) as e:
         assert_matches(checkpoint, e.generate(prompts(5, 100), greedy(6)))
-        assert max(pages.shape[1:] for pages in e.worker._pages) == (1, 16, 512 + 64)
+        assert max(pages.shape[1:] for pages in e.worker._access.pages) == (1, 16, 512 + 64)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -108,4 +108,4 @@ def test_sfa_keeps_no_prefill_weights_and_shared_layers_no_index_cache():
         layers = [module.layers[0] for module in mla_adapter.latent_modules(e.worker.get_model())]
         assert [layer.weights.expansion for layer in layers] == [None] * 4
         assert [layer.indexer is not None for layer in layers] == [True, False, True, False]
-        assert len(e.worker._pages) == 4 + 2
+        assert len(e.worker._access.pages) == 4 + 2

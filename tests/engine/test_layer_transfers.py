@@ -16,7 +16,7 @@ from support.transfers import connector, decode_profile
 
 def note_calls(monkeypatch, e):
     """Each call for a layer, with the number of the target's layers that have written the request's first block."""
-    calls, pages = [], e.worker._pages
+    calls, pages = [], e.worker._access.pages
 
     def noting(kind, method):
         def noted(self, name, *arguments, **keywords):

@@ -47,7 +47,7 @@ def test_an_encoder_embeds_with_one_layers_cache(family, profile):
     model, checkpoint = random_encoder(family)
     with engine(checkpoint, profile, pooler_config={"seq_pooling_type": "MEAN"}, **WHOLE_TEXTS) as e:
         results = pooled(e, "embed") + pooled(e, "embed", TEXTS[1:3])
-        assert len(e.worker._pages) == 1
+        assert len(e.worker._access.pages) == 1
         assert e.stats["graph_replays"]
     assert_all_close(results, lambda tokens: normalize(model(tokens).last_hidden_state.mean(1))[0], TEXTS + TEXTS[1:3])
 

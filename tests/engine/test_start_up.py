@@ -104,7 +104,7 @@ def test_a_server_on_the_cpu_schedules_ahead_only_if_asked(flags, overlapped):
 
 def test_the_caches_pages_are_mapped_before_the_first_request():
     with engine(tiny("llama"), kv_cache_memory_bytes=16 << 20, poison=False) as e:
-        storage = e.worker._pages[0].untyped_storage()
+        storage = e.worker._access.pages[0].untyped_storage()
         mapped = (ctypes.c_ubyte * (storage.nbytes() // mmap.PAGESIZE))()
         span = ctypes.c_void_p(storage.data_ptr()), ctypes.c_size_t(len(mapped) * mmap.PAGESIZE)
         assert ctypes.CDLL(None).mincore(*span, mapped) == 0

@@ -73,7 +73,7 @@ def test_gptqs_reordered_groups_are_refused():
 
 def test_naming_the_models_type_turns_a_checkpoints_cache_off():
     with engine(fixture("modelslim_qwen3_smooth"), FEW_GRAPHS, dtype="float16", kv_cache_dtype="float16") as e:
-        assert {pages.dtype for pages in e.worker._pages} == {torch.float16}
+        assert {pages.dtype for pages in e.worker._access.pages} == {torch.float16}
 
 
 @pytest.mark.parametrize("name", slow_but(WITH_ROUNDED_INPUTS, "modelslim_deepseek", "modelslim_qwen3_flatquant"))

@@ -18,7 +18,7 @@ from support.transfers import connector, decode_profile
 
 
 def _entries_written(worker):
-    return int(worker._pages[0][1:].isfinite().all(-1).sum())
+    return int(worker._access.pages[0][1:].isfinite().all(-1).sum())
 
 
 @pytest.mark.parametrize(("interleave", "held"), [slow(1, [21, 20]), (16, [25, 16])])

@@ -32,7 +32,7 @@ def load_class_here(*architectures):
 
 @torch.inference_mode()
 def _poison(worker):
-    for pages in worker._pages:
+    for pages in worker._access.pages:
         # Bytes of all ones are NaN as FP8, as a scale and in a recurrent state.
         pages.fill_(torch.nan if pages.is_floating_point() else -1 if pages.is_signed() else 255)
     for path in worker.runner.paths:

@@ -2,6 +2,7 @@
 
 import cProfile
 import pstats
+import re
 import tracemalloc
 from itertools import count
 
@@ -27,6 +28,8 @@ OPTIONS = {
         temperature=0.8, top_p=0.9, repetition_penalty=1.1, frequency_penalty=0.1, bad_words=[[1, 2]], logprobs=2
     ),
 }
+MOST_CALLS = 185  # of Python functions and built-in ones
+ARRAYS = re.compile("numpy|torch")
 SLACK = 2000  # bytes: Python keeps some freed objects for reuse, and not others
 
 
@@ -41,8 +44,8 @@ class WrittenBytes(TorchDispatchMode):
         return result
 
 
-def work_of_a_step(family, sampling, max_len, generated):
-    """Calls, bytes that torch writes, and bytes that Python and NumPy hold at once; then the block table's bytes."""
+def decoding(family, sampling, max_len, generated):
+    """A rig with one request that has decoded a token, a function that decodes another, and the request's blocks."""
     case = Case(family, (Request(1, 1),), graphs="full_decode_only")
     rig = Rig(Subject("cpu", registry.load("cpu"), Profile(backend="cpu")), case, Group(), max_len)
     for pages in rig.pages.values():
@@ -58,6 +61,12 @@ def work_of_a_step(family, sampling, max_len, generated):
 
     step(added=[request])
     step()
+    return rig, step, blocks
+
+
+def work_of_a_step(family, sampling, max_len, generated):
+    """Calls, bytes that torch writes, and bytes that Python and NumPy hold at once; then the block table's bytes."""
+    rig, step, blocks = decoding(family, sampling, max_len, generated)
     with cProfile.Profile() as profile:
         step()
     with WrittenBytes() as written:
@@ -84,6 +93,35 @@ def test_only_the_block_table_grows(family, sampling):
     assert late_calls == calls
     assert late_written < written + 2 * table  # the graph has a second row, of padding
     assert late_held < held + 2 * table + SLACK
+
+
+class TorchCalls(TorchFunctionMode):
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_function__(self, function, types, arguments=(), keywords=None):
+        self.names.append(function.__name__)
+        return function(*arguments, **(keywords or {}))
+
+
+@pytest.mark.parametrize("family", ["gqa", "mla"])
+@pytest.mark.parametrize("sampling", [SamplingOptions(), SamplingOptions(temperature=0.8, top_p=0.9)])
+@torch.inference_mode()
+def test_a_plain_step_calls_no_torch_and_little_else(family, sampling):
+    """Just after a pass, each distinct function of NumPy or torch costs as much as 20 lines of Python."""
+    _, step, _ = decoding(family, sampling, max_len=SHORT, generated=20)
+    with cProfile.Profile() as profile:
+        step()
+    with TorchCalls() as calls:
+        step()
+    stats = pstats.Stats(profile)
+    of_arrays = {
+        name.split("'")[1] if "'" in name else name for file, _, name in stats.stats if ARRAYS.search(file + name)
+    }
+    assert calls.names == []
+    assert of_arrays <= {"tolist", "<built-in method numpy.array>", "<built-in method numpy.asarray>"}
+    assert stats.total_calls <= MOST_CALLS
 
 
 class HostReads(TorchFunctionMode):

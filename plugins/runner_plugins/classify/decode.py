@@ -1,8 +1,10 @@
 """The default classifier."""
 
+from operator import ge
+
 import numpy as np
 
-from runner_strategies import Batch, Ints, Phase, Plugin, hookimpl
+from runner_strategies import Batch, Ints, Plugin, hookimpl
 
 
 class Decode(Plugin):
@@ -12,4 +14,5 @@ class Decode(Plugin):
 
     @hookimpl
     def classify(self, batch: Batch) -> Ints:
-        return np.where(batch.positions_bound >= batch.prefill_lens, int(Phase.DECODE), int(Phase.UNDECIDED))
+        # True is `Phase.DECODE` and False is `Phase.UNDECIDED`. Just after a pass, lists are faster than `np.where`.
+        return np.array([*map(ge, batch.positions_bound.tolist(), batch.prefill_lens.tolist())], np.int64)

@@ -95,6 +95,8 @@ def _receiving(metadata: Any) -> Iterator[str]:
 
 def receiving_requests(output: SchedulerOutput) -> set[str]:
     """Requests whose cache starts to arrive in this step."""
+    if output.kv_connector_metadata is None:
+        return set()
     requests = set(_receiving(output.kv_connector_metadata))
     if output.has_sync_kv_loads:  # A connector that loads within the step does not name the requests.
         requests.update(new.req_id for new in output.scheduled_new_reqs if new.num_computed_tokens)

@@ -60,6 +60,16 @@ def assert_close(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=max(torch.finfo(actual.dtype).eps, 1e-4), atol=1e-4)
 
 
+def assert_attends_alike(cpu, ours, theirs, cache):
+    """With a bfloat16 dot product, each weight of the softmax is also rounded, by at most half a step."""
+    assert_close(ours.lse, theirs.lse)
+    if cpu.library.instructions == "avx512_bf16" and cache.dtype == torch.bfloat16:
+        step, largest = torch.finfo(cache.dtype).eps, float(cache.values.nan_to_num().abs().max())
+        torch.testing.assert_close(ours.out, theirs.out, rtol=step, atol=step / 2 * largest)
+    else:
+        assert_close(ours.out, theirs.out)
+
+
 @given(DTYPES, DTYPES, st.integers(1, 30), st.integers(1, 70))
 def test_rows_need_not_have_the_weights_type(cpu, row_type, weight_type, rows, inputs):
     x, values = randn(rows, inputs, dtype=row_type), randn(1, 70, inputs, dtype=weight_type)
@@ -156,8 +166,7 @@ def test_paged_attention(cpu, dtype, requests, heads, sizes, scoring):
     cache, sequences = paged(cpu, requests, heads[1], *sizes, dtype=dtype, padding=2)
     query = randn(len(sequences.slots), heads[0], sizes[0], dtype=dtype)
     ours, theirs = (backend.paged_attention(query, cache, sequences, scoring) for backend in (cpu, REFERENCE))
-    assert_close(ours.out, theirs.out)
-    assert_close(ours.lse, theirs.lse)
+    assert_attends_alike(cpu, ours, theirs, cache)
 
 
 @pytest.mark.parametrize("new", [1, 150])
@@ -166,7 +175,7 @@ def test_bfloat16_attention_over_many_chunks(cpu, new, latent):
     cache, sequences = paged(cpu, [(new, 300)], 1, 96, 64, dtype=torch.bfloat16, latent=latent)
     query = randn(new, 16 if latent else 3, 96, dtype=torch.bfloat16)
     results = (b.paged_attention(query, cache, sequences, Scoring(scale=0.2)) for b in (cpu, REFERENCE))
-    assert_close(*(result.out for result in results))
+    assert_attends_alike(cpu, *results, cache)
 
 
 def test_reference_attention_is_torchs():

@@ -103,7 +103,7 @@ def test_attention(cpu, kind, shape):
 @every_kind
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_attention_in_16_bits(cpu, kind, dtype):
-    """The reference rounds keys and values to the model's type, and the kernels do not."""
+    """The reference rounds keys and values to the model's type, and the kernels need not."""
     for shape in SHAPES[0], SHAPES[2]:
         cache, sequences = filled(cache_format(kind, dtype, *shape))
         query = randn(len(sequences.slots), shape[0] * 3, shape[1], dtype=dtype)

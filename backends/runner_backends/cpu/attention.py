@@ -25,6 +25,7 @@ from runner_strategies import (
 SCORINGS = "chunk", "alibi"
 TOKENS_SCORED_AT_ONCE = 16  # by the indexer
 WIDEST_VECTOR = 16  # floats; the indexer pads each row of scores to whole vectors
+NOT_QUANTIZED = *[None] * 8, False  # the fields of an absent `QuantizedCache` in cache.h
 
 
 def _is_standard(cache: KVCache) -> bool:
@@ -67,6 +68,7 @@ class AttentionKernels(HostBackend):
     """Cache writes, attention, the latent prolog and the indexer."""
 
     library: Library
+    batch_invariant: bool
 
     def quantized_cache(self, pages: Tensor, format: CacheFormat, rope_pages: Tensor | None = None) -> KVCache:
         """A format may expand one scale over all channels, but the kernels load a vector of them."""
@@ -111,10 +113,8 @@ class AttentionKernels(HostBackend):
         where = sequences.block_table, *lengths, sequences.visible and sequences.visible.device, selected
         how = float(scoring.scale), scoring.window, float(scoring.soft_cap), scoring.causal
         operands = out, lse, query, cache.keys, cache.values, *where, *how, scoring.chunk, scoring.alibi_slopes
-        if isinstance(cache, QuantizedCache):
-            self.library.launch("attend_quantized", *operands, *_parts(cache))
-        else:
-            self.library.launch("attend", *operands)
+        parts = _parts(cache) if isinstance(cache, QuantizedCache) else NOT_QUANTIZED
+        self.library.launch("attend", *operands, self.empty(1, dtype=torch.int64), self.batch_invariant, *parts)
         return Partial(out, lse)
 
     @kernel(Backend.attention, honours=SCORINGS)

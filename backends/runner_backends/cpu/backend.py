@@ -15,7 +15,19 @@ from runner_backends.cpu.plain_torch import OPERATORS, launch_natively
 from runner_backends.cpu.products import ProductKernels
 from runner_backends.cpu.recurrence import RecurrentKernels
 from runner_graph import HostGraphPool, run_natively
-from runner_strategies import Activation, Backend, Choice, GraphPool, Group, Norm, Packing, Rotary, Transport, kernel
+from runner_strategies import (
+    Activation,
+    Backend,
+    Choice,
+    EngineTraits,
+    GraphPool,
+    Group,
+    Norm,
+    Packing,
+    Rotary,
+    Transport,
+    kernel,
+)
 
 
 @frozen
@@ -42,6 +54,12 @@ class CpuBackend(ProductKernels, AttentionKernels, RecurrentKernels, DispatchKer
     def __init__(self, options: CpuOptions) -> None:
         super().__init__(options)
         self.library = Library(options.instructions, options.threads or torch.get_num_threads())
+        self.batch_invariant = False
+
+    def check_engine(self, engine: EngineTraits) -> None:
+        """Also notes whether the kernels must give the same bits in any batch."""
+        super().check_engine(engine)
+        self.batch_invariant = engine.batch_invariant
 
     def share_machine(self, ranks: int) -> None:
         """By now torch has this rank's share of the threads, so the kernels take the same number."""

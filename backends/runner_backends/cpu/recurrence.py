@@ -27,6 +27,7 @@ class RecurrentKernels(HostBackend):
     """The convolution, the delta rule, Mamba2 and their gated norm."""
 
     library: Library
+    batch_invariant: bool
     longest_stepwise = 24
     """A query goes token by token if it has at most this many tokens for each target. A longer one goes in chunks."""
 
@@ -52,7 +53,7 @@ class RecurrentKernels(HostBackend):
         out = self.empty(*value.shape, dtype=value.dtype)
         a, bias = (a[..., None], gates.bias[:, None]) if a.dim() == 2 else (a, gates.bias)
         operands = *map(_dense, (query, key, value, a)), b[..., None], gates.rate, _dense(bias), None
-        numbers = float(gates.beta_scale), 0.0, inf, self.longest_stepwise
+        numbers = float(gates.beta_scale), 0.0, inf, self.longest_stepwise, self.batch_invariant
         self.library.launch("recur", out, *operands, states, *_fields(slots), *numbers)
         return out
 
@@ -62,7 +63,7 @@ class RecurrentKernels(HostBackend):
     ) -> Tensor:
         out = self.empty(*x.shape, dtype=x.dtype)
         operands = *map(_dense, (c, b, x)), dt[..., None], None, space.rate, space.step_bias[:, None], space.skip
-        numbers = 1.0, *map(float, space.step_range), self.longest_stepwise
+        numbers = 1.0, *map(float, space.step_range), self.longest_stepwise, self.batch_invariant
         self.library.launch("recur", out, *operands, states, *_fields(slots), *numbers)
         return out
 

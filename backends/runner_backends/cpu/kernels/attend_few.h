@@ -1,4 +1,4 @@
-/* The steps of attention for a few queries, as in decoding. Keys and values are read from the cache in place, and a
+/* The steps of attend_few_quantized.c. Keys and values are read from the cache in place, and a
    vector of scores holds one key in each lane. Queries and outputs are permuted to match the order in which `load_term`
    loads a row. */
 #pragma once
@@ -11,16 +11,14 @@ enum { RUN = 64, AT_ONCE = 3 };
 typedef struct {
     i64 start, count;
     Place place;
-    const char *keys, *values;
+    const char *values;
 } Run;
 
-static inline Run run_from(const Attention *a, const Task *t, i64 start) {
-    const i64 left = t->end[t->count - 1] - start, block = a->keys.shape[2];
-    if (left <= 0) return (Run){0};
-    const Place place = place_of(&a->keys, &a->table, t->sequence, start);
-    return (Run){start, MIN(MIN(left, RUN), block - place.offset), place,
-                 at(&a->keys, place.block, t->kv_head, place.offset),
-                 at(&a->values, place.block, t->kv_head, place.offset)};
+static inline Run run_from(const Attention *a, Keys keys, i64 start) {
+    if ((keys.first = start) >= keys.end) return (Run){0};
+    Place place;
+    const i64 count = find_run(a, &keys, &place);
+    return (Run){start, MIN(count, RUN), place, at(&a->values, place.block, keys.kv_head, place.offset)};
 }
 
 /* Splits the queries that are left evenly. */
@@ -74,23 +72,19 @@ INLINE void plain_dots(i64 queries, const Tensor *keys, const char *start, i64 c
     else any_dots(queries, FLOAT32, keys, start, count, query, ahead, products);
 }
 
-/* Adds a run to query q's online softmax, and writes its `weights`. Without `products`, `weights` must hold their sums.
-   Returns the factor that rescales the earlier output. */
-INLINE float weigh(const Attention *a, Task *t, i64 q, const Run *run, vec *products, float weights[RUN]) {
-    vec top = splat(t->top[q]), total = {0};
-    for (i64 i = run->count; products && i % LANES; i++) products[i] = splat(0);
+/* Adds a run to query q's online softmax, and turns its products into `weights`. Returns the factor that rescales the
+   earlier output. */
+INLINE float weigh(const Attention *a, const Task *t, i64 q, const Run *run, Partial *partial, float weights[RUN]) {
+    vec top = splat(partial->top), total = {0};
     for (i64 i = 0; i < run->count; i += LANES) {
         const ivec key = LANE_NUMBERS + (int32_t)(run->start + i);
         const ivec visible = (key >= t->first[q]) & (key < (int32_t)MIN(t->end[q], run->start + run->count));
-        if (products) VEC(weights + i) = sum_each(products + i);
-        vec scores = scores_of(VEC(weights + i), a->scale, a->soft_cap);
-        if (a->slopes.data) scores += alibi(splat(t->slope[q]), key, (ivec){0} + t->end[q]);
-        VEC(weights + i) = choose(visible, scores, splat(-INFINITY));
+        VEC(weights + i) = choose(visible, scores_of(a, t, q, run->start + i, VEC(weights + i)), splat(-INFINITY));
         top = vmax(VEC(weights + i), top);
     }
-    const float new_top = max_lanes(top), fade = vexp(splat(t->top[q] - new_top))[0];
+    const float new_top = max_lanes(top), fade = vexp(splat(partial->top - new_top))[0];
     for (i64 i = 0; i < run->count; i += LANES) total += VEC(weights + i) = vexp(VEC(weights + i) - new_top);
-    t->top[q] = new_top, t->total[q] = t->total[q] * fade + sum_lanes(total);
+    partial->top = new_top, partial->total = partial->total * fade + sum_lanes(total);
     return fade;
 }
 

@@ -1,6 +1,6 @@
-/* attend_few.c for an 8-bit cache. The products take the stored values as they are, and the scales go where they cost
-   least. A scale for each channel goes into the query, or into the output at the end. A scale for each token goes into
-   that token's score, or into its weight. */
+/* Attention for a few queries over an 8-bit cache, as in decoding. The products take the stored values as they are, and
+   the scales go where they cost least. A scale for each channel goes into the query, or into the output at the end. A
+   scale for each token goes into that token's score, or into its weight. */
 #include "attend_few.h"
 
 enum { MOST_RUNS = 4 };
@@ -19,6 +19,7 @@ typedef struct {
     i64 key_parts;
     float offsets[FEW_QUERIES]; /* what the keys' zero points add to each query's products */
     float *out;                 /* [queries, value size], permuted */
+    float *partials;            /* hold the softmax's state, and get the output at the end */
 } State;
 
 /* Consecutive runs that share one step of the softmax. With small blocks, that saves what the conversions cost. */
@@ -33,11 +34,11 @@ static Operand operand_of(const Part *part, float *queries) {
     return (Operand){part, dtype, 1, dtype == FLOAT8_AS_HALF ? FLOAT8_AS_HALF_GAIN : 1, queries};
 }
 
-static void find_stretch(const Attention *a, const Task *t, i64 start, Stretch *s) {
+static void find_stretch(const Attention *a, Keys keys, i64 start, Stretch *s) {
     s->whole = (Run){start}, s->count = 0;
     /* `dots` writes its products in twos, so only an even number of keys can have more after them. */
     while (s->count < MOST_RUNS && s->whole.count < RUN && s->whole.count % 2 == 0) {
-        const Run run = run_from(a, t, start + s->whole.count);
+        const Run run = run_from(a, keys, start + s->whole.count);
         if (!run.count || s->whole.count + run.count > RUN) return;
         s->runs[s->count++] = run, s->whole.count += run.count;
     }
@@ -98,7 +99,7 @@ static void attend_stretch(const Attention *a, Task *t, const State *state, i64 
         for (i64 r = 0; r < s->count; r++) {
             const Run *run = &s->runs[r];
             vec *own = products[0] + (run->start - s->whole.start);
-            part_dots(part, t->kv_head, first, count, run, ahead[r] + run->count * bytes, (vec(*)[RUN])own);
+            part_dots(part, t->keys.kv_head, first, count, run, ahead[r] + run->count * bytes, (vec(*)[RUN])own);
         }
         bytes += part->part->data.shape[3] * part->part->data.item;
         for (i64 q = 0; q < count; q++) {
@@ -110,7 +111,7 @@ static void attend_stretch(const Attention *a, Task *t, const State *state, i64 
         }
     }
     for (i64 q = 0; q < count; q++) {
-        fade[q] = weigh(a, t, first + q, &s->whole, NULL, weights[q]);
+        fade[q] = weigh(a, t, first + q, &s->whole, partial_at(a, state->partials, first + q), weights[q]);
         for (i64 k = 0; k < keys; k += LANES) VEC(weights[q] + k) *= VEC(scales[2] + k);
     }
     for (i64 r = 0; r < s->count; r++) {
@@ -123,27 +124,26 @@ static void attend_stretch(const Attention *a, Task *t, const State *state, i64 
 
 static void attend_stretches(const Attention *a, Task *t, const State *state) {
     /* An entry begins with its values' part. The products prefetch its values, and this function its scales. */
-    const Tensor *keys = &t->quantized->keys.data;
+    const Tensor *keys = &a->cache.keys.data;
     const i64 entry = a->values.stride[2] * a->values.item;
     const i64 read = a->values.shape[3] * a->values.item + keys->shape[3] * keys->item;
-    Stretch stretches[2], *now = stretches, *next = stretches + 1;
-    find_stretch(a, t, t->first[0], now);
+    Stretch stretches[2], *now = stretches, *next = stretches + 1, following; /* the last begins the next task */
+    find_stretch(a, t->keys, t->keys.first, now);
     if (!now->count) return;
-    const char *next_head[MOST_RUNS]; /* where the next task is likely to begin */
-    for (i64 r = 0; r < MOST_RUNS; r++)
-        next_head[r] = now->runs[MIN(r, now->count - 1)].values + a->values.stride[1] * a->values.item;
+    find_stretch(a, t->unfetched[1], t->unfetched[1].first, &following);
     fetch(now->runs[0].values, MIN(now->runs[0].count, LANES) * MIN(entry, 2 * read));
     while (now->count) {
-        find_stretch(a, t, now->whole.start + now->whole.count, next);
+        find_stretch(a, t->keys, now->whole.start + now->whole.count, next);
         const char *ahead[MOST_RUNS];
         for (i64 r = 0; r < now->count; r++) {
-            ahead[r] = r < next->count ? next->runs[r].values : next_head[r];
+            const Stretch *later = r < next->count ? next : r < following.count ? &following : now;
+            ahead[r] = later->runs[r].values;
             fetch_far(ahead[r] + now->runs[r].count * read, now->runs[r].count * MIN(entry - read, read));
         }
         float scales[3][RUN];
         for (i64 i = 0; i < state->key_parts; i++)
-            load_token_scales(state->keys[i].part, now, t->kv_head, state->keys[i].gain_after, scales[i]);
-        load_token_scales(state->values.part, now, t->kv_head, state->values.gain_before, scales[2]);
+            load_token_scales(state->keys[i].part, now, t->keys.kv_head, state->keys[i].gain_after, scales[i]);
+        load_token_scales(state->values.part, now, t->keys.kv_head, state->values.gain_before, scales[2]);
         for (i64 first = 0, count; first < t->count; first += count)
             attend_stretch(a, t, state, first, count = queries_at_once(t->count - first), now, ahead, scales);
         Stretch *done = now;
@@ -151,28 +151,29 @@ static void attend_stretches(const Attention *a, Task *t, const State *state) {
     }
 }
 
-void attend_few_quantized(const Attention *a, Task *t) {
-    const QuantizedCache *cache = t->quantized;
-    const i64 key_size = a->query.shape[2], value_size = a->values.shape[3], head = t->kv_head;
-    float *queries = scratch((t->count + 1) * (key_size + value_size));
-    State s = {.values = operand_of(&cache->values, queries), .out = queries + t->count * key_size};
-    float *row = s.out + t->count * value_size;
+void attend_few_quantized(const Attention *a, Task *t, float *partials, float *work) {
+    const QuantizedCache *cache = &a->cache;
+    const i64 key_size = a->query.shape[2], value_size = a->values.shape[3], head = t->keys.kv_head;
+    float *queries = work;
+    State s = {.values = operand_of(&cache->values, queries), .out = queries + t->count * key_size, .partials = partials};
     if (cache->is_latent) s.keys[s.key_parts++] = s.values, queries += t->count * value_size;
     if (cache->keys.data.data) s.keys[s.key_parts++] = operand_of(&cache->keys, queries);
     for (i64 q = 0; q < t->count; q++) {
-        widen(row, at(&a->query, t->token[q], t->head[q], 0), a->query.dtype, key_size);
+        float *row = t->queries + q * query_floats(a);
+        *partial_at(a, partials, q) = (Partial){-1e30f, 0};
         for (i64 i = 0; i < s.key_parts; i++) s.offsets[q] += load_query(&s.keys[i], head, q, row + i * value_size);
     }
     memset(s.out, 0, t->count * value_size * sizeof(float));
     attend_stretches(a, t, &s);
     const Tensor *zero_point = &cache->values.zero_point;
     for (i64 q = 0; q < t->count; q++) {
+        Partial *partial = partial_at(a, partials, q);
+        float *row = partial->out;
         from_lane_order(s.values.dtype, row, s.out + q * value_size, value_size);
         for (i64 d = 0; d < value_size; d += LANES) {
             VEC(row + d) *= s.values.gain_after;
-            if (zero_point->data) VEC(row + d) -= VEC(at(zero_point, head, d, 0)) * t->total[q];
+            if (zero_point->data) VEC(row + d) -= VEC(at(zero_point, head, d, 0)) * partial->total;
         }
         scale_channels(&cache->values, head, 1, row);
-        finish_query(a, t, q, row);
     }
 }

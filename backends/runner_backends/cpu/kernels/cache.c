@@ -2,14 +2,10 @@
 #include "cache.h"
 
 #include "rounding.h"
+#include "shuffles.h"
 
 /* Loads `count` floats, which may be fewer than a vector and may end at the end of their tensor. */
-INLINE vec load_some(const float *source, i64 count) {
-    if (count >= LANES) return VEC(source);
-    float tail[LANES] = {0};
-    memcpy(tail, source, count * sizeof(float));
-    return VEC(tail);
-}
+INLINE vec load_some(const float *source, i64 count) { return load_bytes((const char *)source, count * 4); }
 
 INLINE const float *of_head(const Tensor *by_channel, i64 head) {
     return by_channel->data ? (const float *)at(by_channel, head, 0, 0) : NULL;
@@ -19,39 +15,60 @@ INLINE float *token_scale(const Part *part, Place place, i64 head) {
     return (float *)at(&part->token_scales, place.block, head, place.offset);
 }
 
-INLINE vec load_stored(const i64 dtype, const char *source) {
-    if (dtype == FLOAT8) return load_float8(source);
-    if (dtype == FLOAT8_AS_HALF) return load_float8_as_half(source);
-    return from_int8(*(const bytes *)source);
+/* Loads a panel of stored values, in order. FLOAT8_AS_HALF leaves them too small by its gain. */
+INLINE void load_stored(const i64 dtype, const char *source, Columns out) {
+    if (dtype == FLOAT8) out[0] = load_float8(source), out[1] = load_float8(source + LANES);
+    else load_term(dtype, source, out);
 }
 
-/* `dtype` must be a literal at the call. */
-INLINE void decode_as(const i64 dtype, const Part *part, Place place, i64 head, float *out) {
-    const char *source = at(&part->data, place.block, head, place.offset);
-    const float *scale = of_head(&part->scale, head), *zero = of_head(&part->zero_point, head);
-    const float own_scale = scale ? 1 : *token_scale(part, place, head);
-    const i64 size = part->data.shape[3];
-    i64 i = 0;
-    if (zero)
-        for (; i + LANES <= size; i += LANES)
-            VEC(out + i) = (load_stored(dtype, source + i) - VEC(zero + i)) * VEC(scale + i);
-    else if (scale)
-        for (; i + LANES <= size; i += LANES) VEC(out + i) = load_stored(dtype, source + i) * VEC(scale + i);
-    else
-        for (; i + LANES <= size; i += LANES) VEC(out + i) = load_stored(dtype, source + i) * own_scale;
-    for (; i < size; i++) {
-        const char alone[LANES] = {source[i]};
-        out[i] = (load_stored(dtype, alone)[0] - (zero ? zero[i] : 0)) * (scale ? scale[i] : own_scale);
+/* Decodes `width` channels of a run, from `channel` on. The const arguments must be literals, but for a last panel. */
+INLINE void decode_panel(const i64 stored, const int by_token, const Part *part, const Decoding *run, i64 channel,
+                         const i64 width) {
+    const float gain = stored == FLOAT8_AS_HALF ? FLOAT8_AS_HALF_GAIN : 1;
+    const float *scales = of_head(&part->scale, run->head), *zeros = of_head(&part->zero_point, run->head);
+    Columns scale = {0}, zero = {0}, x;
+    UNROLL for (int h = 0; h < 2; h++) {
+        if (!by_token) scale[h] = load_some(scales + channel + h * LANES, width - h * LANES) * gain;
+        if (!by_token && zeros) zero[h] = load_some(zeros + channel + h * LANES, width - h * LANES) / gain;
+    }
+    const i64 step = part->data.stride[2], scale_step = part->token_scales.stride[2], stride = run->stride;
+    const int is_wide = run->dtype == FLOAT32;
+    const char *entry = at(&part->data, run->place.block, run->head, run->place.offset) + channel;
+    const float *own_scale = by_token ? token_scale(part, run->place, run->head) : NULL;
+    const char *const *ahead = channel ? NULL : run->ahead;
+    char *out = run->out + channel * (is_wide ? 4 : 2);
+    for (i64 i = 0, count = run->count; i < count; i++, entry += step, out += stride) {
+        char tail[PANEL] = {0};
+        if (ahead) fetch_far(ahead[i], 1);
+        load_stored(stored, width < PANEL ? memcpy(tail, entry, width) : entry, x);
+        UNROLL for (int h = 0; h < 2; h++)
+            x[h] = by_token ? x[h] * (own_scale[i * scale_step] * gain) : (x[h] - zero[h]) * scale[h];
+        if (width < PANEL) narrow(out, (const float *)x, run->dtype, width);
+        else if (is_wide) VEC(out) = x[0], VEC(out + sizeof(vec)) = x[1];
+        else VEC(out) = pack_bfloat16(x[0], x[1]);
     }
 }
 
-void decode_part(const Part *part, Place place, i64 head, float *out) {
+INLINE void decode_as(const i64 stored, const Part *part, const Decoding *run) {
+    const i64 size = part->data.shape[3], whole = size / PANEL * PANEL;
+    for (i64 channel = 0; channel < whole; channel += PANEL) {
+        if (part->scale.data) decode_panel(stored, 0, part, run, channel, PANEL);
+        else decode_panel(stored, 1, part, run, channel, PANEL);
+    }
+    if (whole < size) decode_panel(stored, !part->scale.data, part, run, whole, size - whole);
+}
+
+void decode_run(const Part *part, const Decoding *run) {
     const Tensor *data = &part->data;
-    const i64 dtype = loaded_as(data);
-    if (dtype == INT8) decode_as(INT8, part, place, head, out);
-    else if (dtype == FLOAT8) decode_as(FLOAT8, part, place, head, out);
-    else if (dtype == FLOAT8_AS_HALF) decode_as(FLOAT8_AS_HALF, part, place, head, out);
-    else widen(out, at(data, place.block, head, place.offset), data->dtype, data->shape[3]);
+    const i64 stored = loaded_as(data), size = data->shape[3];
+    if (stored == INT8) return decode_as(INT8, part, run);
+    if (stored == FLOAT8) return decode_as(FLOAT8, part, run);
+    if (stored == FLOAT8_AS_HALF) return decode_as(FLOAT8_AS_HALF, part, run);
+    float row[round_up(size, LANES)];
+    for (i64 i = 0; i < run->count; i++) {
+        widen(row, at(data, run->place.block, run->head, run->place.offset + i), stored, size);
+        narrow(run->out + i * run->stride, row, run->dtype, size);
+    }
 }
 
 /* Returns the FP8 e4m3 code of each value, which must be within that type's range. */

@@ -19,10 +19,23 @@ INLINE i64 loaded_as(const Tensor *data) {
     return data->dtype == FLOAT8 && CONVERTS_HALVES && !subnormals_are_fast() ? FLOAT8_AS_HALF : data->dtype;
 }
 
-/* Converts one head of an entry to float32. It writes whole vectors, so `out` needs a spare one at its end. */
-void decode_part(const Part *part, Place place, i64 head, float *out);
+/* One head of consecutive entries within a block, and the rows that they are converted into. */
+typedef struct {
+    Place place;
+    i64 head, count;
+    char *out;
+    i64 dtype, stride;        /* FLOAT32 or BFLOAT16, and the bytes between rows */
+    const char *const *ahead; /* optional: a line to prefetch with each entry */
+} Decoding;
 
-/* The same for a whole key. */
+void decode_run(const Part *part, const Decoding *run);
+
+/* Converts one head of an entry to float32. */
+INLINE void decode_part(const Part *part, Place place, i64 head, float *out) {
+    decode_run(part, &(Decoding){place, head, 1, (char *)out, FLOAT32});
+}
+
+/* Converts a whole key to float32. */
 INLINE void decode_key(const QuantizedCache *cache, Place place, i64 head, float *out) {
     if (cache->is_latent) decode_part(&cache->values, place, head, out), out += cache->values.data.shape[3];
     if (cache->keys.data.data) decode_part(&cache->keys, place, head, out);

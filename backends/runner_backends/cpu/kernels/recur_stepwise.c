@@ -43,6 +43,12 @@ INLINE void step_band(const int is_delta, const int by_channel, const Chunk *chu
     VEC(chunk->results + place) = sum_each(sums);
 }
 
+/* Rounds a band as storing and loading it would. */
+static void round_band(i64 dtype, float *band, i64 count) {
+    for (i64 i = 0; i < count; i += LANES)
+        VEC(band + i) = dtype == BFLOAT16 ? from_bfloat16(to_bfloat16(VEC(band + i))) : from_float16(to_float16(VEC(band + i)));
+}
+
 /* Takes the band at `row` through a chunk. `band` is its float32 copy, which carries it from one chunk to the next. */
 static void scan_band(const Recurrence *a, const Scan *scan, const Chunk *chunk, i64 head, i64 row, float *band) {
     const Tensor *states = &a->states;
@@ -68,6 +74,7 @@ static void scan_band(const Recurrence *a, const Scan *scan, const Chunk *chunk,
         if (target && !needs_no_copy)
             for (i64 r = 0; r < rows; r++)
                 narrow(state_row(a, target, head, row + r), band + r * stride, states->dtype, size);
+        if (a->batch_invariant && states->dtype != FLOAT32) round_band(states->dtype, band, LANES * stride);
         from = to;
     }
     if (from != band && chunk->first + chunk->count < scan->end) memcpy(band, from, LANES * stride * sizeof(float));

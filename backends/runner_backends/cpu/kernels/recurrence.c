@@ -92,6 +92,7 @@ void store_results(const Recurrence *a, const Chunk *chunk, i64 head) {
 
 /* A chunk ends at each target, and the chunked form transposes the state there. That pays only for long runs. */
 static int is_stepwise(const Recurrence *a, const Scan *scan) {
+    if (a->batch_invariant) return 1;
     i64 targets = 0;
     for (i64 token = scan->first; token < scan->end; token++) targets += integer(&a->slots.targets, token, 0) >= 0;
     return ceil_div(scan->end - scan->first, MAX(targets, 1)) <= a->longest_stepwise;

@@ -16,6 +16,7 @@ typedef struct {
     Slots slots;
     double beta_scale, least_step, largest_step;
     i64 longest_stepwise;
+    i64 batch_invariant; /* if so, every token is computed as in decoding: stepwise, from a state in its stored type */
 } Recurrence;
 
 INLINE int is_delta_rule(const Recurrence *a) { return a->b.data != NULL; }

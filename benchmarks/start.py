@@ -1,4 +1,4 @@
-"""How long `runner-core generate` takes, and where the time goes. The model and Python's bytecode must be cached."""
+"""How long a second `runner-core generate` takes, and where the time goes."""
 
 import argparse
 import json
@@ -54,7 +54,7 @@ def main():
     checkouts = {"this checkout": HERE.parent}
     if options.against:
         checkouts[options.against.name] = options.against.resolve()
-    # The sampled runs go first, so the others find the files in the system's cache.
+    total(HERE.parent)  # a first run also downloads the model, compiles bytecode, and fills the system's file cache
     parts = [breakdown(checkout) for checkout in checkouts.values()]
     totals = interleaved({name: partial(total, checkout) for name, checkout in checkouts.items()}, options.rounds)
     rows = [[name, *(each[name] for each in parts)] for name, _ in sum(parts, Counter()).most_common()]

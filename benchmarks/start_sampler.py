@@ -31,7 +31,8 @@ last, collecting = time.perf_counter(), None
 def part_of(frame):
     while frame:
         path, function = frame.f_code.co_filename, frame.f_code.co_name
-        if function == "<module>" and (package := frame.f_globals["__name__"].partition(".")[0]) != "__main__":
+        package = frame.f_globals.get("__name__", "").partition(".")[0]  # code that `exec` runs may have none
+        if function == "<module>" and package not in ("", "__main__"):
             return f"importing {package if package in PACKAGES else 'other packages'}"
         for part, places in PARTS.items():
             if any(folder in path and name in (None, function) for folder, name in places):

@@ -18,6 +18,7 @@ SCALE_TYPES = torch.float32, torch.bfloat16, torch.float16, FP8, torch.float8_e8
 SAME_SIZED_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}  # torch cannot pad or index every type of float
 SLAB_BYTES = 1 << 22  # how much of a matrix is rearranged at once
 WORD_BYTES = 4
+CHUNK = 32  # the inputs that an integer product takes at a time, as in codes.h
 # A weight with one scale for each output is still cut into segments. Short ones keep a float32 sum accurate, and let
 # one row keep the processor busy. An integer sum only has to fit in 32 bits.
 FLOAT_SEGMENT, INTEGER_SEGMENT = 128, 1 << 14
@@ -89,20 +90,21 @@ def _segments_of(weight: Weight, has_integers: bool) -> tuple[int, bool]:
     by_output = span >= weight.inputs
     if has_integers and rounding is not None and rounding.dtype == torch.int8 and weight.encoding != "e2m1":
         segment = (rounding.group or INTEGER_SEGMENT) if by_output else span
-        if rounding.group in (None, segment) and segment <= INTEGER_SEGMENT and (segment % 8 == 0 or not by_output):
+        if rounding.group in (None, segment) and segment <= INTEGER_SEGMENT and segment % CHUNK == 0:
             return segment, True
     return FLOAT_SEGMENT if by_output else span, False
 
 
-def _to_words(rows: Tensor, codes: Codes, segment: int) -> Tensor:
-    """[outputs, bytes] -> int32 [outputs, words], in which each segment begins a new word."""
+def _to_words(rows: Tensor, codes: Codes, segment: int, in_integers: bool) -> Tensor:
+    """[outputs, bytes] -> int32 [outputs, words]. Each segment begins a new word, and integers end a whole chunk."""
     rows, segment_bytes = rows.view(torch.uint8), segment // 2
     if codes == Codes.BYTES:
         rows, segment_bytes = rows ^ 128, segment
     if spare := -segment_bytes % WORD_BYTES:
         *whole, last = rows.split(segment_bytes, dim=1)
         rows = torch.cat([*(F.pad(segment, (0, spare)) for segment in whole), last], dim=1)
-    words = rows.new_zeros(len(rows), -(-rows.shape[1] // WORD_BYTES), dtype=torch.int32)
+    unit = CHUNK * segment_bytes // segment if in_integers else WORD_BYTES
+    words = rows.new_zeros(len(rows), -(-rows.shape[1] // unit) * unit // WORD_BYTES, dtype=torch.int32)
     words.view(torch.uint8)[:, : rows.shape[1]] = rows
     return words
 
@@ -192,7 +194,7 @@ class Layout:
             output_scales = panels(output_scales[..., None], convert=Tensor.float)
         scale_type = scales.dtype if scales.dtype in SCALE_TYPES else torch.float32
         return QuantizedWeight(
-            panels(weight.values, convert=partial(_to_words, codes=codes, segment=segment)),
+            panels(weight.values, convert=partial(_to_words, codes=codes, segment=segment, in_integers=in_integers)),
             panels(scales, convert=lambda part: part.to(scale_type), rows=weight.block[0]),
             weight.outputs,
             weight.inputs,

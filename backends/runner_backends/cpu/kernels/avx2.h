@@ -27,6 +27,14 @@ INLINE vec sum_each(const vec v[LANES]) {
     return _mm256_permute2f128_ps(low, high, 0x20) + _mm256_permute2f128_ps(low, high, 0x31);
 }
 
+INLINE vec max_each(const vec v[LANES]) {
+#define MAX_OF_PAIRS(a, b) vmax(_mm256_shuffle_ps(a, b, 0x88), _mm256_shuffle_ps(a, b, 0xdd))
+    vec low = MAX_OF_PAIRS(MAX_OF_PAIRS(v[0], v[1]), MAX_OF_PAIRS(v[2], v[3]));
+    vec high = MAX_OF_PAIRS(MAX_OF_PAIRS(v[4], v[5]), MAX_OF_PAIRS(v[6], v[7]));
+#undef MAX_OF_PAIRS
+    return vmax(_mm256_permute2f128_ps(low, high, 0x20), _mm256_permute2f128_ps(low, high, 0x31));
+}
+
 INLINE uvec extend_halves(halves h) { return (uvec)_mm256_cvtepu16_epi32((__m128i)h); }
 
 INLINE halves low_halves(uvec x) {
@@ -50,6 +58,13 @@ INLINE uvec from_e2m1(uvec codes) {
    no such operation: in plain C it is slower than multiplying floats. */
 #define ADD_PAIR_PRODUCTS(sum, a, b) \
     __asm__ volatile("vpaddd %1, %0, %0" : "+x"(sum) : "x"(_mm256_madd_epi16((__m256i)(a), (__m256i)(b))))
+
+/* Stores each lane as a signed byte. With `evens_first`, each eight are in the order 0, 2, 4, 6, 1, 3, 5, 7. */
+INLINE void store_bytes(char *out, ivec x, const int evens_first) {
+    __m128i packed = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1));
+    packed = _mm_packs_epi16(packed, packed);
+    _mm_storel_epi64((void *)out, evens_first ? _mm_shuffle_epi8(packed, _mm_setr_epi8(EVENS_FIRST)) : packed);
+}
 
 /* With VNNI, ADD_BYTE_PRODUCTS does the same for four unsigned bytes in a and four signed ones in b. */
 #if __GNUC__ >= 12 /* older compilers often come with an assembler that lacks AVX-VNNI */

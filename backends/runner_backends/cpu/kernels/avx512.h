@@ -19,16 +19,22 @@ INLINE int lanes_of(ivec mask) { return _mm512_movepi32_mask((__m512i)mask); }
 INLINE float sum_lanes(vec v) { return _mm512_reduce_add_ps(v); }
 INLINE float max_lanes(vec v) { return _mm512_reduce_max_ps(v); }
 
-INLINE vec sum_each(const vec v[LANES]) {
+INLINE vec reduce_each(const int largest, const vec v[LANES]) {
     const ivec even = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
-    vec sums[LANES];
-    UNROLL for (int i = 0; i < LANES; i++) sums[i] = v[i];
+    vec parts[LANES];
+    UNROLL for (int i = 0; i < LANES; i++) parts[i] = v[i];
     UNROLL for (int count = LANES / 2; count; count /= 2)
-        UNROLL for (int i = 0; i < count; i++)
-            sums[i] = _mm512_permutex2var_ps(sums[2 * i], (__m512i)even, sums[2 * i + 1]) +
-                      _mm512_permutex2var_ps(sums[2 * i], (__m512i)(even + 1), sums[2 * i + 1]);
-    return sums[0];
+        UNROLL for (int i = 0; i < count; i++) {
+            const vec evens = _mm512_permutex2var_ps(parts[2 * i], (__m512i)even, parts[2 * i + 1]);
+            const vec odds = _mm512_permutex2var_ps(parts[2 * i], (__m512i)(even + 1), parts[2 * i + 1]);
+            if (largest) parts[i] = vmax(evens, odds);
+            else parts[i] = evens + odds;
+        }
+    return parts[0];
 }
+
+INLINE vec sum_each(const vec v[LANES]) { return reduce_each(0, v); }
+INLINE vec max_each(const vec v[LANES]) { return reduce_each(1, v); }
 
 INLINE uvec extend_halves(halves h) { return (uvec)_mm512_cvtepu16_epi32((__m256i)h); }
 INLINE halves low_halves(uvec x) { return (halves)_mm512_cvtepi32_epi16((__m512i)x); }
@@ -44,6 +50,11 @@ INLINE uvec from_e2m1(uvec codes) {
 
 #define ADD_PAIR_PRODUCTS(sum, a, b) \
     __asm__ volatile("vpaddd %1, %0, %0" : "+v"(sum) : "v"(_mm512_madd_epi16((__m512i)(a), (__m512i)(b))))
+
+INLINE void store_bytes(char *out, ivec x, const int evens_first) {
+    const __m128i packed = _mm512_cvtepi32_epi8((__m512i)x);
+    _mm_storeu_si128((void *)out, evens_first ? _mm_shuffle_epi8(packed, _mm_setr_epi8(EVENS_FIRST)) : packed);
+}
 
 INLINE int has_vnni(void) { return __builtin_cpu_supports("avx512vnni") != 0; }
 #define ADD_BYTE_PRODUCTS(sum, a, b) __asm__ volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))

@@ -26,14 +26,24 @@ typedef struct {
     Rounding rounding;
 } Quantization;
 
-/* What a product needs to know of one segment of an input row. */
-typedef union {
-    struct { float start; }; /* in float32: minus the sum of the inputs, times the offset if there are no zero points */
-    struct {
-        int32_t sum, zero; /* in integers: the sum of the inputs, counted from their zero point; and that zero point */
-        float scale;
-    };
-} Segment;
+/* Integer products take CHUNK inputs at a time. Their segments, and their weights' rows, are whole chunks. */
+enum { CHUNK = 32 };
+
+/* With AVX-512, an integer tile of this height leaves registers for its sums in float32 too. */
+enum { INTEGER_TILE_ROWS = 6 };
+
+/* One chunk of a row of rounded inputs. A segment's first chunk also describes the segment. A block's inputs are
+   [chunks, rows] of these, so that a tile finds all its rows at fixed distances from one pointer.
+
+   A term is what one instruction multiplies in each lane: four pairs of bytes with VNNI, and otherwise two pairs of
+   16-bit integers. Masking a word picks codes that are not neighbours, so the inputs are reordered to match. With T
+   terms in a word, term j holds its inputs j, j + T, and so on. */
+typedef struct __attribute__((may_alias)) {
+    int32_t sum, zero; /* the sum of the inputs, counted from their zero point; and that zero point */
+    int32_t start;     /* minus `sum` times the codes' offset */
+    float scale;
+    uint32_t terms[CHUNK / 2]; /* VNNI uses half of them */
+} Chunk;
 
 /* The scales of one panel or of two, and how the inputs are cut. */
 typedef struct {
@@ -42,17 +52,14 @@ typedef struct {
     i64 scale_dtype, scale_bytes;
     i64 segment_step, panel_step; /* scales between segments, which is 0 if all share one; and to the second panel */
     i64 words;                    /* in each segment but the last */
-    i64 segments_at;              /* floats from the start of a prepared row to its Segments */
+    i64 segments_at;              /* floats from the start of a row in float32 to its segments' starts */
 } Scaling;
 
 /* How many scales ahead to prefetch. */
 enum { SCALES_AHEAD = 16 * PANEL };
 
 INLINE i64 codes_in_word(i64 kind) { return kind == BYTES ? 4 : 8; }
-
-INLINE const Segment *segment_of(const Product *p, const Scaling *s, i64 row, i64 segment) {
-    return (const Segment *)(p->left + row * p->left_row + s->segments_at) + segment;
-}
+INLINE int terms_in_word(i64 kind, int vnni) { return codes_in_word(kind) / (vnni ? 4 : 2); }
 
 INLINE void widen_scales(i64 dtype, const char *source, Columns out) {
 #define BOTH_HALVES(value) UNROLL for (int h = 0; h < 2; h++) out[h] = value
@@ -76,38 +83,11 @@ INLINE uvec load_zero_points(const Scaling *s, i64 panel, i64 segment, int half)
     return load_unsigned(source + half * LANES);
 }
 
-/* The addresses of a tile's input rows, in few registers. */
-typedef struct {
-    const char *fourth[3]; /* every fourth row */
-    i64 apart[4];          /* bytes from one of those to the rows after it */
-} Rows;
-
-INLINE Rows rows_from(const float *first, i64 row_floats) {
-    const i64 step = row_floats * sizeof(float);
-    const char *start = (const char *)first;
-    return (Rows){{start, start + 4 * step, start + 8 * step}, {0, step, 2 * step, 3 * step}};
-}
-
-/* Returns 32 bits of a row in every lane. */
-INLINE uvec broadcast(const Rows *rows, const int row, i64 index) {
-    typedef uint32_t bits __attribute__((may_alias));
-    return (uvec){0} + ((const bits *)(rows->fourth[row / 4] + rows->apart[row % 4]))[index];
-}
-
-INLINE void advance(Rows *rows, const int count, i64 floats) {
-    UNROLL for (int i = 0; 4 * i < count; i++) {
-        rows->fourth[i] += floats * sizeof(float);
-        OPAQUE(rows->fourth[i]);
-    }
-    UNROLL for (int i = 1; i < 4; i++)
-        if (i < count) OPAQUE(rows->apart[i]);
-}
-
 typedef void Tile(const Product *p, const Scaling *s, Columns sums[]);
 
-/* Defines `name` as a table of Tiles by rows and panels, from the including file's `tile`. Each shape has a function of
-   its own, since the compiler allocates registers badly in a large one. linear.c gives few rows two panels, and never
-   gives one panel less than half a tile of rows. */
+/* Defines `name` as a table of Tiles by rows and panels, from the including file's `tile` and MOST_ROWS. Each shape has a
+   function of its own, since the compiler allocates registers badly in a large one. linear.c gives few rows two panels,
+   and never gives one panel less than half a tile of rows. */
 #define TILES(name, ...) \
     EACH_HEIGHT(DEFINE_TILES, name, __VA_ARGS__) \
     static Tile *const name[][2] = {{0}, EACH_HEIGHT(NAME_TILES, name, __VA_ARGS__)};
@@ -117,17 +97,19 @@ typedef void Tile(const Product *p, const Scaling *s, Columns sums[]);
 #define NAME_TILES(rows, name, ...) {name##_##rows##x1, name##_##rows##x2},
 #define DEFINE_TILES(rows, name, ...) \
     static void name##_##rows##x1(const Product *p, const Scaling *s, Columns sums[]) { \
-        if (2 * rows >= TILE_ROWS && rows <= TILE_ROWS) tile(rows, 1, __VA_ARGS__, p, s, sums); \
+        if (2 * rows >= MOST_ROWS && rows <= MOST_ROWS) tile(rows, 1, __VA_ARGS__, p, s, sums); \
     } \
     static void name##_##rows##x2(const Product *p, const Scaling *s, Columns sums[]) { \
-        if (2 * rows <= TILE_ROWS) tile(rows, 2, __VA_ARGS__, p, s, sums); \
+        if (2 * rows <= MOST_ROWS) tile(rows, 2, __VA_ARGS__, p, s, sums); \
     }
 
-/* Each of the two ways to multiply has two functions. The first turns `size` float32 inputs, cut every `span`, into the
-   left operand and its Segments. Both rows need a spare vector at their end. The second is like `multiply_tile`. */
-void prepare_floats(const Quantization *q, i64 matrix, float *row, i64 size, i64 span, float *out, Segment segments[]);
+/* Each of the two ways to multiply has two functions. The first turns `size` float32 inputs, cut every `span`, into a row
+   of the left operand. Both rows need a spare chunk at their end. The second is like `multiply_tile`.
+
+   Each of `starts` is minus the sum of a segment's inputs, times the offset if there are no zero points. */
+void prepare_floats(const Quantization *q, i64 matrix, float *row, i64 size, i64 span, float *out, float starts[]);
 void multiply_floats(const Product *p, const Scaling *s, i64 rows, i64 panels, Columns sums[]);
 
-void prepare_integers(const Quantization *q, i64 matrix, float *row, i64 size, i64 span, float *out,
-                      Segment segments[]);
+/* A row's chunks lie `step` floats apart. */
+void prepare_integers(const Quantization *q, i64 matrix, const float *row, i64 size, i64 span, float *out, i64 step);
 void multiply_integers(const Product *p, const Scaling *s, i64 rows, i64 panels, Columns sums[]);

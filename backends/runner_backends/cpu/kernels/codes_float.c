@@ -7,8 +7,37 @@
    numbers at full speed needs no conversion at all. Both ways give the same bits, for inputs from 2^-50 to 2^25. */
 #include "codes.h"
 
+enum { MOST_ROWS = TILE_ROWS };
+
 /* With subnormal codes, the inputs are multiplied by the first factor and the sums by the second. */
 static const float INPUT_GAIN = 0x1p90f, OUTPUT_GAIN = 0x1p59f;
+
+/* The addresses of a tile's input rows, in few registers. */
+typedef struct {
+    const char *fourth[3]; /* every fourth row */
+    i64 apart[4];          /* bytes from one of those to the rows after it */
+} Rows;
+
+INLINE Rows rows_from(const float *first, i64 row_floats) {
+    const i64 step = row_floats * sizeof(float);
+    const char *start = (const char *)first;
+    return (Rows){{start, start + 4 * step, start + 8 * step}, {0, step, 2 * step, 3 * step}};
+}
+
+/* Returns 32 bits of a row in every lane. */
+INLINE uvec broadcast(const Rows *rows, const int row, i64 index) {
+    typedef uint32_t bits __attribute__((may_alias));
+    return (uvec){0} + ((const bits *)(rows->fourth[row / 4] + rows->apart[row % 4]))[index];
+}
+
+INLINE void advance(Rows *rows, const int count, i64 floats) {
+    UNROLL for (int i = 0; 4 * i < count; i++) {
+        rows->fourth[i] += floats * sizeof(float);
+        OPAQUE(rows->fourth[i]);
+    }
+    UNROLL for (int i = 1; i < 4; i++)
+        if (i < count) OPAQUE(rows->apart[i]);
+}
 
 /* A quad is four consecutive codes: a word of bytes, or half a word of nibbles. FP4 codes are first turned into bytes,
    and their quads are the even and the odd inputs of a word. Returns which input of its word a code belongs to. */
@@ -35,7 +64,7 @@ INLINE vec code_of(const i64 kind, const int subnormal, const uint32_t *masks, u
     return __builtin_convertvector((ivec)words, vec);
 }
 
-void prepare_floats(const Quantization *q, i64 matrix, float *row, i64 size, i64 span, float *out, Segment segments[]) {
+void prepare_floats(const Quantization *q, i64 matrix, float *row, i64 size, i64 span, float *out, float starts[]) {
     if (q->rounding.type) round_row(&q->rounding, matrix, row, size);
     const int subnormal = subnormals_are_fast();
     vec gains;
@@ -49,7 +78,7 @@ void prepare_floats(const Quantization *q, i64 matrix, float *row, i64 size, i64
             const vec x = first_lanes(row + start + i, count - i);
             total += x, VEC(out + i) = x * gains;
         }
-        segments++->start = -sum_lanes(total) * unit;
+        *starts++ = -sum_lanes(total) * unit;
     }
 }
 
@@ -120,7 +149,7 @@ INLINE void add_segments(const int rows, const int panels, const int together, c
     Columns total[2][TILE_ROWS];
     UNROLL for (int g = 0; g < together; g++) {
         UNROLL for (int i = 0; i < rows * panels; i++)
-            total[g][i][0] = total[g][i][1] = splat(segment_of(p, s, i / panels, first + g)->start);
+            total[g][i][0] = total[g][i][1] = splat(p->left[i / panels * p->left_row + s->segments_at + first + g]);
     }
     if (s->zero_points)
         UNROLL for (int g = 0; g < together; g++)

@@ -1,63 +1,12 @@
-/* Products of codes with inputs that are rounded to integers. Each segment's sum is exact, in int32.
-
-   A term is what one instruction multiplies in each lane: four pairs of bytes with VNNI, and otherwise two pairs of
-   16-bit integers. Masking a word picks codes that are not neighbours, so the inputs are reordered to match. With T
-   terms in a word, term j holds its inputs j, j + T, and so on. */
+/* Products of codes with inputs that integer_inputs.c has rounded. Each segment's sum is exact, in int32. */
 #include "codes.h"
 
 #ifdef ADD_PAIR_PRODUCTS
-INLINE int terms_in_word(i64 kind, int vnni) { return codes_in_word(kind) / (vnni ? 4 : 2); }
+enum { MOST_ROWS = INTEGER_TILE_ROWS };
 
 INLINE uvec term_of(const i64 kind, const int vnni, uvec words, const int term) {
     if (kind == BYTES) return words >> 8 * term & (vnni ? 0xffffffff : 0x00ff00ff);
     return words >> 4 * term & (vnni ? 0x0f0f0f0f : 0x000f000f);
-}
-
-/* Stores `words` words' worth of inputs, given as steps from their zero point. A byte has no room for all such steps,
-   so with VNNI it holds the rounded value itself. */
-INLINE void store_terms(const i64 kind, const int vnni, const float *restrict steps, i64 words, int32_t zero,
-                        uint32_t *restrict out) {
-    const int terms = terms_in_word(kind, vnni), width = vnni ? 8 : 16;
-    for (i64 word = 0; word < words; word++)
-        UNROLL for (int j = 0; j < terms; j++) {
-            uint32_t term = 0;
-            UNROLL for (int i = 0; i < 32 / width; i++) {
-                const int32_t value = (int32_t)steps[word * codes_in_word(kind) + j + terms * i] + (vnni ? zero : 0);
-                term |= (uint32_t)(value & ((1 << width) - 1)) << width * i;
-            }
-            out[word * terms + j] = term;
-        }
-}
-
-void prepare_integers(const Quantization *q, i64 matrix, float *row, i64 size, i64 span, float *out,
-                      Segment segments[]) {
-    enum { AT_ONCE = 256 };
-    const Rounding *r = &q->rounding;
-    const i64 codes = codes_in_word(q->kind), vnni = has_vnni();
-    uint32_t *terms = (uint32_t *)out;
-    Grid grid = {0};
-    for (i64 start = 0; start < size; start += span) {
-        const i64 end = MIN(start + span, size);
-        if (r->group || !start) grid = grid_for(r, matrix, row + start, r->group ? end - start : size);
-        vec total = {0};
-        for (i64 first = start; first < end; first += AT_ONCE) {
-            const i64 count = MIN(AT_ONCE, end - first), words = ceil_div(count, codes);
-            float steps[AT_ONCE];
-            for (i64 i = 0; i < count; i += LANES) {
-                VEC(steps + i) = steps_of(r, grid, VEC(row + first + i));
-                total += VEC(steps + i) = first_lanes(steps + i, count - i);
-            }
-            if (vnni && q->kind == BYTES) store_terms(BYTES, 1, steps, words, grid.zero, terms);
-            else if (vnni) store_terms(NIBBLES, 1, steps, words, grid.zero, terms);
-            else if (q->kind == BYTES) store_terms(BYTES, 0, steps, words, 0, terms);
-            else store_terms(NIBBLES, 0, steps, words, 0, terms);
-            terms += words * terms_in_word(q->kind, vnni);
-        }
-        const float sum = sum_lanes(total);
-        /* An integer cannot hold NaN, so the scale passes it on. */
-        if (isnan(sum)) *segments++ = (Segment){.scale = NAN};
-        else *segments++ = (Segment){.sum = sum, .zero = grid.zero, .scale = grid.scale};
-    }
 }
 
 /* Sums each output's codes over a segment. VNNI needs that to take the inputs' zero point out. */
@@ -70,26 +19,38 @@ INLINE uvec sum_codes(const i64 kind, const uvec *words, i64 count) {
     return total;
 }
 
-/* Adds one segment of `words` words to `sums`. The const arguments must be literals at the call. */
-INLINE void add_segment(const int rows, const int panels, const i64 kind, const int vnni, const Product *p,
-                        const Scaling *s, i64 segment, i64 words, Columns sums[]) {
-    const int terms = terms_in_word(kind, vnni);
-    const i64 before = segment * s->words, right_panel = p->right_panel;
-    Rows left = rows_from(p->left + before * terms, p->left_row);
-    const char *const start = p->right + before * sizeof(Columns);
-    const char *right = start, *ahead = p->ahead + before * p->ahead_step;
-    uvec total[TILE_ROWS][2];
-    UNROLL for (int i = 0; i < rows * panels; i++) total[i][0] = total[i][1] = (uvec){0};
-    for (i64 k = words; k > 0; k--, advance(&left, rows, terms), right += sizeof(Columns), ahead += p->ahead_step)
+/* Finds what the sums of a segment start from, if the weight or the inputs have zero points of their own. */
+INLINE void starts_with_zero_points(const int rows, const int panels, const i64 kind, const int vnni, const Scaling *s,
+                                    i64 segment, const Chunk *inputs, const char *right, i64 right_panel, i64 words,
+                                    uvec starts[][2]) {
+    for (int panel = 0; panel < panels; panel++)
+        for (int h = 0; h < 2; h++) {
+            uvec zero = (uvec){0} + (uint32_t)s->quantization->offset, codes = {0};
+            if (s->zero_points) zero = load_zero_points(s, panel, segment, h);
+            if (vnni && has_zero_point(&s->quantization->rounding))
+                codes = sum_codes(kind, (const uvec *)(right + panel * right_panel) + h, words);
+            for (int row = 0; row < rows; row++) {
+                const uint32_t sum = inputs[row].sum, input_zero = inputs[row].zero;
+                starts[row * panels + panel][h] = -zero * sum - codes * input_zero;
+            }
+        }
+}
+
+/* Adds the products of one chunk to `total`. The const arguments must be literals at the call. */
+INLINE void add_chunk(const int rows, const int panels, const i64 kind, const int vnni, const Chunk *inputs,
+                      const char *right, i64 right_panel, const char *ahead, i64 ahead_step, uvec total[][2]) {
+    const int terms = terms_in_word(kind, vnni), words = CHUNK / codes_in_word(kind);
+    UNROLL for (int word = 0; word < words; word++, ahead += ahead_step)
         UNROLL for (int panel = 0; panel < panels; panel++) {
             fetch_far(ahead + panel * right_panel, sizeof(Columns));
             UNROLL for (int term = 0; term < terms; term++) {
                 OPAQUE(right);
                 uvec codes[2];
                 UNROLL for (int h = 0; h < 2; h++)
-                    codes[h] = term_of(kind, vnni, ((const uvec *)(right + panel * right_panel))[h], term);
+                    codes[h] = term_of(kind, vnni, ((const uvec *)(right + panel * right_panel))[2 * word + h], term);
+                OPAQUE(inputs);
                 UNROLL for (int row = 0; row < rows; row++) {
-                    const uvec x = broadcast(&left, row, term);
+                    const uvec x = (uvec){0} + inputs[row].terms[word * terms + term];
                     UNROLL for (int h = 0; h < 2; h++) {
                         if (vnni) ADD_BYTE_PRODUCTS(total[row * panels + panel][h], codes[h], x);
                         else ADD_PAIR_PRODUCTS(total[row * panels + panel][h], codes[h], x);
@@ -97,35 +58,51 @@ INLINE void add_segment(const int rows, const int panels, const i64 kind, const 
                 }
             }
         }
-    const Rounding *r = &s->quantization->rounding;
-    const int shifted = vnni && (r->zero_point.data || !r->symmetric);
-    UNROLL for (int panel = 0; panel < panels; panel++) {
-        Columns scales;
-        load_scales(s, panel, segment, scales);
-        UNROLL for (int h = 0; h < 2; h++) {
-            if (shifted) {
-                const uvec codes = sum_codes(kind, (const uvec *)(start + panel * right_panel) + h, words);
-                UNROLL for (int row = 0; row < rows; row++)
-                    total[row * panels + panel][h] -= codes * (uint32_t)segment_of(p, s, row, segment)->zero;
-            }
-            uvec zero = (uvec){0} + (uint32_t)s->quantization->offset;
-            if (s->zero_points) zero = load_zero_points(s, panel, segment, h);
-            UNROLL for (int row = 0; row < rows; row++) {
-                const Segment *inputs = segment_of(p, s, row, segment);
-                const ivec exact = (ivec)(total[row * panels + panel][h] - zero * (uint32_t)inputs->sum);
-                sums[row * panels + panel][h] += __builtin_convertvector(exact, vec) * (scales[h] * inputs->scale);
-            }
-        }
-    }
 }
 
-INLINE void tile(const int rows, const int panels, const i64 kind, const int vnni, const Product *p, const Scaling *s,
-                 Columns sums[]) {
-    const Product product = *p; /* copies, which a store to `sums` cannot change */
-    const Scaling scaling = *s;
-    UNROLL for (int i = 0; i < rows * panels; i++) sums[i][0] = sums[i][1] = splat(0);
-    for (i64 segment = 0, left = product.depth; left > 0; segment++, left -= scaling.words)
-        add_segment(rows, panels, kind, vnni, &product, &scaling, segment, MIN(left, scaling.words), sums);
+/* Keeps the compiler from holding second copies of the sums, for which there are no registers. */
+INLINE void pin(const int count, uvec total[][2]) {
+    UNROLL for (int i = 0; i < count; i++) __asm__ volatile("" : "+v"(total[i][0]), "+v"(total[i][1]));
+}
+
+INLINE void tile(const int rows, const int panels, const i64 kind, const int vnni, const Product *product,
+                 const Scaling *scaling, Columns out[]) {
+    const Product p = *product; /* copies, which a store to `out` cannot change */
+    const Scaling s = *scaling;
+    const int count = rows * panels, words = CHUNK / codes_in_word(kind);
+    const int with_zero_points = s.zero_points || has_zero_point(&s.quantization->rounding);
+    Columns in_registers[MOST_ROWS], *sums = 2 * count <= TILE_ROWS ? in_registers : out;
+    UNROLL for (int i = 0; i < count; i++) sums[i][0] = sums[i][1] = splat(0);
+    const char *right = p.right, *ahead = p.ahead;
+    const float *left = p.left;
+    for (i64 segment = 0, done = 0; done < p.depth; segment++) {
+        const Chunk *heads = (const Chunk *)left;
+        const i64 end = MIN(done + s.words, p.depth);
+        uvec total[MOST_ROWS][2], starts[MOST_ROWS][2];
+        if (__builtin_expect(with_zero_points, 0)) {
+            starts_with_zero_points(rows, panels, kind, vnni, &s, segment, heads, right, p.right_panel, end - done, starts);
+            __asm__ volatile("" : "+m"(starts));
+            UNROLL for (int i = 0; i < count; i++) total[i][0] = starts[i][0], total[i][1] = starts[i][1];
+        } else {
+            UNROLL for (int i = 0; i < count; i++) total[i][0] = total[i][1] = (uvec){0} + (uint32_t)heads[i / panels].start;
+        }
+        pin(count, total);
+        do {
+            add_chunk(rows, panels, kind, vnni, (const Chunk *)left, right, p.right_panel, ahead, p.ahead_step, total);
+            left += p.left_step, right += words * sizeof(Columns), ahead += words * p.ahead_step;
+        } while ((done += words) < end);
+        pin(count, total);
+        UNROLL for (int panel = 0; panel < panels; panel++) {
+            Columns scales;
+            load_scales(&s, panel, segment, scales);
+            UNROLL for (int i = panel; i < count; i += panels)
+                UNROLL for (int h = 0; h < 2; h++) {
+                    const vec exact = __builtin_convertvector((ivec)total[i][h], vec);
+                    ADD_PRODUCT(sums[i][h], exact, scales[h] * heads[i / panels].scale);
+                }
+        }
+    }
+    if (sums != out) UNROLL for (int i = 0; i < count; i++) out[i][0] = sums[i][0], out[i][1] = sums[i][1];
 }
 
 TILES(bytes_in_pairs, BYTES, 0)

@@ -28,7 +28,8 @@ typedef struct {
 /* Up to BLOCK_ROWS input rows that use the same matrix. They are float32, bfloat16 if `two_at_once`, or as
    codes.h prepares them. */
 typedef struct {
-    i64 matrix, rows, stride;
+    i64 matrix, rows;
+    i64 stride, step; /* floats between rows, and between a row's terms or chunks */
     float *x;
     Columns *expanded; /* scratch for one panel converted to float32, or for one row before it is prepared */
     const Quantization *quantization; /* null in a plain product */
@@ -40,10 +41,14 @@ INLINE i64 pairs_of(const Linear *a) { return a->weight.shape[1] / 2; }
 
 INLINE int two_at_once(const Linear *a) { return packed_in_twos(&a->weight) && a->x.dtype == BFLOAT16; }
 
+/* Expanded FP8 weights are this much larger than `load_term` gives them, so that none is subnormal. */
+static const float FLOAT8_EXPANDED_GAIN = 0x1p40f;
+
 /* Like `multiply_tile`, but applies an 8-bit weight's scales to each span of inputs. */
 static void multiply_scaled(const Linear *a, i64 matrix, i64 panel, Product p, i64 rows, i64 panels, Columns sums[]) {
-    if (p.dtype != INT8 && p.dtype != FLOAT8) return multiply_tile(&p, rows, panels, sums);
+    if (!a->scales.data) return multiply_tile(&p, rows, panels, sums);
     const i64 inputs = p.depth;
+    const float unit = a->weight.dtype == FLOAT8 && p.dtype == FLOAT32 ? 1 / FLOAT8_EXPANDED_GAIN : 1;
     Columns part[TILE_ROWS];
     for (i64 i = 0; i < rows * panels; i++) sums[i][0] = sums[i][1] = splat(0);
     for (i64 span = 0; span * a->span < inputs; span++) {
@@ -55,12 +60,14 @@ static void multiply_scaled(const Linear *a, i64 matrix, i64 panel, Product p, i
         p.depth = MIN(a->span, inputs - span * a->span);
         multiply_tile(&p, rows, panels, part);
         for (i64 i = 0; i < rows * panels; i++)
-            for (int h = 0; h < 2; h++) sums[i][h] += part[i][h] * scales[i & (panels - 1)][h];
+            for (int h = 0; h < 2; h++) sums[i][h] += part[i][h] * (scales[i & (panels - 1)][h] * unit);
         p.left += p.depth, p.right += p.depth * p.right_step, p.ahead += p.depth * p.ahead_step;
     }
 }
 
 INLINE int has_codes(const Linear *a) { return a->weight.dtype == INT32; }
+INLINE int in_integers(const Quantization *q) { return HAS_INTEGERS && q && q->in_integers; }
+INLINE i64 tile_rows(const Block *block) { return in_integers(block->quantization) ? INTEGER_TILE_ROWS : TILE_ROWS; }
 
 /* Like `multiply_tile`, for a weight in codes. */
 static void multiply_codes(const Linear *a, const Block *block, i64 panel, const Product *p, i64 rows, i64 panels,
@@ -69,7 +76,7 @@ static void multiply_codes(const Linear *a, const Block *block, i64 panel, const
     Scaling s = block->scaling;
     s.scales = at(&a->scales, block->matrix, panel, 0);
     if (q->zero_points.data) s.zero_points = at(&q->zero_points, block->matrix, panel, 0);
-    if (HAS_INTEGERS && q->in_integers) multiply_integers(p, &s, rows, panels, sums);
+    if (in_integers(q)) multiply_integers(p, &s, rows, panels, sums);
     else multiply_floats(p, &s, rows, panels, sums);
     for (i64 i = 0; q->output_scales.data && i < rows * panels; i++) {
         const i64 own_panel = panel + (i & (panels - 1)) * pairs_of(a);
@@ -79,11 +86,10 @@ static void multiply_codes(const Linear *a, const Block *block, i64 panel, const
 }
 
 /* Whether to convert each panel to float32 before multiplying. TWO_BFLOAT16 weights need that if the input is not
-   bfloat16. For 8-bit weights it is faster when there are many rows, but it changes the last bits of the sums. Rounding
-   in the next layer would magnify those, so a product with a Quantization never does it. */
+   bfloat16. For 8-bit weights it is faster when there are many rows, and gives the same sums. */
 INLINE int expands(const Linear *a, const Block *block) {
     if (packed_in_twos(&a->weight)) return !two_at_once(a);
-    return a->scales.data && !block->quantization && block->rows > 2 * TILE_ROWS;
+    return a->scales.data && !has_codes(a) && block->rows > 2 * TILE_ROWS;
 }
 
 static void expand_panel(const Linear *a, i64 matrix, i64 panel, Columns out[]) {
@@ -97,13 +103,9 @@ static void expand_panel(const Linear *a, i64 matrix, i64 panel, Columns out[]) 
             }
         return;
     }
-    for (i64 k = 0, span = 0; k < a->weight.shape[2]; span++) {
-        const vec *scale = (const vec *)at(&a->scales, matrix, panel, span);
-        for (const i64 end = MIN(k + a->span, a->weight.shape[2]); k < end; k++, term += PANEL) {
-            if (a->weight.dtype == INT8) load_term(INT8, term, out[k]);
-            else load_term(FLOAT8, term, out[k]);
-            out[k][0] *= scale[0], out[k][1] *= scale[1];
-        }
+    for (i64 k = 0; k < a->weight.shape[2]; k++, term += PANEL) {
+        if (a->weight.dtype == INT8) load_term(INT8, term, out[k]);
+        else load_term(FLOAT8, term, out[k]), out[k][0] *= FLOAT8_EXPANDED_GAIN, out[k][1] *= FLOAT8_EXPANDED_GAIN;
     }
 }
 
@@ -111,9 +113,9 @@ static void expand_panel(const Linear *a, i64 matrix, i64 panel, Columns out[]) 
    next, so that memory stays busy during the arithmetic. */
 static void multiply_panels(const Linear *a, const Block *block, i64 panel, i64 panels, i64 next, Columns sums[]) {
     const i64 dtype = two_at_once(a) ? TWO_BFLOAT16 : a->weight.dtype, term = term_bytes(dtype);
-    const i64 depth = a->weight.shape[2] >> two_at_once(a), tiles = ceil_div(block->rows * panels, TILE_ROWS);
+    const i64 depth = a->weight.shape[2] >> two_at_once(a), tiles = ceil_div(block->rows * panels, tile_rows(block));
     const char *weights = at(&a->weight, block->matrix, panel, 0);
-    Product p = {block->x, block->stride, 1, weights, dtype, depth, term, pairs_of(a) * depth * term};
+    Product p = {block->x, block->stride, block->step, weights, dtype, depth, term, pairs_of(a) * depth * term};
     if (tiles == 1 && panels == 2) p.ahead = weights + (FETCH_AHEAD >> (two_at_once(a) || has_codes(a)));
     else p.ahead = at(&a->weight, block->matrix, next, 0);
     p.ahead_step = ceil_div(term, tiles);
@@ -173,7 +175,8 @@ static void multiply_pair(const Linear *a, const Block *block, i64 panel) {
     /* Take both panels in one pass in two cases. With few rows, one panel has too few independent sums to hide the
        latency of the multiply-add. With many rows it saves loads, if the weights need no conversion. With 16
        registers, tile.c has none to spare for a second panel in a full tile. */
-    const int few = 2 * block->rows <= TILE_ROWS - (LANES == 8 && !has_codes(a)), many = block->rows > TILE_ROWS;
+    const int few = 2 * block->rows <= tile_rows(block) - (LANES == 8 && !has_codes(a));
+    const int many = block->rows > TILE_ROWS;
     if ((few || (many && two_at_once(a))) && !expands(a, block)) {
         multiply_panels(a, block, panel, 2, panel + 1, sums);
         finish(a, block, panel, sums, sums + 1, 2);
@@ -217,10 +220,9 @@ static void load_row(const Linear *a, const Block *block, const char *source, fl
     const i64 size = a->x.shape[2];
     if (has_codes(a)) {
         float *row = (float *)block->expanded;
-        Segment *segments = (Segment *)(x + block->scaling.segments_at);
         widen(row, source, a->x.dtype, size);
-        if (HAS_INTEGERS && q->in_integers) prepare_integers(q, block->matrix, row, size, a->span, x, segments);
-        else prepare_floats(q, block->matrix, row, size, a->span, x, segments);
+        if (in_integers(q)) prepare_integers(q, block->matrix, row, size, a->span, x, block->step);
+        else prepare_floats(q, block->matrix, row, size, a->span, x, x + block->scaling.segments_at);
         return;
     }
     /* TWO_BFLOAT16 weights pad an odd number of inputs with one more. */
@@ -237,6 +239,7 @@ static void load_block(const Linear *a, const i64 rows[], Block *block, i64 inde
     for (; index * BLOCK_ROWS >= rows[matrix]; matrix++) index -= ceil_div(rows[matrix], BLOCK_ROWS);
     block->matrix = matrix;
     block->rows = MIN(BLOCK_ROWS, rows[matrix] - index * BLOCK_ROWS);
+    block->step = in_integers(block->quantization) ? block->rows * block->stride : 1;
     for (i64 i = 0; i < block->rows; i++) {
         load_row(a, block, input(a, matrix, index * BLOCK_ROWS + i), block->x + i * block->stride);
         block->out[i] = output(a, matrix, index * BLOCK_ROWS + i);
@@ -255,22 +258,28 @@ static Scaling scaling_of(const Linear *a, const Quantization *q) {
     };
 }
 
+/* Returns an empty block, in this thread's scratch memory. */
+static Block new_block(const Linear *a, const Quantization *q) {
+    Block block = {.quantization = q};
+    i64 floats = a->x.shape[2];
+    if (has_codes(a)) {
+        block.scaling = scaling_of(a, q);
+        floats = block.scaling.segments_at + ceil_div(floats, a->span);
+    }
+    floats = round_up(floats, PANEL) + PANEL; /* the extra padding keeps the rows from mapping to the same cache sets */
+    block.stride = in_integers(q) ? (i64)(sizeof(Chunk) / sizeof(float)) : floats;
+    block.x = scratch((BLOCK_ROWS + PANEL) * floats);
+    block.expanded = (Columns *)(block.x + BLOCK_ROWS * floats);
+    return block;
+}
+
 static void multiply(const Linear *a, const Quantization *q, Member *me) {
     i64 rows[a->weight.shape[0]], blocks = 0, repeats = 0, loaded = -1;
     for (i64 matrix = 0; matrix < a->weight.shape[0]; matrix++) {
         rows[matrix] = rows_before_repeats(a, matrix);
         blocks += ceil_div(rows[matrix], BLOCK_ROWS), repeats += rows_of(a, matrix) - rows[matrix];
     }
-    Block block = {.quantization = q};
-    i64 floats = a->x.shape[2];
-    if (has_codes(a)) {
-        block.scaling = scaling_of(a, q);
-        floats = block.scaling.segments_at + ceil_div(floats, a->span) * (sizeof(Segment) / sizeof(float));
-    }
-    /* The extra padding keeps the rows from mapping to the same cache sets. */
-    block.stride = round_up(floats, PANEL) + PANEL;
-    block.x = scratch((BLOCK_ROWS + PANEL) * block.stride);
-    block.expanded = (Columns *)(block.x + BLOCK_ROWS * block.stride);
+    Block block = new_block(a, q);
     EACH_TASK(task, blocks * pairs_of(a)) {
         if (task / pairs_of(a) != loaded) load_block(a, rows, &block, loaded = task / pairs_of(a));
         multiply_pair(a, &block, task % pairs_of(a));

@@ -30,6 +30,13 @@ INLINE vec sum_each(const vec v[LANES]) {
     return sums;
 }
 
+/* Lane i of the result is the largest value of v[i]. */
+INLINE vec max_each(const vec v[LANES]) {
+    vec tops = {0};
+    UNROLL for (int i = 0; i < LANES; i++) tops[i] = max_lanes(v[i]);
+    return tops;
+}
+
 INLINE uvec extend_halves(halves h) { return __builtin_convertvector(h, uvec); }
 
 /* Packs each lane into 16 bits. The high 16 bits must be zero. */

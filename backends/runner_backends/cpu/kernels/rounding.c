@@ -18,7 +18,7 @@ Grid grid_for(const Rounding *r, i64 matrix, const float *x, i64 count) {
         const float low = -max_lanes(below), scale = MAX((max_lanes(above) - low) / (largest - least), SMALLEST_SCALE);
         return (Grid){scale, rintf(least - low / scale)};
     }
-    float scale = MAX(max_lanes(vmax(above, below)) * (float)r->clip / largest, SMALLEST_SCALE);
+    float scale = plain_scales(r, splat(max_lanes(vmax(above, below))))[0];
     if (r->scale_dtype == FLOAT8_E8M0) { /* any bit of the mantissa carries into the exponent */
         scale = ((vec)(((uvec)splat(scale) + 0x7fffff) & 0x7f800000))[0];
     } else if (r->scale_dtype == FLOAT8) {
@@ -35,7 +35,7 @@ void round_row(const Rounding *r, i64 matrix, float *row, i64 size) {
         const Grid grid = grid_for(r, matrix, row + start, end - start);
         for (i64 i = start; i < end; i += LANES) {
             const vec x = VEC(row + i);
-            VEC(row + i) = choose(LANE_NUMBERS < (int32_t)(end - i), steps_of(r, grid, x) * grid.scale, x);
+            VEC(row + i) = choose(LANE_NUMBERS < (int32_t)(end - i), steps_of(r->type, r, grid, x) * grid.scale, x);
         }
     }
 }

@@ -30,9 +30,19 @@ INLINE vec nearest(i64 type, vec x) {
     return x + large - large;
 }
 
-/* Returns `x` in steps of the grid, rounded and counted from its zero. */
-INLINE vec steps_of(const Rounding *r, Grid grid, vec x) {
-    return nearest(r->type, clamp(x / grid.scale + grid.zero, r->least, r->largest)) - grid.zero;
+/* Returns `x` in steps of the grid, rounded to `type` and counted from the grid's zero. */
+INLINE vec steps_of(i64 type, const Rounding *r, Grid grid, vec x) {
+    return nearest(type, clamp(x / grid.scale + grid.zero, r->least, r->largest)) - grid.zero;
+}
+
+INLINE int has_zero_point(const Rounding *r) { return r->zero_point.data || !r->symmetric; }
+
+/* Whether a grid is only the scale that `plain_scales` gives. */
+INLINE int has_plain_scales(const Rounding *r) { return !r->scale.data && r->symmetric && r->scale_dtype == FLOAT32; }
+
+/* Returns the dynamic scales for inputs of up to these magnitudes. */
+INLINE vec plain_scales(const Rounding *r, vec largest) {
+    return vmax(largest * (float)r->clip / (float)r->largest, splat(SMALLEST_SCALE));
 }
 
 /* Loads a vector, with zeros in the lanes from `count` on. */

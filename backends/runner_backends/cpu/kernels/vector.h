@@ -27,6 +27,7 @@ typedef uint16_t halves __attribute__((vector_size(2 * LANES), aligned(1), may_a
 typedef int8_t bytes __attribute__((vector_size(LANES), aligned(1), may_alias));
 
 #define E2M1_TABLE 12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0 /* see from_e2m1 */
+#define EVENS_FIRST 0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15    /* see store_bytes */
 
 #if defined(__AVX512F__)
 #include "avx512.h"
@@ -52,6 +53,7 @@ INLINE void fetch_far(const char *address, i64 size) {
 }
 
 INLINE vec splat(float x) { return x - (vec){0}; } /* adding zero would lose the sign of -0 */
+INLINE vec magnitude(vec x) { return (vec)((uvec)x & 0x7fffffff); }
 INLINE int any(ivec mask) { return lanes_of(mask) != 0; }
 
 /* NaN stays NaN. */

@@ -127,9 +127,8 @@ def test_embedding_reads_the_packed_table(cpu, kind):
 def test_a_row_does_not_depend_on_its_batch(cpu, kind, rounds_inputs):
     weight, x = quantized_weight(kind, (1, 40, 400), rounds_inputs=rounds_inputs), randn(100, 400)
     packed = cpu.pack(weight)
-    # With more rows than these, a simple weight is scaled before the product and not after it.
-    whole = cpu.linear(x[: 12 if weight.is_simple else 100], packed)
-    for rows in range(1, min(len(whole), 15)):
+    whole = cpu.linear(x, packed)
+    for rows in (*range(1, 15), 30):
         assert torch.equal(cpu.linear(x[:rows], packed), whole[:rows])
 
 

@@ -7,11 +7,12 @@ from torch import Tensor
 
 from runner_backends import HostBackend
 from runner_backends.cpu.library import DTYPES, Library
-from runner_backends.cpu.packing import Codes, QuantizedWeight, can_pack
+from runner_backends.cpu.packing import CHUNK, Codes, QuantizedWeight, can_pack
 from runner_strategies import (
     Activation,
     AnyWeight,
     Backend,
+    EngineTraits,
     ExpertMLP,
     InputQuantization,
     InputTransform,
@@ -61,6 +62,19 @@ class ProductKernels(HostBackend):
     """Linear layers and their adapters, the embedding and experts."""
 
     library: Library
+    _multiplies_integers = False
+
+    def check_engine(self, engine: EngineTraits) -> None:
+        """Also notes whether to round inputs. Someone who asks for float32 wants accuracy before speed."""
+        super().check_engine(engine)
+        self._multiplies_integers = self.library.layout.has_integers and engine.model.dtype != torch.float32
+
+    def input_rounding(self, weight: Weight) -> InputQuantization | None:
+        """In place of any rounding to integers, int8 in small groups. It loses far less than by token."""
+        asked, group = weight.input_quantization, weight.block[1] if weight.block[1] < weight.inputs else CHUNK
+        if not self._multiplies_integers or asked is None or asked.dtype != torch.int8 or group % CHUNK:
+            return None
+        return InputQuantization(torch.int8, group=group)
 
     def pack(self, weight: Weight) -> AnyWeight:
         """Rearranges a weight into panels, if the kernels can read its kind."""

@@ -22,6 +22,8 @@ ROUNDED_AT_ONCE = 1 << 18  # weights; their float32 copies stay in the processor
 INT4_STEPS = 7.0, 7.5, 8.0, 8.5, 9.0  # into how many steps a group's largest weight may be divided
 FP4_VALUES = 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0  # by code; the same follow with a minus sign
 NVFP4_GROUP = 16
+GROUP_SIZES = 16, 32, 64, 128, 256
+TABLE_ROUNDING = InputQuantization(torch.int8, group=32)  # of the output layer's input
 LARGEST_FP8 = torch.finfo(torch.float8_e4m3fn).max
 
 
@@ -43,11 +45,29 @@ def _to_8_bits(dtype: torch.dtype, rows: Tensor) -> tuple[Tensor, Tensor]:
     return (scaled if dtype.is_floating_point else scaled.round()).to(dtype), scales
 
 
+def _in_groups(rows: Tensor, group: int) -> Tensor:
+    """[outputs, groups, group]. The last group is padded with zeros."""
+    return F.pad(rows, (0, -rows.shape[1] % group)).unflatten(1, (-1, group))
+
+
+def _to_grouped_int8(group: int, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """A group's largest weight lands on -128, whatever its sign."""
+    groups = _in_groups(rows, group)
+    scales = (_peaks(groups) / -128).bfloat16()
+    values = (groups / scales).round_().clamp_(-128, 127).to(torch.int8)
+    return values.flatten(1)[:, : rows.shape[1]], scales[..., 0]
+
+
+def _peaks(groups: Tensor) -> Tensor:
+    """Each group's weight of the largest magnitude. It is never zero."""
+    least, largest = groups.amin(2, keepdim=True), groups.amax(2, keepdim=True)
+    peaks = largest.where(largest > -least, least)
+    return peaks.where(peaks.abs() > SMALLEST_SCALE, SMALLEST_SCALE)
+
+
 def _to_4_bits(group: int, rows: Tensor) -> tuple[Tensor, Tensor]:
     """A group's largest weight lands near -8, whatever its sign. Of a few such scales, the one that errs least wins."""
-    groups = F.pad(rows, (0, -rows.shape[1] % group)).unflatten(1, (-1, group))
-    peaks = groups.gather(2, groups.abs().argmax(2, keepdim=True))
-    peaks = peaks.where(peaks.abs() > SMALLEST_SCALE, SMALLEST_SCALE)
+    peaks = _peaks(groups := _in_groups(rows, group))
     best, least = peaks, torch.full_like(peaks, torch.inf)
     for steps in INT4_STEPS:
         scales = (peaks / -steps).bfloat16().float()
@@ -86,14 +106,29 @@ def online_8_bit_scheme(dtype: torch.dtype) -> WeightScheme:
     return evolve(scheme, converters={"weight": partial(_in_slabs, partial(_to_8_bits, dtype))})
 
 
+def _grouped_scheme(
+    group: int, values: StoredTensor, round_rows: Callable[[int, Tensor], tuple[Tensor, Tensor]], **coding: Any
+) -> WeightScheme:
+    """A scale for each group of inputs. Inputs are rounded in the same groups, where that is wanted."""
+
+    def read(tensors: Tensors) -> Weight:
+        rounding = InputQuantization(torch.int8, group=group)
+        return Weight(tensors["weight"], tensors["weight_scale"], (1, group), input_quantization=rounding, **coding)
+
+    stored = {"weight": values, "weight_scale": StoredTensor(torch.bfloat16, inputs=group, repeatable=True)}
+    return WeightScheme(stored, read, converters={"weight": partial(_in_slabs, partial(round_rows, group))})
+
+
 @frozen
 class Int8Options:
-    # Whether the embedding and the output layer become int8. By default they do if the backend has an embedding kernel.
     vocabulary: bool | None = None
+    """Whether the embedding and the output layer become int8. By default they do if the backend has a kernel for it."""
+    group_size: int | None = field(default=None, validator=validators.in_((None, *GROUP_SIZES)))
+    """How many inputs share a scale. By default all do."""
 
 
 class Int8(WeightFormat):
-    """Quantises a 16-bit checkpoint to int8 while it loads, with a scale for each output."""
+    """Quantises a 16-bit checkpoint to int8 while it loads, with a scale for each output or each group of inputs."""
 
     Options: ClassVar[type[Any]] = Int8Options
 
@@ -103,20 +138,31 @@ class Int8(WeightFormat):
 
     @classmethod
     def scheme(cls, settings: Mapping[str, Any], layer: str) -> WeightScheme | None:
-        return None if layer.endswith(KEPT) else online_8_bit_scheme(torch.int8)
+        if layer.endswith(KEPT):
+            return None
+        if group := settings.get("group_size"):
+            return _grouped_scheme(group, StoredTensor(torch.int8), _to_grouped_int8)
+        return online_8_bit_scheme(torch.int8)
 
     @hookimpl
     def convert_table(self, weight: Weight) -> Weight | None:
         """In a small model, a 16-bit output layer would be a large part of what a step reads."""
-        asked = self.options.vocabulary
-        if not (self.backend.has_kernel(Backend.embed) if asked is None else asked):
+        asked, has_kernel = self.options.vocabulary, self.backend.has_kernel(Backend.embed)
+        if not (has_kernel if asked is None else asked):
             return None
-        return round_to_8_bits(weight.values[0], torch.int8)
+        table = self._round_table(weight.values[0])
+        return evolve(table, input_quantization=TABLE_ROUNDING) if has_kernel else table
+
+    def _round_table(self, matrix: Tensor) -> Weight:
+        if not (group := self.options.group_size):
+            return round_to_8_bits(matrix, torch.int8)
+        rounded = _in_slabs(partial(_to_grouped_int8, group), matrix)
+        return Weight(rounded["weight"][None], rounded["weight_scale"][None], (1, group))
 
 
 @frozen
 class Int4Options(Int8Options):
-    group_size: int = field(default=32, validator=validators.in_((16, 32, 64, 128, 256)))
+    group_size: int = field(default=32, validator=validators.in_(GROUP_SIZES))
 
 
 class Int4(Int8):
@@ -128,10 +174,8 @@ class Int4(Int8):
     def scheme(cls, settings: Mapping[str, Any], layer: str) -> WeightScheme | None:
         if layer.endswith(KEPT):
             return None
-        group = settings["group_size"]
+        return _grouped_scheme(settings["group_size"], TWO_IN_A_BYTE, _to_4_bits, bits=4, encoding="offset")
 
-        def read(tensors: Tensors) -> Weight:
-            return Weight(tensors["weight"], tensors["weight_scale"], (1, group), bits=4, encoding="offset")
-
-        stored = {"weight": TWO_IN_A_BYTE, "weight_scale": StoredTensor(torch.bfloat16, inputs=group, repeatable=True)}
-        return WeightScheme(stored, read, converters={"weight": partial(_in_slabs, partial(_to_4_bits, group))})
+    def _round_table(self, matrix: Tensor) -> Weight:
+        """Beside the loss from 4 bits, finer scales would gain nothing."""
+        return round_to_8_bits(matrix, torch.int8)

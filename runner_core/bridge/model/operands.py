@@ -73,10 +73,10 @@ class VllmLoader(Packer):
         weight = origin.rebuild(tensors)
         if weight.input_transform and weight.input_transform.inputs > weight.inputs:
             self._gathering.add(layer)
+        if isinstance(layer, VocabParallelEmbedding) and weight.scales is None:
+            weight = weight.derive(self._converted_table)
         if weight.input_quantization is not None and self._activations != "checkpoint":
             return weight.derive(self._with_chosen_rounding)
-        if isinstance(layer, VocabParallelEmbedding) and weight.scales is None:
-            return weight.derive(self._converted_table)
         return weight
 
     def _with_chosen_rounding(self, weight: Weight) -> Weight:

@@ -48,6 +48,13 @@ def _awq(shape: Shape, random: torch.Generator) -> Weight:
     return evolve(weight, encoding="unsigned", zero_points=zero_points)
 
 
+def _uneven_levels(shape: Shape, random: torch.Generator) -> Weight:
+    weight = _four_bit(shape, random, 64)
+    assert weight.scales is not None
+    levels = -128, -90, -70, -50, -31, -20, -9, -4, 0, 5, 11, 23, 47, 60, 99, 127
+    return evolve(weight, scales=(weight.scales / 13).bfloat16(), encoding="levels", levels=levels)
+
+
 def _mxfp4(shape: Shape, random: torch.Generator) -> Weight:
     return evolve(_four_bit(shape, random, 32, E8M0), encoding="e2m1")
 
@@ -83,6 +90,7 @@ WEIGHT_KINDS: dict[str, _Kind] = {
     "w8a8": (_eight_bit, _int8),
     "w8a8_static": (_eight_bit, partial(_static, torch.int8, zero_point=-9.0)),
     "w8a8_asymmetric": (_eight_bit, lambda _: InputQuantization(torch.int8, symmetric=False)),
+    "w8a8_groups": (partial(_eight_bit, group=32), lambda _: InputQuantization(torch.int8, group=32)),
     "w8a16": (_eight_bit, None),
     "w8a16_groups": (partial(_eight_bit, group=32), None),
     "w8a16_zero_points": (_int8_with_zero_points, None),
@@ -90,6 +98,7 @@ WEIGHT_KINDS: dict[str, _Kind] = {
     "w4a8": (_four_bit, _int8),
     "w4a8_groups": (partial(_four_bit, group=32), _int8),
     "w4a8_fp8": (partial(_four_bit, group=128, scale_dtype=torch.bfloat16), _fp8),
+    "w4a8_levels": (_uneven_levels, lambda _: InputQuantization(torch.int8, group=64)),
     "w4a16": (_four_bit, None),
     "w4a16_groups": (partial(_four_bit, group=32, scale_dtype=torch.bfloat16), None),
     "awq": (_awq, None),

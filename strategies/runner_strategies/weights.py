@@ -40,8 +40,10 @@ class Weight:
     """How the input is rounded before the product. Without it, the input is not rounded."""
     all_experts: bool = False
     """Whether it has a matrix for each of a layer's experts, so that `experts` gets no id of -1."""
-    encoding: Literal["unsigned", "offset", "e2m1"] = field(default="unsigned", kw_only=True)
-    """What a code of `bits` bits means: itself; itself less half the range, as -8 to 7; or the FP4 number."""
+    encoding: Literal["unsigned", "offset", "e2m1", "levels"] = field(default="unsigned", kw_only=True)
+    """What a code of `bits` bits is: itself; itself less half the range, as -8 to 7; the FP4 number; or its level."""
+    levels: tuple[int, ...] | None = field(default=None, kw_only=True)
+    """With the encoding `levels`: the value of each code, from -128 to 127."""
     output_scales: Tensor | None = field(default=None, kw_only=True)
     """[matrices, outputs] in float32: a second scale, for `scales` whose type has too little range."""
     input_transform: InputTransform | None = field(default=None, kw_only=True)
@@ -78,6 +80,8 @@ class Weight:
         if self.bits:
             shifts = torch.arange(0, 8, self.bits, dtype=torch.uint8, device=values.device)
             values = (values.view(torch.uint8)[..., None] >> shifts & (1 << self.bits) - 1).flatten(1)
+        if self.levels:  # a table would have to be uploaded, which a graph cannot do
+            values = sum(((values == code) * level for code, level in enumerate(self.levels)), values.new_zeros(()))
         values = _from_e2m1(values) if self.encoding == "e2m1" else values.float()
         if self.bits and self.encoding == "offset":
             values = values - (1 << self.bits - 1)

@@ -26,6 +26,7 @@ OPERATORS = {
     "w8a8": ({"npu_dynamic_quant", "npu_quant_matmul"}, "grouped W8A8"),
     "w8a8_static": ({"npu_quantize", "npu_quant_matmul"}, GROUPED_WEIGHT_ONLY),
     "w8a8_asymmetric": (WEIGHT_ONLY, GROUPED_WEIGHT_ONLY),
+    "w8a8_groups": (WEIGHT_ONLY, "grouped plain"),
     "w8a16": (WEIGHT_ONLY, GROUPED_WEIGHT_ONLY),
     "w8a16_groups": (WEIGHT_ONLY, "grouped plain"),
     "w8a16_zero_points": (WEIGHT_ONLY, GROUPED_WEIGHT_ONLY),
@@ -37,7 +38,7 @@ OPERATORS = {
     "awq": (WEIGHT_ONLY, GROUPED_WEIGHT_ONLY),
     "flatquant": ({"npu_kronecker_quant", "npu_quant_matmul"}, None),
 }
-REFUSED = {"w4a8_fp8": "activations to FP8", "mxfp4": "not FP4", "nvfp4": "not FP4"}
+REFUSED = {"w4a8_fp8": "activations to FP8", "mxfp4": "not FP4", "nvfp4": "not FP4", "w4a8_levels": "even steps"}
 REFUSED |= dict.fromkeys(["fp8", "fp8_static", "fp8_blocks", "fp8_blocks_e8m0"], "not FP8")
 
 

@@ -31,7 +31,8 @@ KERNELS = {
     | FP8_BY_CHANNEL
     | {"fp8_blocks": (CUTLASS, GROUPED), "fp8_blocks_e8m0": (CUTLASS, FUSED)},
 }
-EXPERT_KINDS = [kind for kind in WEIGHT_KINDS if kind != "flatquant"]
+KINDS = {kind: made for kind, made in WEIGHT_KINDS.items() if kind != "w4a8_levels"}  # those that have a kernel
+EXPERT_KINDS = [kind for kind in KINDS if kind != "flatquant"]
 GPT_OSS = {"alpha": 1.702, "limit": 1.0, "up_offset": 1.0}
 
 
@@ -89,7 +90,7 @@ def experts_of(kind, width=256, inner=128, all_experts=False, **options):
 def test_each_kind_gets_its_kernel_and_the_right_result(capability, subtests):
     with emulated_gpu(capability) as calls:
         backend = with_vllm()
-        for kind in WEIGHT_KINDS:
+        for kind in KINDS:
             linear, experts = KERNELS[capability].get(kind, (MARLIN, MARLIN_EXPERTS))
             with subtests.test(kind):
                 weight = as_loaded(backend, quantized_weight(kind, (1, 128, 256)))
@@ -106,13 +107,18 @@ def test_without_a_compiler_for_deep_gemm_cutlass_has_block_fp8():
         assert check_experts(with_vllm(), calls, *experts_of("fp8_blocks")) == {FUSED}
 
 
+def test_uneven_levels_are_not_taken_for_integers(hopper):
+    backend = with_vllm()
+    assert check_linear(backend, hopper, as_loaded(backend, quantized_weight("w4a8_levels", (1, 128, 256)))) == set()
+
+
 def test_a_gpu_before_ampere_restores_narrow_weights():
     with emulated_gpu(75) as calls:
         backend = with_vllm(torch.float16)
         assert check_linear(backend, calls, quantized_weight("awq", (1, 128, 256)), torch.float16) == set()
 
 
-@pytest.mark.parametrize("kind", [kind for kind, (_, rounding) in WEIGHT_KINDS.items() if rounding])
+@pytest.mark.parametrize("kind", [kind for kind, (_, rounding) in KINDS.items() if rounding])
 @pytest.mark.parametrize("rounds_inputs", [True, False], ids=["as the checkpoint says", "not at all"])
 def test_inputs_are_rounded(kind, rounds_inputs, hopper):
     backend, weight = with_vllm(), quantized_weight(kind, (1, 128, 256), rounds_inputs=rounds_inputs)

@@ -3,12 +3,13 @@
 import pytest
 import torch
 
+from runner_plugins.formats.online import LEVELS
 from support.checkpoints import tiny
 from support.drafters import served
 from support.engines import SAMPLER_STEPS, engine, refused
 from support.families import tiny_checkpoint
 from support.marks import slow
-from support.online import rounded_beforehand, to_4_bits, to_8_bits
+from support.online import ROUNDINGS, rounded_beforehand, to_4_bits, to_8_bits
 from support.oracle import assert_matches, assert_rounds_like, prompts, reference_model
 from support.quantized import quantized
 
@@ -52,12 +53,30 @@ def test_the_vocabulary_can_be_left_as_it_is():
         assert_matches(rounded_beforehand(tiny("llama"), "int8", tables=False), e.generate(prompts(3, 40)))
 
 
+def round_inputs(module, group):
+    def rounded(_, inputs):
+        return torch.cat([to_8_bits(part) for part in inputs[0].split(group or inputs[0].shape[-1], -1)], -1)
+
+    for layer in module.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.register_forward_pre_hook(rounded)
+
+
+@pytest.mark.parametrize(("profile", "group"), [("cpu_int8", 32), ("cpu_int4", 64)])
+def test_the_cpus_profiles_round_inputs_in_groups(profile, group):
+    restored = rounded_beforehand(tiny("llama"), profile)
+    rounding = reference_model.__wrapped__(restored)
+    round_inputs(rounding.model, group)
+    round_inputs(rounding.lm_head, 32)
+    with engine(tiny("llama"), [profile, {"weights": {"activations": "checkpoint"}}]) as e:
+        assert_rounds_like(rounding, restored, e.generate(prompts(3, 9, 20)))
+
+
 def test_int8_rounds_its_inputs_on_request():
     restored = rounded_beforehand(tiny("llama"), "int8")
     rounding = reference_model.__wrapped__(restored)
-    for layer in rounding.model.modules():
-        if isinstance(layer, torch.nn.Linear):
-            layer.register_forward_pre_hook(lambda _, inputs: to_8_bits(inputs[0][0])[None])
+    round_inputs(rounding.model, None)
+    round_inputs(rounding.lm_head, 32)
     with engine(tiny("llama"), {"weights": {"quantize": "int8", "activations": "checkpoint"}}) as e:
         assert_rounds_like(rounding, restored, e.generate(prompts(3, 9, 20)))
 
@@ -70,6 +89,23 @@ def test_int4_errs_less_than_scaling_by_the_largest_weight(inputs):
     plain = torch.cat([(g / (s := g.abs().amax(1, keepdim=True).clamp(min=1e-9) / 7)).round() * s for g in groups], 1)
     assert (to_4_bits(weight) - weight).norm() < 0.9 * (plain - weight).norm()
     assert not to_4_bits(weight)[0].any()
+
+
+@pytest.mark.parametrize("inputs", [256, 80])
+def test_uneven_steps_take_the_nearest_level_and_err_less(inputs):
+    weight = torch.randn(64, inputs, generator=torch.Generator().manual_seed(0))
+    rounded = to_4_bits(weight, 64, even_steps=False)
+    for original, found in zip(weight.split(64, 1), rounded.split(64, 1), strict=True):
+        scales = found.gather(1, original.abs().argmax(1, keepdim=True)) / LEVELS[0]
+        nearest = (original[..., None] - scales[..., None] * torch.tensor(LEVELS)).abs().amin(2)
+        torch.testing.assert_close((found - original).abs(), nearest)
+    assert (rounded - weight).norm() < 0.97 * (to_4_bits(weight, 64) - weight).norm()
+    assert not to_4_bits(torch.zeros(1, inputs), 64, even_steps=False).any()
+
+
+def test_int8_in_groups_errs_less_than_by_output():
+    weight = torch.randn(64, 1000, generator=torch.Generator().manual_seed(0))
+    assert (ROUNDINGS["cpu_int8"](weight) - weight).norm() < 0.75 * (to_8_bits(weight) - weight).norm()
 
 
 @pytest.mark.parametrize(

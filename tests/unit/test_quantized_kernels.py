@@ -8,7 +8,16 @@ from runner_backends.cpu import library, packing
 from runner_backends.cpu.backend import CpuBackend, CpuOptions
 from runner_backends.reference import ReferenceBackend
 from runner_core.conformance.formats import E2M1, E8M0, FP8, WEIGHT_KINDS, quantized_weight
-from runner_strategies import Activation, ExpertMLP, InputQuantization, InputTransform, Routing, Weight
+from runner_strategies import (
+    Activation,
+    EngineTraits,
+    ExpertMLP,
+    InputQuantization,
+    InputTransform,
+    ModelTraits,
+    Routing,
+    Weight,
+)
 from support.operands import randn
 
 REFERENCE = ReferenceBackend(None)
@@ -62,6 +71,35 @@ def test_int8_inputs_are_multiplied_as_integers_with_vector_instructions(cpu):
     values, scales = torch.ones(1, 64, 128, dtype=torch.int8), torch.ones(1, 64, 1)
     packed = cpu.pack(Weight(values, scales, (1, 128), input_quantization=InputQuantization(torch.int8)))
     assert packed.in_integers == (cpu.options.instructions != "portable")
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "group"),
+    [
+        ("w8a8", torch.bfloat16, 32),
+        ("w8a8_static", torch.float16, 32),
+        ("w4a8_levels", torch.bfloat16, 64),
+        ("w8a8", torch.float32, None),
+        ("fp8", torch.bfloat16, None),
+    ],
+)
+def test_a_16_bit_model_rounds_to_integers_in_groups(cpu, kind, dtype, group):
+    model = ModelTraits(name="", architecture="Toy", dtype=dtype, vocab_size=8, hidden_size=8, config={})
+    cpu.check_engine(EngineTraits(model=model, max_requests=1, max_tokens=8, max_model_len=8, block_size=16))
+    weight = quantized_weight(kind, (1, 8, 256))
+    rounding = cpu.input_rounding(weight)
+    if group is None or cpu.options.instructions == "portable":
+        assert rounding is None
+    else:
+        assert (rounding.group, rounding.scale) == (group, None)
+        assert cpu.pack(evolve(weight, input_quantization=rounding)).in_integers
+
+
+@pytest.mark.parametrize("kind", ["w8a8_groups", "w4a8_levels"])
+def test_rows_of_many_groups(cpu, kind):
+    """The groups of a row are rounded a vector's worth at a time."""
+    weight, x = quantized_weight(kind, (1, 40, 35 * 64)), randn(7, 35 * 64) * torch.logspace(-2, 0, 35 * 64)
+    assert_close(cpu.linear(x, cpu.pack(weight)), REFERENCE.linear(x, weight))
 
 
 @every_kind
@@ -188,7 +226,7 @@ def test_integer_products_are_exact_at_the_ends_of_their_range(cpu, zero_point):
     assert torch.equal(cpu.linear(steps.float(), cpu.pack(weight)), (steps @ values.T).float())
 
 
-@pytest.mark.parametrize("kind", ["w8a8", "w8a8_static", "fp8", "nvfp4"])
+@pytest.mark.parametrize("kind", ["w8a8", "w8a8_static", "w8a8_groups", "fp8", "nvfp4"])
 def test_rounding_does_not_hide_nan_or_spread_it_to_other_rows(cpu, kind):
     x = randn(2, 64)
     x[0, 9] = torch.nan

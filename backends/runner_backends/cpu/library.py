@@ -48,6 +48,8 @@ def _encode(argument: Any) -> bytes:
         return _ABSENT
     if isinstance(argument, Tensor):
         return _describe(argument)
+    if isinstance(argument, bytes):
+        return argument
     return _REAL.pack(argument) if isinstance(argument, float) else _INTEGER.pack(argument)
 
 

@@ -18,6 +18,7 @@ SCALE_TYPES = torch.float32, torch.bfloat16, torch.float16, FP8, torch.float8_e8
 SAME_SIZED_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}  # torch cannot pad or index every type of float
 SLAB_BYTES = 1 << 22  # how much of a matrix is rearranged at once
 WORD_BYTES = 4
+DOUBLED_E2M1 = 0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12
 CHUNK = 32  # the inputs that an integer product takes at a time, as in codes.h
 # A weight with one scale for each output is still cut into segments. Short ones keep a float32 sum accurate, and let
 # one row keep the processor busy. An integer sum only has to fit in 32 bits.
@@ -35,8 +36,8 @@ class Codes(IntEnum):
     """Four int8 values, each plus 128."""
     NIBBLES = 2
     """Eight 4-bit integers."""
-    E2M1 = 3
-    """Eight FP4 numbers."""
+    LEVELS = 3
+    """Eight indices into a table of bytes."""
 
 
 @frozen(eq=False, kw_only=True)
@@ -45,6 +46,10 @@ class QuantizedWeight(PackedWeight):
 
     codes: Codes = Codes.NONE
     """What `values` holds."""
+    levels: bytes = bytes(16)
+    """The table for `Codes.LEVELS`."""
+    unit: float = 1.0
+    """A factor for all scales."""
     offset: int = 0
     """The code that means zero, unless there are `zero_points`."""
     zero_points: Tensor | None = None
@@ -65,6 +70,11 @@ class QuantizedWeight(PackedWeight):
         return super().tensors + transform
 
 
+def _levels_of(weight: Weight) -> tuple[int, ...] | None:
+    """The whole numbers that the codes stand for, if they are not evenly spaced."""
+    return DOUBLED_E2M1 if weight.encoding == "e2m1" else weight.levels
+
+
 def can_pack(weight: Weight) -> bool:
     """Whether the kernels read a weight of this kind. They read all that the built-in formats make."""
     if weight.scales is None:
@@ -72,15 +82,15 @@ def can_pack(weight: Weight) -> bool:
     if weight.bits is None:
         return weight.values.dtype == torch.int8 or (weight.values.dtype == FP8 and weight.zero_points is None)
     whole_bytes = weight.block[1] % 2 == 0 or weight.block[1] >= weight.inputs
-    return weight.bits == 4 and whole_bytes and (weight.encoding != "e2m1" or weight.zero_points is None)
+    return weight.bits == 4 and whole_bytes and (_levels_of(weight) is None or weight.zero_points is None)
 
 
 def _codes_of(weight: Weight) -> tuple[Codes, int]:
     """The kind of a weight's codes, and the code that stands for a value of 0."""
     if weight.bits is None:
         return Codes.BYTES, 128
-    if weight.encoding == "e2m1":
-        return Codes.E2M1, 12  # see from_e2m1 in portable.h
+    if levels := _levels_of(weight):
+        return Codes.LEVELS, -min(levels)
     return Codes.NIBBLES, 8 if weight.encoding == "offset" else 0
 
 
@@ -200,6 +210,8 @@ class Layout:
             weight.inputs,
             segment,
             codes=codes,
+            levels=bytes(level + offset for level in _levels_of(weight) or ()).ljust(16, b"\0"),
+            unit=0.5 if weight.encoding == "e2m1" else 1.0,
             offset=offset,
             zero_points=zero_points,
             output_scales=output_scales,

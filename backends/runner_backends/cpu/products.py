@@ -48,8 +48,8 @@ def _rounding(how: InputQuantization | None) -> tuple[Any, ...]:
 def _quantization(weight: PackedWeight) -> tuple[Any, ...]:
     """The fields of `Quantization` in codes.h."""
     if not isinstance(weight, QuantizedWeight):
-        return Codes.NONE, 0, None, None, False, *NOT_ROUNDED
-    codes = weight.codes, weight.offset, weight.zero_points, weight.output_scales
+        return Codes.NONE, bytes(16), 1.0, 0, None, None, False, *NOT_ROUNDED
+    codes = weight.codes, weight.levels, weight.unit, weight.offset, weight.zero_points, weight.output_scales
     return *codes, weight.in_integers, *_rounding(weight.rounding)
 
 

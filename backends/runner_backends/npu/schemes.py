@@ -38,6 +38,8 @@ def refuse_floats(weight: Weight) -> None:
     """Raises `Refusal` for FP8 and FP4. An A2 or A3 cannot convert FP8, in which FP4 keeps its scales too."""
     if weight.encoding == "e2m1":
         raise Refusal("the npu backend reads 4-bit weights only as integers, not FP4 (MXFP4 or NVFP4)")
+    if weight.levels:
+        raise Refusal("the npu backend reads 4-bit weights only in even steps; leave out even_steps = false")
     if _is_fp8(weight.values.dtype):
         raise Refusal("the npu backend reads 8-bit weights only as int8, not FP8")
     if weight.scales is not None and _is_fp8(weight.scales.dtype):

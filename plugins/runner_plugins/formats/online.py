@@ -20,6 +20,8 @@ WIDE_FLOATS = torch.bfloat16, torch.float16, torch.float32
 SMALLEST_SCALE = 1e-20
 ROUNDED_AT_ONCE = 1 << 18  # weights; their float32 copies stay in the processor's cache
 INT4_STEPS = 7.0, 7.5, 8.0, 8.5, 9.0  # into how many steps a group's largest weight may be divided
+# Lloyd's algorithm gives these for groups of 64 from Student's t with 12 degrees of freedom, with -128 and 0 fixed.
+LEVELS = -128, -98, -76, -59, -44, -32, -21, -10, 0, 11, 22, 34, 47, 63, 82, 108
 FP4_VALUES = 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0  # by code; the same follow with a minus sign
 NVFP4_GROUP = 16
 GROUP_SIZES = 16, 32, 64, 128, 256
@@ -75,6 +77,17 @@ def _to_4_bits(group: int, rows: Tensor) -> tuple[Tensor, Tensor]:
         best, least = scales.where(errors < least, best), errors.minimum(least)
     codes = (groups / best).round_().clamp_(-OFFSET, OFFSET - 1).add_(OFFSET).to(torch.uint8)
     return join_codes(codes.flatten(1)[:, : rows.shape[1]]), best[..., 0].bfloat16()
+
+
+def _to_levels(group: int, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """A group's largest weight lands on the lowest level, whatever its sign. The others go to the nearest."""
+    groups = _in_groups(rows, group)
+    scales = (_peaks(groups) / LEVELS[0]).bfloat16()
+    # Levels are whole numbers, so the half-step that a weight lies in decides which is nearest.
+    halfway = torch.tensor([low + high for low, high in pairwise(LEVELS)], device=rows.device)
+    codes = torch.bucketize(torch.arange(-256, 256, device=rows.device), halfway, right=True).to(torch.uint8)
+    half_steps = (groups / scales).mul_(2).add_(256).clamp_(0, 511).nan_to_num_().int()
+    return join_codes(codes[half_steps].flatten(1)[:, : rows.shape[1]]), scales[..., 0]
 
 
 def _to_nvfp4(unit: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
@@ -163,6 +176,8 @@ class Int8(WeightFormat):
 @frozen
 class Int4Options(Int8Options):
     group_size: int = field(default=32, validator=validators.in_(GROUP_SIZES))
+    even_steps: bool = True
+    """If not, the 16 values lie closer together near zero, where most weights are. Only `cpu` has a kernel for that."""
 
 
 class Int4(Int8):
@@ -174,7 +189,10 @@ class Int4(Int8):
     def scheme(cls, settings: Mapping[str, Any], layer: str) -> WeightScheme | None:
         if layer.endswith(KEPT):
             return None
-        return _grouped_scheme(settings["group_size"], TWO_IN_A_BYTE, _to_4_bits, bits=4, encoding="offset")
+        scheme = partial(_grouped_scheme, settings["group_size"], TWO_IN_A_BYTE, bits=4)
+        if settings.get("even_steps", True):
+            return scheme(_to_4_bits, encoding="offset")
+        return scheme(_to_levels, encoding="levels", levels=LEVELS)
 
     def _round_table(self, matrix: Tensor) -> Weight:
         """Beside the loss from 4 bits, finer scales would gain nothing."""

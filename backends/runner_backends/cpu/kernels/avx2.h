@@ -47,12 +47,11 @@ INLINE vec from_float16(halves h) { return _mm256_cvtph_ps((__m128i)h); }
 INLINE halves to_float16(vec x) { return (halves)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
 INLINE uvec load_unsigned(const char *source) { return (uvec)_mm256_cvtepu8_epi32(_mm_loadl_epi64((void *)source)); }
 
-INLINE uvec from_e2m1(uvec codes) {
-    static const char values[] = {E2M1_TABLE, E2M1_TABLE};
-    const char *table = values;
-    OPAQUE(table); /* a tile has no register to keep it in */
-    return (uvec)_mm256_shuffle_epi8(_mm256_loadu_si256((const void *)table), (__m256i)codes);
+INLINE uvec load_table(const uint8_t table[16]) {
+    return (uvec)_mm256_broadcastsi128_si256(_mm_loadu_si128((void *)table));
 }
+
+INLINE uvec look_up(uvec table, uvec codes) { return (uvec)_mm256_shuffle_epi8((__m256i)table, (__m256i)codes); }
 
 /* Each lane of a and b holds two signed 16-bit integers. Adds both products to the lane's sum. The portable build has
    no such operation: in plain C it is slower than multiplying floats. */

@@ -44,9 +44,8 @@ INLINE vec from_float16(halves h) { return _mm512_cvtph_ps((__m256i)h); }
 INLINE halves to_float16(vec x) { return (halves)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
 INLINE uvec load_unsigned(const char *source) { return (uvec)_mm512_cvtepu8_epi32(_mm_loadu_si128((void *)source)); }
 
-INLINE uvec from_e2m1(uvec codes) {
-    return (uvec)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_setr_epi8(E2M1_TABLE)), (__m512i)codes);
-}
+INLINE uvec load_table(const uint8_t table[16]) { return (uvec)_mm512_broadcast_i32x4(_mm_loadu_si128((void *)table)); }
+INLINE uvec look_up(uvec table, uvec codes) { return (uvec)_mm512_shuffle_epi8((__m512i)table, (__m512i)codes); }
 
 #define ADD_PAIR_PRODUCTS(sum, a, b) \
     __asm__ volatile("vpaddd %1, %0, %0" : "+v"(sum) : "v"(_mm512_madd_epi16((__m512i)(a), (__m512i)(b))))

@@ -8,7 +8,7 @@
 #include "rounding.h"
 #include "tile.h"
 
-enum { NO_CODES, BYTES, NIBBLES, E2M1 }; /* as packing.Codes */
+enum { NO_CODES, BYTES, NIBBLES, LEVELS }; /* as packing.Codes */
 
 #ifdef ADD_PAIR_PRODUCTS
 enum { HAS_INTEGERS = 1 };
@@ -19,6 +19,8 @@ enum { HAS_INTEGERS = 0 };
 /* What a quantised product has beyond a plain one. */
 typedef struct {
     i64 kind;
+    uint8_t levels[16];   /* for LEVELS: the byte that each code of 4 bits stands for */
+    double unit;          /* a factor for all scales; products in integers need it to be 1 */
     i64 offset;           /* the zero point of all codes, unless there are `zero_points` */
     Tensor zero_points;   /* uint8, in the shape of the scales */
     Tensor output_scales; /* float32 [matrices, panels, 1, PANEL] */
@@ -32,8 +34,7 @@ enum { CHUNK = 32 };
 /* With AVX-512, an integer tile of this height leaves registers for its sums in float32 too. */
 enum { INTEGER_TILE_ROWS = 6 };
 
-/* One chunk of a row of rounded inputs. A segment's first chunk also describes the segment. A block's inputs are
-   [chunks, rows] of these, so that a tile finds all its rows at fixed distances from one pointer.
+/* One segment of a row of rounded inputs.
 
    A term is what one instruction multiplies in each lane: four pairs of bytes with VNNI, and otherwise two pairs of
    16-bit integers. Masking a word picks codes that are not neighbours, so the inputs are reordered to match. With T
@@ -42,8 +43,10 @@ typedef struct __attribute__((may_alias)) {
     int32_t sum, zero; /* the sum of the inputs, counted from their zero point; and that zero point */
     int32_t start;     /* minus `sum` times the codes' offset */
     float scale;
-    uint32_t terms[CHUNK / 2]; /* VNNI uses half of them */
-} Chunk;
+    uint32_t terms[];
+} Segment;
+
+INLINE i64 bytes_of_terms(i64 inputs, int vnni) { return inputs * (vnni ? 1 : 2); }
 
 /* The scales of one panel or of two, and how the inputs are cut. */
 typedef struct {
@@ -60,6 +63,8 @@ enum { SCALES_AHEAD = 16 * PANEL };
 
 INLINE i64 codes_in_word(i64 kind) { return kind == BYTES ? 4 : 8; }
 INLINE int terms_in_word(i64 kind, int vnni) { return codes_in_word(kind) / (vnni ? 4 : 2); }
+
+INLINE uvec levels_of(const Scaling *s) { return load_table(s->quantization->levels); }
 
 INLINE void widen_scales(i64 dtype, const char *source, Columns out) {
 #define BOTH_HALVES(value) UNROLL for (int h = 0; h < 2; h++) out[h] = value
@@ -110,6 +115,5 @@ typedef void Tile(const Product *p, const Scaling *s, Columns sums[]);
 void prepare_floats(const Quantization *q, i64 matrix, float *row, i64 size, i64 span, float *out, float starts[]);
 void multiply_floats(const Product *p, const Scaling *s, i64 rows, i64 panels, Columns sums[]);
 
-/* A row's chunks lie `step` floats apart. */
-void prepare_integers(const Quantization *q, i64 matrix, const float *row, i64 size, i64 span, float *out, i64 step);
+void prepare_integers(const Quantization *q, i64 matrix, const float *row, i64 size, i64 span, char *out);
 void multiply_integers(const Product *p, const Scaling *s, i64 rows, i64 panels, Columns sums[]);

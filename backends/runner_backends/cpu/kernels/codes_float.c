@@ -39,15 +39,15 @@ INLINE void advance(Rows *rows, const int count, i64 floats) {
         if (i < count) OPAQUE(rows->apart[i]);
 }
 
-/* A quad is four consecutive codes: a word of bytes, or half a word of nibbles. FP4 codes are first turned into bytes,
+/* A quad is four consecutive codes: a word of bytes, or half a word of nibbles. LEVELS are first turned into bytes,
    and their quads are the even and the odd inputs of a word. Returns which input of its word a code belongs to. */
-INLINE int input_of(i64 kind, int quad, int code) { return kind == E2M1 ? 2 * code + quad : 4 * quad + code; }
+INLINE int input_of(i64 kind, int quad, int code) { return kind == LEVELS ? 2 * code + quad : 4 * quad + code; }
 
 /* Returns how far up an input's code lies once it is masked. A subnormal number has only 24 bits, so a second quad of
    nibbles is loaded from two bytes further on. The top code of a word is otherwise shifted down. */
 INLINE int shift_of(i64 kind, int subnormal, int input) {
     if (kind == NIBBLES) return 4 * (input % (subnormal ? 4 : 7));
-    return 8 * ((kind == E2M1 ? input / 2 : input % 4) % 3);
+    return 8 * ((kind == LEVELS ? input / 2 : input % 4) % 3);
 }
 
 /* The masks for each shift, in steps of 4 bits. */
@@ -106,7 +106,7 @@ void prepare_floats(const Quantization *q, i64 matrix, float *row, i64 size, i64
 
 /* Adds the products of one quad of the words at `right`. */
 INLINE void add_quad(const int rows, const int panels, const i64 kind, const int subnormal, const int quad,
-                     const Rows *left, const char *right, i64 right_panel, Columns total[]) {
+                     const uint8_t *levels, const Rows *left, const char *right, i64 right_panel, Columns total[]) {
     if (kind == NIBBLES && subnormal) right += 2 * quad;
     if (HAS_QUAD_OF_ONE_ROW && kind == NIBBLES && subnormal && rows == 1) {
         ADD_QUAD_OF_ONE_ROW(total, left->fourth[0] + 4 * quad * sizeof(float), right, right_panel);
@@ -119,10 +119,11 @@ INLINE void add_quad(const int rows, const int panels, const i64 kind, const int
 #ifdef __AVX2__
     OPAQUE(masks); /* loading one for each use keeps registers free */
 #endif
-    if (kind == E2M1) {
+    if (kind == LEVELS) {
+        OPAQUE(levels); /* a tile has no register to keep them in */
         UNROLL for (int i = 0; i < 2 * panels; i++) {
             const uvec words = ((const uvec *)(right + i / 2 * right_panel))[i % 2];
-            decoded[i / 2][i % 2] = from_e2m1(words >> 4 * quad & masks[LOW_NIBBLES]);
+            decoded[i / 2][i % 2] = look_up(load_table(levels), words >> 4 * quad & masks[LOW_NIBBLES]);
         }
         right = (const char *)decoded, right_panel = sizeof decoded[0];
     }
@@ -146,6 +147,7 @@ INLINE void add_quad(const int rows, const int panels, const i64 kind, const int
 INLINE void add_segments(const int rows, const int panels, const int together, const i64 kind, const int subnormal,
                          const Product *p, const Scaling *s, i64 first, i64 words, Columns sums[]) {
     const int quads = codes_in_word(kind) / 4;
+    const uint8_t *levels = s->quantization->levels;
     Columns total[2][TILE_ROWS];
     UNROLL for (int g = 0; g < together; g++) {
         UNROLL for (int i = 0; i < rows * panels; i++)
@@ -172,7 +174,7 @@ INLINE void add_segments(const int rows, const int panels, const int together, c
             fetch_far(ahead + panel * right_panel, together * sizeof(Columns));
         UNROLL for (int quad = 0; quad < quads; quad++)
             UNROLL for (int g = 0; g < together; g++)
-                add_quad(rows, panels, kind, subnormal, quad, &left[g], right[g], right_panel, total[g]);
+                add_quad(rows, panels, kind, subnormal, quad, levels, &left[g], right[g], right_panel, total[g]);
         UNROLL for (int g = 0; g < together; g++) advance(&left[g], rows, 4 * quads), right[g] += sizeof(Columns);
     }
     UNROLL for (int g = 0; g < together; g++)
@@ -195,20 +197,20 @@ INLINE void tile(const int rows, const int panels, const i64 kind, const int sub
         add_segments(rows, panels, 2, kind, subnormal, &product, &scaling, segment, scaling.words, sums);
     for (; left > 0; segment++, left -= scaling.words)
         add_segments(rows, panels, 1, kind, subnormal, &product, &scaling, segment, MIN(left, scaling.words), sums);
-    const float gain = (subnormal ? OUTPUT_GAIN : 1) * (kind == E2M1 ? 0.5f : 1); /* `from_e2m1` doubles */
+    const float gain = (subnormal ? OUTPUT_GAIN : 1) * (float)s->quantization->unit;
     UNROLL for (int i = 0; i < rows * panels; i++) sums[i][0] *= gain, sums[i][1] *= gain;
 }
 
 TILES(converted_bytes, BYTES, 0)
 TILES(converted_nibbles, NIBBLES, 0)
-TILES(converted_e2m1, E2M1, 0)
+TILES(converted_levels, LEVELS, 0)
 TILES(subnormal_bytes, BYTES, 1)
 TILES(subnormal_nibbles, NIBBLES, 1)
-TILES(subnormal_e2m1, E2M1, 1)
+TILES(subnormal_levels, LEVELS, 1)
 
 void multiply_floats(const Product *p, const Scaling *s, i64 rows, i64 panels, Columns sums[]) {
     const i64 kind = s->quantization->kind, fast = subnormals_are_fast();
     if (kind == BYTES) (fast ? subnormal_bytes : converted_bytes)[rows][panels - 1](p, s, sums);
     else if (kind == NIBBLES) (fast ? subnormal_nibbles : converted_nibbles)[rows][panels - 1](p, s, sums);
-    else (fast ? subnormal_e2m1 : converted_e2m1)[rows][panels - 1](p, s, sums);
+    else (fast ? subnormal_levels : converted_levels)[rows][panels - 1](p, s, sums);
 }

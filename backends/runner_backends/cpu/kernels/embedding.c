@@ -35,8 +35,8 @@ typedef struct {
 } QuantizedEmbedding;
 
 /* Returns an output's value before its zero point and scale. `index` counts the padding of earlier segments too. */
-static float stored_value(const Tensor *weight, i64 kind, i64 id, i64 index) {
-    const i64 codes = codes_in_word(kind), column = id % PANEL;
+static float stored_value(const Tensor *weight, const Quantization *q, i64 id, i64 index) {
+    const i64 kind = q->kind, codes = codes_in_word(kind), column = id % PANEL;
     const char *term = at(weight, 0, id / PANEL, kind ? index / codes : index);
     if (weight->dtype == INT8) return (int8_t)term[column];
     if (weight->dtype == FLOAT8) {
@@ -47,7 +47,7 @@ static float stored_value(const Tensor *weight, i64 kind, i64 id, i64 index) {
     const uint32_t word = ((const uint32_t *)term)[column];
     if (kind == BYTES) return word >> 8 * (index % codes) & 255;
     const uint32_t code = word >> 4 * (index % codes) & 15;
-    return kind == E2M1 ? from_e2m1((uvec){0} + code)[0] & 255 : code;
+    return kind == LEVELS ? q->levels[code] : code;
 }
 
 KERNEL(quantized_embedding, QuantizedEmbedding) {
@@ -61,10 +61,10 @@ KERNEL(quantized_embedding, QuantizedEmbedding) {
             const i64 group = MIN(segment, a->scales.shape[2] - 1);
             Columns scales;
             widen_scales(a->scales.dtype, at(&a->scales, 0, panel, group), scales);
-            const float scale = ((float *)scales)[column] * (q->kind == E2M1 ? 0.5f : 1);
+            const float scale = ((float *)scales)[column] * (float)q->unit;
             const float zero = q->zero_points.data ? (uint8_t)at(&q->zero_points, 0, panel, group)[column] : q->offset;
             for (i64 i = 0; i < MIN(a->span, size - segment * a->span); i++)
-                *out++ = (stored_value(&a->table.weight, q->kind, id, segment * padded + i) - zero) * scale * unit;
+                *out++ = (stored_value(&a->table.weight, q, id, segment * padded + i) - zero) * scale * unit;
         }
     }
 }

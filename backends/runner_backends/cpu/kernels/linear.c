@@ -28,8 +28,7 @@ typedef struct {
 /* Up to BLOCK_ROWS input rows that use the same matrix. They are float32, bfloat16 if `two_at_once`, or as
    codes.h prepares them. */
 typedef struct {
-    i64 matrix, rows;
-    i64 stride, step; /* floats between rows, and between a row's terms or chunks */
+    i64 matrix, rows, stride;
     float *x;
     Columns *expanded; /* scratch for one panel converted to float32, or for one row before it is prepared */
     const Quantization *quantization; /* null in a plain product */
@@ -115,7 +114,7 @@ static void multiply_panels(const Linear *a, const Block *block, i64 panel, i64 
     const i64 dtype = two_at_once(a) ? TWO_BFLOAT16 : a->weight.dtype, term = term_bytes(dtype);
     const i64 depth = a->weight.shape[2] >> two_at_once(a), tiles = ceil_div(block->rows * panels, tile_rows(block));
     const char *weights = at(&a->weight, block->matrix, panel, 0);
-    Product p = {block->x, block->stride, block->step, weights, dtype, depth, term, pairs_of(a) * depth * term};
+    Product p = {block->x, block->stride, 1, weights, dtype, depth, term, pairs_of(a) * depth * term};
     if (tiles == 1 && panels == 2) p.ahead = weights + (FETCH_AHEAD >> (two_at_once(a) || has_codes(a)));
     else p.ahead = at(&a->weight, block->matrix, next, 0);
     p.ahead_step = ceil_div(term, tiles);
@@ -221,7 +220,7 @@ static void load_row(const Linear *a, const Block *block, const char *source, fl
     if (has_codes(a)) {
         float *row = (float *)block->expanded;
         widen(row, source, a->x.dtype, size);
-        if (in_integers(q)) prepare_integers(q, block->matrix, row, size, a->span, x, block->step);
+        if (in_integers(q)) prepare_integers(q, block->matrix, row, size, a->span, (char *)x);
         else prepare_floats(q, block->matrix, row, size, a->span, x, x + block->scaling.segments_at);
         return;
     }
@@ -239,8 +238,9 @@ static void load_block(const Linear *a, const i64 rows[], Block *block, i64 inde
     for (; index * BLOCK_ROWS >= rows[matrix]; matrix++) index -= ceil_div(rows[matrix], BLOCK_ROWS);
     block->matrix = matrix;
     block->rows = MIN(BLOCK_ROWS, rows[matrix] - index * BLOCK_ROWS);
-    block->step = in_integers(block->quantization) ? block->rows * block->stride : 1;
     for (i64 i = 0; i < block->rows; i++) {
+        /* Another core may have written the rows, so the next one is fetched early. */
+        if (i + 1 < block->rows) fetch(input(a, matrix, index * BLOCK_ROWS + i + 1), a->x.shape[2] * a->x.item);
         load_row(a, block, input(a, matrix, index * BLOCK_ROWS + i), block->x + i * block->stride);
         block->out[i] = output(a, matrix, index * BLOCK_ROWS + i);
     }
@@ -262,14 +262,14 @@ static Scaling scaling_of(const Linear *a, const Quantization *q) {
 static Block new_block(const Linear *a, const Quantization *q) {
     Block block = {.quantization = q};
     i64 floats = a->x.shape[2];
-    if (has_codes(a)) {
+    if (has_codes(a)) { /* a row in integers is shorter than this */
         block.scaling = scaling_of(a, q);
         floats = block.scaling.segments_at + ceil_div(floats, a->span);
     }
-    floats = round_up(floats, PANEL) + PANEL; /* the extra padding keeps the rows from mapping to the same cache sets */
-    block.stride = in_integers(q) ? (i64)(sizeof(Chunk) / sizeof(float)) : floats;
-    block.x = scratch((BLOCK_ROWS + PANEL) * floats);
-    block.expanded = (Columns *)(block.x + BLOCK_ROWS * floats);
+    /* The extra padding keeps the rows from mapping to the same cache sets. */
+    block.stride = round_up(floats, 2 * PANEL) + PANEL / 2;
+    block.x = scratch((BLOCK_ROWS + PANEL) * block.stride);
+    block.expanded = (Columns *)(block.x + BLOCK_ROWS * block.stride);
     return block;
 }
 

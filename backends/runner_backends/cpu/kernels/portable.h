@@ -77,12 +77,28 @@ INLINE uvec load_unsigned(const char *source) {
     return __builtin_convertvector(*(const narrow *)source, uvec);
 }
 
-/* Turns the FP4 code in each byte into twice its value plus 12, which is a whole number from 0 to 24. */
-INLINE uvec from_e2m1(uvec codes) {
-    const uvec large = codes >> 2 & 0x01010101, negative = codes >> 3 & 0x01010101;
-    const uvec above_four = codes & ((large << 2) - large), is_seven = above_four & above_four >> 1 & 0x01010101;
-    const uvec doubled = (codes & 0x07070707) + above_four + 2 * is_seven;
-    return 0x0c0c0c0c + doubled - 2 * (doubled & ((negative << 4) - negative));
+/* Loads a table for `look_up`. */
+INLINE uvec load_table(const uint8_t table[16]) {
+    uvec loaded = {0};
+    memcpy(&loaded, table, 16);
+    return loaded;
+}
+
+/* Replaces each byte, which must be below 16, with that entry of the table. */
+INLINE uvec look_up(uvec table, uvec codes) {
+    typedef uint8_t sixteen __attribute__((vector_size(16)));
+    union {
+        uvec whole;
+        sixteen halves[2];
+    } entries = {table}, bytes = {codes};
+    for (int h = 0; h < 2; h++) {
+#ifdef __clang__
+        for (int i = 0; i < 16; i++) bytes.halves[h][i] = entries.halves[0][bytes.halves[h][i]];
+#else
+        bytes.halves[h] = __builtin_shuffle(entries.halves[0], bytes.halves[h]);
+#endif
+    }
+    return bytes.whole;
 }
 
 /* Whether this thread multiplies subnormal numbers exactly and at full speed. */

@@ -26,8 +26,7 @@ typedef uint32_t uvec __attribute__((vector_size(4 * LANES), aligned(1), may_ali
 typedef uint16_t halves __attribute__((vector_size(2 * LANES), aligned(1), may_alias));
 typedef int8_t bytes __attribute__((vector_size(LANES), aligned(1), may_alias));
 
-#define E2M1_TABLE 12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0 /* see from_e2m1 */
-#define EVENS_FIRST 0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15    /* see store_bytes */
+#define EVENS_FIRST 0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15 /* see store_bytes */
 
 #if defined(__AVX512F__)
 #include "avx512.h"

@@ -73,7 +73,7 @@ class _Layout:
 
 def _layout(weight: Weight, dtype: torch.dtype) -> _Layout | None:
     """None if the wheel has no kernel for the format. A larger group is stored as several with the same scale."""
-    if weight.scales is None:
+    if weight.scales is None or weight.levels:
         return None
     is_symmetric, copies, scale_dtype = weight.zero_points is None, 1, dtype
     groups: tuple[int, ...] = INTEGER_GROUPS

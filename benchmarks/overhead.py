@@ -4,51 +4,72 @@ from functools import partial
 
 from harness import NEXT_TO_NOTHING, SMALL, compare, interleaved, ours, report, run_parts
 
-TURNS = 7  # repeats in each round, because these runs are short and the differences are small
+TURNS = 3  # repeats in each round, because these runs are short and the differences are small
+TIMED = {"worker_extension_cls": "stopwatch.Stopwatch"}
+# Requests, and the tokens of each one's prompt and output.
+WORKLOADS = {"1 request": (1, 128, 64), "8 requests": (8, 16, 32), "32 requests": (32, 16, 32)}
+
+
+def _engine(**arguments):
+    """It captures only the graphs that are timed, so it starts sooner."""
+    return ours(SMALL, {"graph": {"mode": "full_decode_only", "sizes": [1, 8, 32, 256]}}, **arguments)
 
 
 def _decode(engine, requests=1, prompt_tokens=128, new_tokens=64, **sampling):
     return engine("decode_only", batch_sizes=[requests], prompt_tokens=prompt_tokens, new_tokens=new_tokens, **sampling)
 
 
-def step(rounds):
-    def laps(engine, requests, prompt_tokens, new_tokens):
-        _decode(engine, requests, prompt_tokens, new_tokens)
-        return engine("on_worker", name="read_stopwatch", requests=requests)
+def _read_after_decoding(engine, reading, requests, prompt_tokens, new_tokens):
+    _decode(engine, requests, prompt_tokens, new_tokens)
+    return engine("on_worker", name=reading, requests=requests)
 
-    timed = {"worker_extension_cls": "stopwatch.Stopwatch"}
+
+def _in_microseconds(results):
+    return [[name, *(1e6 * seconds for seconds in figures.values())] for name, figures in results.items()]
+
+
+def step(rounds):
     tiny = {**NEXT_TO_NOTHING, "vocab_size": 64, "max_position_embeddings": 1 << 17}
-    nothing = {"load_format": "dummy", "hf_overrides": tiny, "skip_tokenizer_init": True, **timed}
-    with (
-        ours(SMALL, **timed) as real,
-        ours(SMALL, max_model_len=256, **nothing) as short,
-        ours(SMALL, max_model_len=1 << 17, **nothing) as long,
-    ):
-        for engine in (real, short, long):
+    nothing = {"load_format": "dummy", "hf_overrides": tiny, "skip_tokenizer_init": True, "max_model_len": 1 << 17}
+    with _engine(**TIMED) as real, _engine(**nothing, **TIMED) as empty:
+        for engine in (real, empty):
             engine("on_worker", name="start_stopwatch")
+        on_real, on_empty = (partial(partial, _read_after_decoding, each, "read_stopwatch") for each in (real, empty))
         runs = {
-            "SmolLM2-135M, 1 request": partial(laps, real, 1, 128, 32),
-            "SmolLM2-135M, 256 requests": partial(laps, real, 256, 2, 12),
-            "next to no weights, max_model_len 256, 1 request": partial(laps, short, 1, 128, 100),
-            "the same, max_model_len 131,072": partial(laps, long, 1, 128, 100),
-            "the same, 4,096 tokens of context": partial(laps, long, 1, 4096, 100),
-            "next to no weights, max_model_len 256, 256 requests": partial(laps, short, 256, 2, 64),
-            "the same, max_model_len of 131,072": partial(laps, long, 256, 2, 64),
+            **{f"SmolLM2-135M, {name}": on_real(*workload) for name, workload in WORKLOADS.items()},
+            "SmolLM2-135M, 256 requests": on_real(256, 2, 12),
+            "next to no weights, max_model_len 131,072, 1 request": on_empty(1, 128, 100),
+            "the same, 4,096 tokens of context": on_empty(1, 4096, 100),
         }
         results = interleaved(runs, TURNS * rounds)
-    rows = [[name, *(1e6 * seconds for seconds in figures.values())] for name, figures in results.items()]
-    report("A decode step", ["microseconds", "ours, outside kernels", "of which hook dispatch"], rows)
+    headings = ["microseconds", "ours, outside kernels", "of which hook dispatch"]
+    report("A decode step", headings, _in_microseconds(results))
+
+
+def gap(rounds):
+    with _engine(**TIMED) as default, _engine(stream_interval=8, **TIMED) as multi_step:
+        engines = {"default": default, "stream_interval=8": multi_step}
+        for engine in engines.values():
+            engine("on_worker", name="watch_replays")
+        runs = {
+            f"{name}, {setting}": partial(_read_after_decoding, engine, "read_replays", *workload)
+            for name, workload in WORKLOADS.items()
+            for setting, engine in engines.items()
+        }
+        results = interleaved(runs, TURNS * rounds)
+    headings = ["microseconds", "between replays", "in a replay"]
+    report("A decode step of SmolLM2-135M in vllm.LLM, by the wall clock", headings, _in_microseconds(results))
 
 
 def sampling(rounds):
     def both(engine, **options):
-        return _decode(engine, 1, **options) | _decode(engine, 32, new_tokens=16, **options)
+        return _decode(engine, 1, **options) | _decode(engine, 32, 16, 16, **options)
 
-    with ours(SMALL) as engine:
+    with _engine() as engine:
         runs = {"top-p": partial(both, engine, temperature=0.8, top_p=0.9), "greedy": partial(both, engine)}
         results = interleaved(runs, TURNS * rounds)
     compare("Temperature 0.8 with top-p 0.9", ("top-p", results["top-p"]), {"greedy": results["greedy"]})
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, [step, sampling])
+    run_parts(__doc__, [step, gap, sampling])

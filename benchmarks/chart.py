@@ -1,27 +1,46 @@
-"""Draws the README's chart."""
+"""Draws the README's chart from dense.py's results."""
 
 import numpy as np
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-COLOURS = "#1f6feb", "#e8a33d", "#9aa0a6"
+from harness import US, short_name
+from tuning import LLAMA_CPP, OPENVINO
+
+COLOURS = {US: "#1f6feb", LLAMA_CPP: "#e8a33d", OPENVINO: "#9aa0a6"}
+TITLES = {
+    "decode, 1 request": "Decode, 1 request",
+    "decode, 8": "Decode, 8 requests",
+    "decode, 32": "Decode, 32 requests",
+    "prefill, 8 x 128": "Prefill",
+}
 
 
-def draw(path, by_model, engines, rows, machine):
-    """`by_model` is {model: {engine or "bound": {row: tokens/s}}}. Each row is scaled to its own bound."""
-    figure = Figure(figsize=(5.2 * len(by_model), 4.6), layout="constrained")
-    panels = figure.subplots(1, len(by_model), sharey=True, squeeze=False)[0]
-    places, height = np.arange(len(rows)), 0.8 / len(engines)
-    for panel, (model, results) in zip(panels, by_model.items(), strict=True):
-        for index, (engine, colour) in enumerate(zip(engines, COLOURS, strict=True)):
-            shares = [100 * results[engine][row] / results["bound"][row] for row in rows]
-            bars = panel.barh(places + (index - 1) * height, shares, height, color=colour, label=engine)
-            panel.bar_label(bars, [f"{results[engine][row]:.0f}" for row in rows], padding=3, fontsize=8)
-        panel.set(title=model, xlim=(0, 100), xlabel="% of the machine's limit; the labels are tokens/s")
-        panel.spines[["top", "left"]].set_visible(False)
-    panels[0].set_yticks(places, rows)
-    panels[0].invert_yaxis()
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
-    figure.suptitle(f"16-bit weights on {machine}")
+def _panel(panel, by_bits, row):
+    """Draws a group of bars for each precision."""
+    height = 0.84 / len(COLOURS)
+    for index, (engine, colour) in enumerate(COLOURS.items()):
+        rates = [np.median(found[engine]["rates"][row]) for found in by_bits.values()]
+        bars = panel.barh(np.arange(len(rates)) + (index - 1) * height, rates, height, color=colour, label=engine)
+        panel.bar_label(bars, fmt="{:,.0f}", padding=2, fontsize=9)
+    panel.set_yticks(range(len(by_bits)), [f"{bits} bits" for bits in by_bits])
+    panel.set(xticks=[], ylim=(len(by_bits) - 0.5, -0.5))
+    panel.margins(x=0.22)
+    panel.tick_params(left=False)
+    panel.spines[["top", "right", "bottom"]].set_visible(False)
+
+
+def draw(path, results, machine):
+    """`results` is {model: {bits: {engine: {"rates": {row: [tokens/s in each round]}}}}}."""
+    figure = Figure(figsize=(10, 0.9 + 1.9 * len(results)), layout="constrained")
+    grid = figure.subplots(len(results), len(TITLES), sharey="row", squeeze=False)
+    for panels, (model, by_bits) in zip(grid, results.items(), strict=True):
+        for panel, row in zip(panels, TITLES, strict=True):
+            _panel(panel, by_bits, row)
+        panels[0].set_ylabel(short_name(model), fontweight="bold")
+    for panel, title in zip(grid[0], TITLES.values(), strict=True):
+        panel.set_title(title, loc="left", fontsize=11, fontweight="bold")
+    figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
+    figure.suptitle(f"Tokens per second on {machine}. Each panel has its own scale.", fontsize=11)
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "runner-core"}):
         figure.savefig(path, metadata={"Date": None})

@@ -12,6 +12,7 @@ import time
 from functools import cache, partial
 from itertools import cycle
 from pathlib import Path
+from pkgutil import resolve_name
 from statistics import fmean
 
 THROUGHPUT = Path(__file__).parents[1] / "runner_core/bridge/commands/throughput.py"
@@ -54,6 +55,19 @@ class Vllm:
         """Like `throughput`, but for decode only. It reuses its prompts, so the prefix cache saves their prefill."""
         batches = (self._prompts(requests, prompt_tokens) for requests in batch_sizes)
         return {f"decode, {len(batch)}": self.decode_rate(batch, new_tokens, **sampling) for batch in batches}
+
+    def prefill(self, prompts):
+        """This method, `decode`, `perplexity` and `weight_bytes` are those that workload.py describes."""
+        started = time.perf_counter()
+        list(self._timing["_arrivals"](self.llm, prompts, 1))
+        return sum(map(len, prompts)) / (time.perf_counter() - started)
+
+    def decode(self, prompts, steps):
+        self.prefill(prompts)  # whatever the prefix cache lacks
+        return self.decode_rate(prompts, steps + 2)  # the first step and the last are not timed
+
+    def weight_bytes(self):
+        return self.stats()["memory"]["weights"]
 
     def generate(self, prompts, cache_salt=None, **sampling):
         """Returns the token ids generated for each prompt. Prompts are token ids too."""
@@ -132,7 +146,8 @@ class Transformers:
 if __name__ == "__main__":
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # engines write their logs to standard output
-    engine = {"vllm": Vllm, "transformers": Transformers}[sys.argv[1]](**json.loads(sys.argv[2]))
+    kind = {"vllm": Vllm, "transformers": Transformers}.get(sys.argv[1]) or resolve_name(sys.argv[1])
+    engine = kind(**json.loads(sys.argv[2]))
     print("{}", file=answers, flush=True)
     for line in sys.stdin:
         method, arguments = json.loads(line)

@@ -7,13 +7,11 @@ import threading
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from pydoc_data.topics import topics
 
-from harness import LARGER, LOCAL, compare, interleaved, ours, report, run, run_parts
+from harness import GRANITE, LARGER, LOCAL, compare, interleaved, ours, report, run, run_parts
+from workload import windows
 
-GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 FLAGS = {"dtype": "bfloat16", "max_model_len": 1100, "max_num_seqs": 8}
-WINDOWS, WINDOW_TOKENS = 8, 1024
 # name: ([weights] in the profile, flags)
 FORMATS = {
     "16 bits": ({}, {}),
@@ -44,17 +42,12 @@ def speed(rounds):
 
 
 def perplexity(_rounds):
-    """The text is Python's language reference, as `help()` shows it."""
-    from transformers import AutoTokenizer
-
-    text, columns = "\n".join(topics[name] for name in sorted(topics)), {}
+    """The tokens are those on which dense.py scores the peers."""
+    columns = {}
     for model in (LARGER, GRANITE):
-        tokens = AutoTokenizer.from_pretrained(model)(text).input_ids
-        stride = len(tokens) // WINDOWS
-        windows = [tokens[index * stride :][:WINDOW_TOKENS] for index in range(WINDOWS)]
         for name in FORMATS:
             with _engine(model, name, graph={"mode": "none"}) as engine:
-                columns.setdefault(model, {})[name] = engine("perplexity", prompts=windows)
+                columns.setdefault(model, {})[name] = engine("perplexity", prompts=windows(model))
     rows = [
         [name, *(f"{found[name]:.3f} ({found[name] / found['16 bits'] - 1:+.1%})" for found in columns.values())]
         for name in FORMATS

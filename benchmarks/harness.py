@@ -20,13 +20,19 @@ CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "runner
 LOCAL = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
 CORES = len(os.sched_getaffinity(0))
 MACHINE = f"{CORES} cores of {cpuinfo.get_cpu_info()['brand_raw']}"
+US = "runner-core"
 SMALL, LARGER = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 # These config overrides leave SmolLM2 with almost no weights.
 NEXT_TO_NOTHING = {"num_hidden_layers": 1, "hidden_size": 18, "intermediate_size": 16, "head_dim": 2}
 
 
-def run(*command):
-    return subprocess.run([str(part) for part in command], check=True, stdout=subprocess.PIPE, text=True).stdout
+def run(*command, env=None):
+    return subprocess.run(list(map(str, command)), env=env, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def short_name(model):
+    return Path(model).name.removesuffix("-Instruct").removesuffix("-instruct")
 
 
 class Contestant:
@@ -48,7 +54,7 @@ class Contestant:
         if line := self._process.stdout.readline():
             return json.loads(line)
         self._log.seek(0)
-        raise RuntimeError(f"an engine stopped:\n{self._log.read()[-3000:]}")
+        raise RuntimeError(f"an engine stopped with status {self._process.wait()}:\n{self._log.read()[-3000:]}")
 
     def wait(self):
         """Waits until the engine has started."""

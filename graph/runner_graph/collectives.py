@@ -15,17 +15,13 @@ SUMMED_BY_TRANSPORTS = torch.float32, torch.bfloat16, torch.float16
 LARGE_SUM_BYTES = 64 << 10
 
 
-def _empty(like: Tensor, *shape: int) -> Tensor:
-    return torch.empty(shape, dtype=like.dtype, device=like.device)
-
-
 def all_gather(x: Tensor, group: Group) -> Tensor:
     """Returns every rank's `x`, stacked in the order of the ranks: [...] -> [ranks, ...]."""
     if group.size == 1:
         return x[None]
     if group.communicator and not group.transport:
         return group.communicator.all_gather(x[None].contiguous(), 0)
-    out = _empty(x, group.size, *x.shape)
+    out = x.new_empty((group.size, *x.shape))
     if group.transport:
         group.transport.exchange(out, x.contiguous()[None])()
     else:
@@ -39,7 +35,7 @@ def all_reduce(x: Tensor, group: Group) -> Tensor:
         return x
     x = x.contiguous()
     if group.transport and x.dtype in SUMMED_BY_TRANSPORTS:
-        # In two steps, a rank reads twice the tensor's size, and not that size from every other rank.
+        # In one step, each rank reads the whole tensor from every other. In two, it reads twice its size in all.
         if group.size > 2 and x.nbytes > LARGE_SUM_BYTES and x.numel() % group.size == 0:
             return all_gather(reduce_scatter(x.view(group.size, -1), group), group).view(x.shape)
         group.transport.exchange(x[None], x[None], summed=True)()
@@ -56,7 +52,7 @@ def reduce_scatter(x: Tensor, group: Group) -> Tensor:
         return x[0]
     if group.communicator and not group.transport:
         return group.communicator.reduce_scatter(x, 0)[0]
-    out = _empty(x, *x.shape[1:])
+    out = x.new_empty(x.shape[1:])
     if group.transport and x.dtype in SUMMED_BY_TRANSPORTS:
         group.transport.exchange(out[None], x.contiguous(), summed=True)()
     else:
@@ -68,7 +64,7 @@ def all_to_all(x: Tensor, group: Group) -> Tensor:
     """Sends `x[r]` to rank `r`. Row `r` of the result is what rank `r` sent here: [ranks, ...] -> [ranks, ...]."""
     if group.size == 1:
         return x
-    out = _empty(x, *x.shape)
+    out = x.new_empty(x.shape)
     if group.transport:
         group.transport.exchange(out, x.contiguous())()
     else:

@@ -1,7 +1,8 @@
 """Real graphs for backends that compute on the host.
 
 Recording does no work, as on an accelerator. A native launch is kept with its addresses, and consecutive launches
-replay in one call. Anything else becomes a callback node, which runs Python on the same fixed memory.
+replay in one call. A backend may have such launches for plain torch too. Anything else becomes a callback node, which
+runs Python on the same fixed memory.
 """
 
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence

@@ -41,12 +41,13 @@ def _start_gather(out: Tensor, x: Tensor, group: Group) -> Wait:
 
 
 def _unjoined(gathered: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Splits [ranks, bytes] into a [ranks, ...] for each of the tensors that travelled together."""
     parts = gathered.split([x.nbytes for x in tensors], dim=1)
     return [part.contiguous().view(-1).view(x.dtype).view(-1, *x.shape) for part, x in zip(parts, tensors, strict=True)]
 
 
 def start_all_gather(tensors: Sequence[Tensor], group: Group) -> Pending[list[Tensor]]:
-    """Starts an `all_gather` of each tensor. Without a transport they travel as one, since each collective is dear."""
+    """Starts an `all_gather` of each tensor. Without a transport they travel as one, since collectives are costly."""
     if transport := group.transport:
         outs = [x.new_empty(group.size, *x.shape) for x in tensors]
         waits = [transport.exchange(out, x.contiguous()[None]) for out, x in zip(outs, tensors, strict=True)]
@@ -78,7 +79,7 @@ def start_all_to_all_rows(
     """Starts an `all_to_all` of each [ranks, capacity, width] tensor, in which rank `r` gets only `counts[r]` rows.
 
     The result is the tensors that arrived, and how many rows came from each rank. The other rows hold anything.
-    Pass the second as `arriving` if it is known already. Without a transport, the tensors must be the host's.
+    Pass those numbers as `arriving` if they are known. Without a transport, the tensors must be the host's.
     """
     outs = [torch.empty_like(x) for x in tensors]
     pairs = zip(outs, tensors, strict=True)

@@ -28,7 +28,7 @@ GATED_MLPS = {
 }
 # vLLM puts these in place of the norms in transformers' code.
 GATHERING_NORMS = "TPAwareRMSNorm", "TPAwareGemmaRMSNorm"
-COHERE = "vllm.model_executor.models.commandr"
+COHERE_MODULE = "vllm.model_executor.models.commandr"  # by name, as only Cohere's models need to import it
 # Each class's activation, and whether it is gated.
 ACTIVATIONS: dict[type, tuple[Activation, bool]] = {
     SiluAndMul: (Activation.SILU, True),
@@ -180,7 +180,7 @@ def _own_norm(plugin: Plugin, layer: Any, loader: Loader) -> nn.Module | None:
         return BackendNorm(plugin.backend, evolve(loader.norm(layer), in_place=kind is RMSNorm).prepared_for(dtype))
     if kind.__name__ in GATHERING_NORMS:
         return WholeRowNorm(plugin.backend, loader.norm(layer).prepared_for(dtype), layer)
-    if kind.__module__ == COHERE and kind.__name__ in ("LayerNorm", "RMSNorm"):
+    if kind.__module__ == COHERE_MODULE and kind.__name__ in ("LayerNorm", "RMSNorm"):
         return CohereNorm(plugin.backend, layer, dtype)
     return None
 

@@ -12,8 +12,12 @@ class Skipped(Exception):
 
 
 def describe(error: Exception) -> str:
-    """A fault's message, or any other error with the place where it was raised."""
+    """A fault's message, or any other error with its first cause and the place where that was raised."""
     if isinstance(error, Fault):
         return str(error)
-    place = traceback.extract_tb((error.__cause__ or error).__traceback__ or error.__traceback__)[-1]
-    return f"{type(error).__name__}: {error} ({place.filename}:{place.lineno})"
+    cause: BaseException = error
+    while cause.__cause__:  # Triton wraps an error once for each function that it was compiling
+        cause = cause.__cause__
+    place = traceback.extract_tb(cause.__traceback__ or error.__traceback__)[-1]
+    reason = "" if str(cause) in str(error) else f", from {type(cause).__name__}: {cause}"
+    return f"{type(error).__name__}: {error}{reason} ({place.filename}:{place.lineno})"

@@ -1,10 +1,13 @@
 """8-bit caches on our Triton kernels, in the interpreter, and on vLLM's, which are emulated."""
 
+import inspect
+import re
+
 import pytest
 import torch
 from attrs import evolve
 
-from runner_backends.cuda import CudaBackend, launches
+from runner_backends.cuda import CudaBackend, caches, kernels, launches
 from runner_backends.reference import ReferenceBackend
 from runner_core.conformance.bench import PADDING, Bench
 from runner_core.conformance.formats import CACHE_KINDS, FP8, cache_format
@@ -65,6 +68,15 @@ def test_the_indexer(kind):
         results.append((selected.sort().values, scores.sort().values))
     torch.testing.assert_close(*results, atol=0.02, rtol=0.01)
     assert not backend.portable_operations
+
+
+def test_codings_avoid_what_triton_3_6_cannot_compile():
+    """That is a tuple within a tuple, and comparing a tuple that holds None. It comes with torch 2.11."""
+    for kind in CACHE_KINDS:
+        cache = Bench(CudaBackend(None), HALF, HALF).quantized_cache(cache_format(kind, HALF, *GQA))
+        assert not any(isinstance(field, tuple) for _, coding in caches.stored_parts(cache) for field in coding)
+    for module in (kernels.attention, kernels.rows, kernels.writes):
+        assert not re.findall(r"coding is (?:not )?None", inspect.getsource(module)), module
 
 
 def test_small_values_do_not_underflow_float16():

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from runner_core.conformance.faults import describe
 from support.processes import SITE, run, runner_core
 
 WITHOUT_VLLM = "import sys; sys.modules['vllm'] = None; from runner_core.cli import main; sys.exit(main(sys.argv[1:]))"
@@ -43,3 +44,17 @@ def test_without_the_device_it_says_what_is_missing(backend, needs):
     result = runner_core("check", "--backend", backend)
     assert (result.returncode, result.stdout) == (2, "")
     assert f"the {backend} backend needs {needs}" in result.stderr
+
+
+def test_an_error_is_reported_with_its_first_cause():
+    def compile_nested(depth):
+        if not depth:
+            raise AttributeError("no such field")
+        try:
+            compile_nested(depth - 1)
+        except Exception as error:
+            raise SyntaxError(f"in function {depth}") from error
+
+    with pytest.raises(SyntaxError) as caught:
+        compile_nested(2)
+    assert describe(caught.value).startswith("SyntaxError: in function 2, from AttributeError: no such field (")

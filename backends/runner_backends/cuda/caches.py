@@ -58,18 +58,18 @@ def head_scales(encoding: CacheEncoding) -> Tensor | None:
     return encoding.scale[:, 0] if encoding.scale.stride(1) == 0 and encoding.scale.numel() else None
 
 
-def stored_parts(cache: KVCache) -> list[tuple[Tensor, Coding | None]]:
+def stored_parts(cache: KVCache) -> list[tuple[Tensor, Coding]]:
     """The keys' part and the values' part, for our Triton kernels. An indexer's only part is both."""
     if not isinstance(cache, QuantizedCache):
-        return [(cache.keys, None), (cache.values, None)]
+        return [(cache.keys, Coding()), (cache.values, Coding())]
     return [_stored(cache.key_part or cache.value_part), _stored(cache.value_part)]
 
 
 def _stored(part: CachePart) -> tuple[Tensor, Coding]:
     data = part.data.view(torch.uint8) if part.data.dtype == torch.float8_e4m3fn else part.data
     if part.token_scales is not None:
-        return data, Coding(part.token_scales, part.token_scales.stride())
+        return data, Coding(part.token_scales, None, None, *part.token_scales.stride())
     if (scales := part.encoding.scale) is None or data.itemsize > 1:
         return data, Coding()
     zero_points = None if part.encoding.zero_point is None else part.encoding.zero_point.contiguous()
-    return data, Coding(scales=scales, strides=scales.stride(), zero_points=zero_points)
+    return data, Coding(None, scales, zero_points, None, *scales.stride())

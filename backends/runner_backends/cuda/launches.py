@@ -90,6 +90,7 @@ def _attention_sizes(query: Tensor, cache: KVCache, scoring: Scoring, is_paged: 
         "REST": rest,
         "VALUE_LANES": _lanes(value_size),
         "LATENT": is_latent,
+        "CODED": isinstance(cache, QuantizedCache),
     }
 
 
@@ -157,7 +158,7 @@ def attend(
         launch(tiling, tiles)
         if splits > 1:
             join(tokens)
-    codings = keys.dtype, values.dtype, *(coding and coding.variant for coding in (key_coding, value_coding))
+    codings = keys.dtype, values.dtype, *(coding.variant for coding in (key_coding, value_coding))
     layer = (
         *sizes.values(),
         *codings,

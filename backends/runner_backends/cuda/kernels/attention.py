@@ -54,7 +54,8 @@ def attend(
     table_stride: int, selected_stride: int, requests: int, tokens: int, key_count: int,
     scale: float, window: int, causal: int, slopes: tl.tensor,
     GROUP: constexpr, BLOCK: constexpr, KEY_SIZE: constexpr, VALUE_SIZE: constexpr, SOFT_CAP: constexpr,
-    LEAD: constexpr, REST: constexpr, VALUE_LANES: constexpr, LATENT: constexpr, TILE: constexpr, STEP: constexpr,
+    LEAD: constexpr, REST: constexpr, VALUE_LANES: constexpr, LATENT: constexpr, CODED: constexpr,
+    TILE: constexpr, STEP: constexpr,
 ) -> None:  # fmt: skip
     """A tile of (token, head) queries that read one KV head, over one split of their keys.
 
@@ -101,7 +102,7 @@ def attend(
     if slopes is not None:
         slope = tl.load(slopes + head, mask=live, other=0) * LOG2_E
     query += token * query_strides[0] + head * query_strides[1]
-    if value_coding is None:
+    if not CODED:
         query_lead = load_rows(query, live, 0, LEAD, KEY_SIZE)
         if REST > 0:
             query_rest = load_rows(query, live, LEAD, REST, KEY_SIZE)
@@ -133,7 +134,7 @@ def attend(
             offset = (position % BLOCK).to(tl.int64)
         key = keys + block * key_strides[0] + offset * key_strides[2]
         value_rows = values + block * value_strides[0] + offset * value_strides[2]
-        if value_coding is None:
+        if not CODED:
             key_lead = load_rows(key, there, 0, LEAD, KEY_SIZE)
             scores = tl.dot(query_lead, tl.trans(key_lead), input_precision="ieee")
             if REST > 0:
@@ -160,14 +161,14 @@ def attend(
         else:
             value = widened(load_rows(value_rows, there, 0, VALUE_LANES, VALUE_SIZE), query.dtype.element_ty)
         top, total = new_top, total * fade + tl.sum(weights, 1)
-        if value_coding is not None and value_coding.token_scales is not None:
+        if value_coding.token_scales is not None:
             # The scales go into the weights as shares of the largest so far, so that float16 does not underflow.
             scales = tl.load(token_scales(value_coding, block, kv_head, offset), there, 0.0)
             new_unit = tl.maximum(unit, tl.max(scales))
             weights, fade, unit = weights * (scales / new_unit)[None, :], fade * (unit / new_unit), new_unit
         result = tl.dot(weights.to(value.dtype), value, result * fade[:, None], input_precision="ieee")
 
-    if value_coding is not None:
+    if CODED:
         result = unscaled_result(result, total, value_coding, kv_head, VALUE_SIZE)
         if value_coding.token_scales is not None:
             result *= unit
@@ -232,11 +233,8 @@ def rank_keys(
         key = load_rows(keys + block * key_strides[0] + offset * key_strides[2], there, 0, LANES, SIZE)
         own = load_rows(query + token * query_strides[0] + heads * query_strides[1], heads < HEADS, 0, LANES, SIZE)
         gain = tl.load(gains + token * gain_stride + heads, heads < HEADS, 0.0).to(tl.float32)
-        if coding is None:
-            products = tl.dot(own, tl.trans(key), input_precision="ieee")
-        else:
-            folded = folded_query(own, coding, 0, SIZE)
-            products = scaled_scores(folded, widened(key, own.dtype), coding, block, 0, offset, there)
+        folded = folded_query(own, coding, 0, SIZE)
+        products = scaled_scores(folded, widened(key, own.dtype), coding, block, 0, offset, there)
         score = tl.sum(tl.maximum(products, 0) * gain[:, None], 0)
         bits = tl.where(score == 0, 0, score.to(tl.int32, bitcast=True))  # minus zero ties with zero
         ordered = tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits).to(tl.int64)

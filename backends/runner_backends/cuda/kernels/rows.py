@@ -16,21 +16,28 @@ WHOLE_NUMBERS = tl.constexpr(1.5 * 2**23)  # a float32 of this size has no bits 
 
 
 class Coding(NamedTuple):
-    """The scales of one part of a cache. It has one of the two kinds, or none if it is in the model's type."""
+    """The scales of one part of a cache. It has one of the two kinds, or none if it is in the model's type.
+
+    A kernel always gets one, because Triton 3.6 cannot compare a tuple that holds None with None.
+    """
 
     token_scales: Tensor | None = None
     """[blocks, heads, block size]"""
-    token_strides: tuple[int, ...] | None = None
     scales: Tensor | None = None
     """[heads, size]"""
-    strides: tuple[int, ...] | None = None
     zero_points: Tensor | None = None
     """[heads, size], dense."""
+    block_stride: int | None = None
+    """That of `token_scales`. The strides are no tuple, because Triton 3.6 loses a 1 in a tuple within a tuple."""
+    head_stride: int | None = None
+    """That of either kind of scales."""
+    last_stride: int | None = None
+    """The same for their last dimension."""
 
     @property
     def variant(self) -> tuple[object, ...]:
         """What Triton may compile a kernel for."""
-        return self.token_strides, self.strides, self.zero_points is None
+        return self.block_stride, self.head_stride, self.last_stride, self.zero_points is None
 
 
 @triton.jit
@@ -65,14 +72,13 @@ def _to_fp8(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def token_scales(coding: Coding, block: tl.tensor, head: tl.tensor, offset: tl.tensor) -> tl.tensor:
     """The addresses of these entries' scales."""
-    strides = coding.token_strides
-    return coding.token_scales + block * strides[0] + head * strides[1] + offset * strides[2]
+    return coding.token_scales + block * coding.block_stride + head * coding.head_stride + offset * coding.last_stride
 
 
 @triton.jit
 def _fixed_scales(coding: Coding, head: tl.tensor, wanted: tl.tensor, lanes: tl.tensor, SIZE: constexpr) -> tl.tuple:
     """The scales and the zero points of these heads and lanes."""
-    scales = tl.load(coding.scales + head * coding.strides[0] + lanes * coding.strides[1], wanted, SMALLEST_SCALE)
+    scales = tl.load(coding.scales + head * coding.head_stride + lanes * coding.last_stride, wanted, SMALLEST_SCALE)
     zero_points = tl.zeros_like(scales)
     if coding.zero_points is not None:
         zero_points = tl.load(coding.zero_points + head * SIZE + lanes, wanted, 0.0)

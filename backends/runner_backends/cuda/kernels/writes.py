@@ -15,8 +15,7 @@ def _copy_heads(
 ) -> None:  # fmt: skip
     heads, lanes = tl.arange(0, HEAD_LANES).to(tl.int64), tl.arange(0, LANES)[None, :]
     rows = load_rows(x + token * x_strides[0] + heads * x_strides[1], heads < HEADS, 0, LANES, SIZE)
-    if coding is not None:
-        rows = encoded(rows, coding, block, offset, cache.dtype.element_ty, HEADS, SIZE)
+    rows = encoded(rows, coding, block, offset, cache.dtype.element_ty, HEADS, SIZE)
     cache += block * cache_strides[0] + heads * cache_strides[1] + offset * cache_strides[2]
     tl.store(cache[:, None] + lanes, rows, mask=(heads < HEADS)[:, None] & (lanes < SIZE))
 

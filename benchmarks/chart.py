@@ -32,7 +32,8 @@ def _panel(panel, by_bits, row):
 
 def draw(path, results, machine):
     """`results` is {model: {bits: {engine: {"rates": {row: [tokens/s in each round]}}}}}."""
-    figure = Figure(figsize=(10, 0.9 + 1.9 * len(results)), layout="constrained")
+    figure = Figure(figsize=(10, 0.9 + 2.1 * len(results)), layout="constrained")
+    figure.get_layout_engine().set(hspace=0.08)
     grid = figure.subplots(len(results), len(TITLES), sharey="row", squeeze=False)
     for panels, (model, by_bits) in zip(grid, results.items(), strict=True):
         for panel, row in zip(panels, TITLES, strict=True):

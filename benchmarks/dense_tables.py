@@ -8,7 +8,7 @@ from huggingface_hub import hf_hub_download
 
 from harness import US, report, short_name
 from tuning import LLAMA_CPP, OPENVINO
-from workload import ONE_REQUEST, SHORT_ROWS
+from workload import ONE_REQUEST, rows_of
 
 PEERS = LLAMA_CPP, OPENVINO
 
@@ -19,7 +19,7 @@ def _bytes_in_a_step(model, weight_bytes):
     The embedding counts, because it is these models' output layer too. Every weight is taken to have the same size.
     """
     config = json.loads(Path(hf_hub_download(model, "config.json")).read_text())
-    width, layers, row = config["hidden_size"], config["num_hidden_layers"], SHORT_ROWS[ONE_REQUEST]
+    width, layers, row = config["hidden_size"], config["num_hidden_layers"], rows_of(model, 16)[ONE_REQUEST]
     kv_width = width * config["num_key_value_heads"] // config["num_attention_heads"]
 
     def parameters(experts):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import peers
 from harness import CACHE, LARGER, MACHINE, SMALL
-from workload import prompts, rows_of, take_turn, windows
+from workload import Row, prompts, rows_of, take_turn, windows
 
 LLAMA_CPP, OPENVINO = "llama.cpp", "OpenVINO GenAI"
 START = {LLAMA_CPP: peers.llama_cpp, OPENVINO: peers.openvino}
@@ -19,8 +19,9 @@ FORMATS = {
 }
 TRIED_ON = {LARGER: SMALL}  # one architecture in two sizes needs only one trial
 TRIAL_TOKENS = 2048  # a trial cuts longer prompts to this
-TRIAL_PROMPTS = 8  # a trial's larger batches repeat these, with other last tokens
-TRIAL_ROUNDS = 2  # but one is enough for a long prefill
+TRIAL_PROMPTS = 4  # a trial prefills no more than this; its batches decode from copies, with other last tokens
+TRIAL_ROUNDS = 2
+LONG_SECONDS = 1.5  # a prefill that takes this long needs no second round
 CONTENDER = 0.7  # a setting with less than this share of the best rate gets no further round
 
 
@@ -38,10 +39,10 @@ def settings(peer, bits):
 
 
 def _applies(setting, row):
-    """`ubatch` changes only prefill. Without paging, OpenVINO would prefill a large batch again for every turn."""
+    """`ubatch` changes only prefill. Without paging, OpenVINO would prefill a batch again for every turn."""
     if setting.get("ubatch", 512) != 512:
         return not row.steps
-    return setting.get("paged", True) or row.requests <= TRIAL_PROMPTS
+    return setting.get("paged", True) or row.requests == 1 or not row.steps
 
 
 def _cached(kind, peer, model, bits, depends_on, measure):
@@ -55,13 +56,17 @@ def _cached(kind, peer, model, bits, depends_on, measure):
     return json.loads(path.read_text())
 
 
-def _short_turn(engine, setting, model, row, turn):
-    row = row._replace(prompt_tokens=min(row.prompt_tokens, TRIAL_TOKENS))
+def _shortened(row):
+    requests = row.requests if row.steps else min(row.requests, TRIAL_PROMPTS)
+    return Row(requests, min(row.prompt_tokens, TRIAL_TOKENS), row.steps // 4)
+
+
+def _trial_turn(engine, setting, model, row, turn):
     if not row.steps:
         return take_turn(engine, setting, model, row, turn)
     few = prompts(model, TRIAL_PROMPTS, row.prompt_tokens)
     batch = [[*few[index % len(few)][:-1], few[0][index]] for index in range(row.requests)]
-    return engine("decode", prompts=batch, steps=row.steps // 4, **setting)
+    return engine("decode", prompts=batch, steps=row.steps, **setting)
 
 
 def trial(peer, model, bits):
@@ -70,15 +75,18 @@ def trial(peer, model, bits):
 
     def rates_of(engine, row):
         rates = [0.0] * len(candidates)
-        for turn in range(1 if row.prompt_tokens > TRIAL_TOKENS and not row.steps else TRIAL_ROUNDS):
+        for turn in range(TRIAL_ROUNDS):
             floor = CONTENDER * max(rates)
             for index, setting in enumerate(candidates):
                 if _applies(setting, row) and rates[index] >= floor:
-                    rates[index] = max(rates[index], _short_turn(engine, setting, model, row, turn))
+                    rates[index] = max(rates[index], _trial_turn(engine, setting, model, row, turn))
+            if not row.steps and row.requests * row.prompt_tokens > LONG_SECONDS * max(rates):
+                break
         return rates
 
     def measure(engine):
-        return {name: rates_of(engine, rows[name]) for name in sorted(rows, key=lambda name: rows[name].steps > 0)}
+        prefill_first = sorted(rows, key=lambda name: rows[name].steps > 0)
+        return {name: rates_of(engine, _shortened(rows[name])) for name in prefill_first}
 
     return _cached("settings", peer, model, bits, [MACHINE, candidates, rows], measure)
 

@@ -42,7 +42,10 @@ LONG_ROWS = {"decode at 4,096": Row(1, 4096, 32), "prefill of 4,096": Row(1, 409
 
 
 def rows_of(model, bits):
-    return SHORT_ROWS | LONG_ROWS if (model, bits) == (SMALL, 16) else SHORT_ROWS
+    """The larger models' steps take over twice as long, so their turns have half as many."""
+    if model != SMALL:
+        return {name: row._replace(steps=row.steps // 2) for name, row in SHORT_ROWS.items()}
+    return SHORT_ROWS | LONG_ROWS if bits == 16 else SHORT_ROWS
 
 
 @cache

@@ -55,8 +55,6 @@ class Backend(Component, Operations, RecurrentOperations, DispatchOperations, Ad
     """The types in which a model can run on it."""
     rope_apart: ClassVar[bool] = False
     """Whether a latent cache keeps its rope keys in pages of their own. If so, it must override `kv_cache`."""
-    supports_batch_invariance: ClassVar[bool] = False
-    """Whether its kernels can give a token the same bits in any batch. See `EngineTraits.batch_invariant`."""
 
     def check_engine(self, engine: EngineTraits) -> None:
         """Raises `Refusal` for what this backend cannot do."""
@@ -66,8 +64,6 @@ class Backend(Component, Operations, RecurrentOperations, DispatchOperations, Ad
             )
         if self.block_size not in (None, engine.block_size):
             raise Refusal(f"this backend needs --block-size {self.block_size}, not {engine.block_size}")
-        if engine.batch_invariant and not self.supports_batch_invariance:
-            raise Refusal("this backend cannot promise the same bits in every batch; unset VLLM_BATCH_INVARIANT")
 
     def check_graphs(self) -> None:
         """Raises `Refusal` if graphs cannot be captured here. It is called only if the engine will use them."""

@@ -93,12 +93,6 @@ def test_kv_checksums_are_refused():
         config_with(kv_transfer_config=KVTransferConfig(**transfer))
 
 
-def test_batch_invariance_is_refused(monkeypatch):
-    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
-    with pytest.raises(ValueError, match="does not support VLLM_BATCH_INVARIANT"):
-        config_with()
-
-
 def test_what_only_tunes_vllms_runner_is_named_and_nothing_else(caplog):
     with engine(tiny("llama")):
         assert "no effect" not in caplog.text

@@ -15,7 +15,7 @@ from support.checkpoints import SMOLLM
 TINY = {"dtype": "float32", "block_size": 16, "max_model_len": 256, "max_num_seqs": 8, "max_num_batched_tokens": 64}
 DECODE_ONLY = {"mode": "full_decode_only"}  # where a test must see which batches count as decoding
 FEW_GRAPHS = {"graph": {"sizes": [4], "token_sizes": [64]}}  # for a real model, whose graphs are slow to capture
-SAMPLER_STEPS = {"mask_logits", "penalize_logits", "sample_logits", "verify_drafts", "score_logits"}  # portable on cpu
+SAMPLER_STEPS = {"mask_logits", "penalize_logits", "sample_logits", "verify_drafts"}  # portable on cpu
 DRAFT_CLASSES = "DeepSeekMTPModel", "DeepseekV32MTPModel", "EagleLlamaForCausalLM", "Eagle3LlamaForCausalLM"
 DRAFT_CLASSES += "DFlashDraftModel", "Qwen3DSparkModel"
 

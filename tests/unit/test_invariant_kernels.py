@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from runner_backends.cpu import library
 from runner_backends.cpu.backend import CpuBackend, CpuOptions
 from runner_backends.reference import ReferenceBackend
-from runner_strategies import Lengths, Scoring, Sequences
+from runner_strategies import Group, Lengths, Refusal, Scoring, Sequences, Weight
 from support.operands import paged, randn
 
 THREADS = 1, 2, 7, 64
@@ -68,3 +68,31 @@ def test_long_contexts_on_any_number_of_threads(instructions, sparse):
     expected = ReferenceBackend(None).paged_attention(query, cache, sequences, scoring, selected=selected)
     torch.testing.assert_close((first.out, first.lse), (expected.out, expected.lse), atol=1e-4, rtol=1e-4)
     assert all(torch.equal(other.out, first.out) and torch.equal(other.lse, first.lse) for other in others)
+
+
+@every_build
+@pytest.mark.parametrize("normalize", [False, True])
+def test_logprobs_of_a_real_vocabulary(instructions, normalize):
+    logits = randn(5, 49_153) * 4
+    logits[1, 100:], ids = -torch.inf, torch.tensor([[7, 49_152], [200, 3], [0, 0], [49_152, 1], [5, 6]])
+
+    def scored(backend, rows=slice(None)):
+        values, ranks = torch.empty(5, 2)[rows], torch.empty(5, dtype=torch.int32)[rows]
+        backend.score_logits(logits[rows], ids[rows], values, ranks, normalize)
+        return values, ranks
+
+    together = scored(cpu(instructions, 2))
+    torch.testing.assert_close(together, scored(ReferenceBackend(None)))
+    for row, threads in enumerate(THREADS):
+        assert torch.equal(scored(cpu(instructions, threads), slice(row, row + 1))[0][0], together[0][row])
+
+
+def test_what_would_be_left_to_gloo_or_torch_is_refused():
+    backend = CpuBackend(CpuOptions(shared_memory=False))
+    backend.batch_invariant = True
+    assert backend.connect(Group(size=2), 1) is None  # a sum of two has only one order
+    with pytest.raises(Refusal, match="VLLM_BATCH_INVARIANT needs shared memory"):
+        backend.connect(Group(size=3), 1)
+    values, scales = torch.zeros(4, 8, dtype=torch.float8_e4m3fn), torch.ones(4, 1)
+    with pytest.raises(Refusal, match="VLLM_BATCH_INVARIANT needs a kernel for every weight"):
+        backend.pack(Weight(values, scales, block=(1, 8), zero_points=scales))

@@ -149,7 +149,7 @@ def test_the_reference_has_no_kernel_and_the_cpu_one_for_all_but_the_samplers_st
     cpu = new_cpu()
     assert not any(HOST.has_kernel(getattr(Backend, name)) for name in OPERATIONS)
     portable = {name for name in OPERATIONS if not cpu.has_kernel(getattr(Backend, name))}
-    assert portable == {"mask_logits", "penalize_logits", "sample_logits", "verify_drafts", "score_logits"}
+    assert portable == {"mask_logits", "penalize_logits", "sample_logits", "verify_drafts"}
 
 
 def test_a_backend_with_only_a_runtime_passes_the_kit(monkeypatch):

@@ -17,6 +17,7 @@ from runner_backends.cpu.recurrence import RecurrentKernels
 from runner_graph import HostGraphPool, run_natively
 from runner_strategies import (
     Activation,
+    AnyWeight,
     Backend,
     Choice,
     EngineTraits,
@@ -24,8 +25,10 @@ from runner_strategies import (
     Group,
     Norm,
     Packing,
+    Refusal,
     Rotary,
     Transport,
+    Weight,
     kernel,
 )
 
@@ -49,12 +52,16 @@ class CpuBackend(ProductKernels, AttentionKernels, RecurrentKernels, DispatchKer
     default_packing: Packing = "always"
     cheap_padding = True
     shares_host_memory = True
-    supports_batch_invariance = True
 
     def __init__(self, options: CpuOptions) -> None:
         super().__init__(options)
         self.library = Library(options.instructions, options.threads or torch.get_num_threads())
         self.batch_invariant = False
+
+    @classmethod
+    def supports(cls, feature: str) -> bool:
+        """Its kernels can give a token the same bits in any batch."""
+        return feature == "batch_invariance"
 
     def check_engine(self, engine: EngineTraits) -> None:
         """Also notes whether the kernels must give the same bits in any batch."""
@@ -68,7 +75,16 @@ class CpuBackend(ProductKernels, AttentionKernels, RecurrentKernels, DispatchKer
 
     def connect(self, group: Group, timeout_seconds: float) -> Transport | None:
         """Shared memory, if all the group's ranks are on this machine."""
-        return shared_memory.connect(self.library, group, timeout_seconds) if self.options.shared_memory else None
+        transport = shared_memory.connect(self.library, group, timeout_seconds) if self.options.shared_memory else None
+        if transport is None and self.batch_invariant and group.size > 2:  # gloo's order depends on a tensor's size
+            raise Refusal("VLLM_BATCH_INVARIANT needs shared memory, on one machine, for a sum over more than 2 ranks")
+        return transport
+
+    def pack(self, weight: Weight) -> AnyWeight:
+        """torch multiplies a weight that stays unpacked, and its sums depend on the batch."""
+        if (packed := super().pack(weight)) is weight and self.batch_invariant:
+            raise Refusal("VLLM_BATCH_INVARIANT needs a kernel for every weight, and this format's weights have none")
+        return packed
 
     def graph_pool(self) -> GraphPool:
         """A pool whose graphs replay consecutive launches in one call into C."""
@@ -129,6 +145,10 @@ class CpuBackend(ProductKernels, AttentionKernels, RecurrentKernels, DispatchKer
     @kernel(Backend.peaks)
     def _peaks(self, logits: Tensor, out: Tensor) -> None:
         self.library.launch("find_peaks", out, logits)
+
+    @kernel(Backend.score_logits)
+    def _score_logits(self, logits: Tensor, ids: Tensor, values: Tensor, ranks: Tensor, normalize: bool) -> None:
+        self.library.launch("score_logits", values, ranks, logits, ids, normalize)
 
     @kernel(Backend.truncate)
     def _truncate(self, logits: Tensor, choice: Choice) -> None:

@@ -97,7 +97,7 @@ def setting_features(config: VllmConfig) -> Features:
     model = config.model_config  # on CUDA, sleep mode turns the allocator on, and is then refused under its own name
     asks_for_allocator = model.enable_cumem_allocator and not model.enable_sleep_mode
     yield Feature("model_config.enable_cumem_allocator", "--enable-cumem-allocator", asks_for_allocator)
-    yield Feature("batch_invariance", "VLLM_BATCH_INVARIANT", envs.VLLM_BATCH_INVARIANT)
+    yield Feature("batch_invariance", "VLLM_BATCH_INVARIANT on this backend", envs.VLLM_BATCH_INVARIANT)
 
 
 def warn_of_settings(config: VllmConfig) -> None:

@@ -11,6 +11,7 @@ from runner_core.bridge.config.connectors import KV_ROLES
 from runner_core.bridge.config.formats import settle_formats
 from runner_core.bridge.config.given_flags import GRAPHS, noted
 from runner_core.bridge.config.graph_flags import with_graph_flags
+from runner_core.bridge.config.invariance import refuse_variance
 from runner_core.bridge.config.layout import layout_of
 from runner_core.bridge.config.limits import features_asked_for, platform_backend, refuse_unsupported
 from runner_core.bridge.config.speculation import has_draft_model, method_of, tokens_by_batch_size
@@ -95,6 +96,7 @@ def choose_plugins(config: VllmConfig) -> Selection:
     )
     if selection.backend.device.type != device:
         raise Refusal(f"the {selection.backend_name} backend cannot run on the {device} platform: {how_to_choose()}")
+    refuse_variance(config, selection)
     return selection
 
 

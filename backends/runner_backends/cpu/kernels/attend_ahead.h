@@ -1,6 +1,6 @@
-/* Prefetching for attention. Decoding waits for memory, which is busy only if every loop asks it for a line now and then:
-   a burst of prefetches stalls the loop that issues it. So the lines of the coming entries are listed first, and each
-   loop then takes a few. */
+/* Prefetching for attention. Decoding waits for memory, which stays busy only if every loop asks it for a line now and
+   then: a burst of prefetches stalls the loop that issues it. So the lines of the coming entries are listed first, and
+   each loop then takes a few. */
 #pragma once
 #include "attention.h"
 
@@ -18,11 +18,13 @@ typedef struct {
 /* No loop takes more lines than this at once. */
 INLINE i64 most_taken(const Attention *a) { return MAX(a->query.shape[2], CHUNK); }
 
-/* Keys and values whose entries lie further apart are no cache. They were only just computed, and are not prefetched. */
+/* Entries that lie further apart are no cache. They were only just computed, and are not prefetched. */
 INLINE i64 widest_entry(const Attention *a) { return 4 * (a->query.shape[2] + a->values.shape[3]) + LINE; }
 
 /* The room that `list_lines` needs. */
-INLINE i64 most_lines(const Attention *a) { return CHUNK * (widest_entry(a) / LINE + 2) + most_taken(a) + LINES_AT_ONCE; }
+INLINE i64 most_lines(const Attention *a) {
+    return CHUNK * (widest_entry(a) / LINE + 2) + most_taken(a) + LINES_AT_ONCE;
+}
 
 /* Lists the lines of the next `count` entries of `t->unfetched`, which are at most a chunk. */
 static inline Lines list_lines(const Attention *a, Task *t, i64 count, Line *room) {

@@ -1,6 +1,6 @@
-/* Attention over one chunk of the context. Both products take the cache a strip at a time: it is rearranged into a small
-   buffer, which all the task's queries then multiply. A strip of keys has one key in each lane, and a strip of values
-   has one channel. */
+/* Attention over one chunk of the context. Both products take the cache a strip at a time: it is rearranged into a
+   small buffer, which all the task's queries then multiply. A strip of keys has one key in each lane, and a strip of
+   values has one channel. */
 #include "attend_ahead.h"
 #include "shuffles.h"
 
@@ -61,7 +61,8 @@ INLINE void list_rows(const Tensor *cache, const Decoding *run, const char *rows
 static void find_entries(const Attention *a, const Task *t, Chunk *c, char *decoded) {
     Keys keys = t->keys;
     Decoding run = {.head = keys.kv_head};
-    for (keys.first = c->start + c->first, keys.end = c->start + c->end; keys.first < keys.end; keys.first += run.count) {
+    keys.first = c->start + c->first, keys.end = c->start + c->end;
+    for (; keys.first < keys.end; keys.first += run.count) {
         const i64 first = keys.first - c->start;
         run.count = find_run(a, &keys, &run.place);
         if (is_quantized(a)) decode_entries(a, c, run, first, decoded);
@@ -189,7 +190,8 @@ static void score(const Attention *a, const Task *t, Chunk *c) {
         for (const Tile *tile = c->tiles; tile < c->tiles + c->tile_count; tile++) {
             if (tile->end <= first || tile->first >= first + STRIP) continue;
             const Operands o = {t->queries + tile->query * stride, stride, c->strip, depth,
-                                c->scores[tile->query] + first, CHUNK, take_lines(&c->ahead, line_of_term(in_twos, depth))};
+                                c->scores[tile->query] + first, CHUNK,
+                                take_lines(&c->ahead, line_of_term(in_twos, depth))};
             multiply(in_twos, tile->rows, tile->end - first, &o);
         }
     }

@@ -155,7 +155,8 @@ void attend_few_quantized(const Attention *a, Task *t, float *partials, float *w
     const QuantizedCache *cache = &a->cache;
     const i64 key_size = a->query.shape[2], value_size = a->values.shape[3], head = t->keys.kv_head;
     float *queries = work;
-    State s = {.values = operand_of(&cache->values, queries), .out = queries + t->count * key_size, .partials = partials};
+    State s = {.values = operand_of(&cache->values, queries), .out = queries + t->count * key_size};
+    s.partials = partials;
     if (cache->is_latent) s.keys[s.key_parts++] = s.values, queries += t->count * value_size;
     if (cache->keys.data.data) s.keys[s.key_parts++] = operand_of(&cache->keys, queries);
     for (i64 q = 0; q < t->count; q++) {

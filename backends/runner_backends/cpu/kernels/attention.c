@@ -6,7 +6,7 @@
 
 enum {
     FEWEST_QUERIES = 24,       /* in a task, unless the sequence has fewer */
-    READING_COST = 8,          /* reading a key and its value takes about as long as attending this many queries to it */
+    READING_COST = 8,          /* reading an entry takes about as long as attending this many queries to it */
     LEAST_SPLIT_WORK = 400000, /* products; less than that does not repay two more barriers */
     MOST_SHARED_FLOATS = 16 << 20,
 };
@@ -64,7 +64,8 @@ static Keys keys_of_all(const Attention *a, i64 sequence, i64 first, i64 last) {
 /* Every thread makes the same plan. */
 static void make_plan(const Attention *a, i64 threads, Plan *p) {
     const i64 sequences = a->kv_lens.shape[0], kv_heads = a->keys.shape[1];
-    const i64 all_queries = first_token(a, sequences) * a->query.shape[1], width = a->query.shape[2] + a->values.shape[3];
+    const i64 all_queries = first_token(a, sequences) * a->query.shape[1];
+    const i64 width = a->query.shape[2] + a->values.shape[3];
     p->group = a->query.shape[1] / kv_heads, p->totals = p->sequences + sequences;
     p->most = MIN(MAX(all_queries / (2 * threads), FEWEST_QUERIES), TASK_QUERIES);
     i64 work[sequences + 1], all_work = 0;
@@ -73,7 +74,8 @@ static void make_plan(const Attention *a, i64 threads, Plan *p) {
         const Keys keys = tokens ? keys_of_all(a, s, first, first + tokens - 1) : (Keys){0};
         /* In sparse attention each token has its own keys, so tokens cannot share a task. */
         const i64 groups = a->selected.data ? tokens * ceil_div(p->group, p->most) : ceil_div(queries, p->most);
-        p->sequences[s] = (Division){queries, groups, keys.first / CHUNK, ceil_div(keys.end, CHUNK) - keys.first / CHUNK};
+        const i64 first_chunk = keys.first / CHUNK;
+        p->sequences[s] = (Division){queries, groups, first_chunk, ceil_div(keys.end, CHUNK) - first_chunk};
         work[s] = (keys.end - keys.first) * (queries + groups * READING_COST) * width, all_work += work[s] * kv_heads;
     }
     Division before = {0};
@@ -101,7 +103,8 @@ static Share share_of(const Attention *a, const Plan *p, i64 task, const Divisio
     s.first = group * p->most, s.chunk = (task - d->task) % chunks;
     if (a->selected.data) {
         const i64 per_token = ceil_div(p->group, p->most);
-        s.first = group / per_token * p->group + group % per_token * p->most, limit = (group / per_token + 1) * p->group;
+        s.first = group / per_token * p->group + group % per_token * p->most;
+        limit = (group / per_token + 1) * p->group;
     }
     s.count = MIN(p->most, limit - s.first);
     const i64 token = first_token(a, sequence), start = (d->first_chunk + s.chunk) * CHUNK;
@@ -215,7 +218,8 @@ KERNEL(attend, Attention) {
         /* A thread mostly takes consecutive tasks, so prefetching runs a chunk ahead, and on into the next task. */
         const Share s = task == expected ? next : share_of(a, &p, task, next.division);
         t.unfetched[0] = task == expected ? t.unfetched[1] : s.keys, t.unfetched[1] = (Keys){0};
-        if ((expected = task + 1) < p.totals->task) t.unfetched[1] = (next = share_of(a, &p, expected, s.division)).keys;
+        expected = task + 1;
+        if (expected < p.totals->task) next = share_of(a, &p, expected, s.division), t.unfetched[1] = next.keys;
 
         Query where[TASK_QUERIES];
         load_task(a, &p, &s, &t, where);

@@ -3,9 +3,9 @@
    A query is one (token, head) pair. A task is a set of queries that read the same KV head of the same sequence.
 
    The context is cut into chunks at fixed positions. Each chunk gives a query a partial result, and these are merged in
-   the order of their positions. Every sum within a chunk has a fixed order too, and a masked key adds exactly zero. So a
-   query's result is the same bits in decoding and in prefill, in any batch, and however threads share the chunks.
-   `attend_few_quantized` is the one exception. */
+   the order of their positions. Every sum within a chunk has a fixed order too, and a masked key adds exactly zero. So
+   a query's result is the same bits in decoding and in prefill, in any batch, and however threads share the chunks.
+   The one exception is `attend_few_quantized`, which `batch_invariant` turns off. */
 #pragma once
 #include "cache.h"
 

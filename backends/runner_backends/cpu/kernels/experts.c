@@ -1,5 +1,7 @@
 /* Routes tokens to experts, gates those with an unusual activation, and sums the experts' outputs.
  * runner_strategies/portable/experts.py defines what these compute. */
+#include <float.h>
+
 #include "rows.h"
 
 typedef struct {
@@ -8,13 +10,24 @@ typedef struct {
     double scale;
 } Route;
 
-/* Returns the index of the row's largest value, and overwrites that value with NaN to mark it as taken. */
+/* A choice is at least LEAST_CHOICE, even if it was NaN or is masked. Minus infinity marks one as taken. */
+static const float LEAST_CHOICE = -FLT_MAX;
+
+/* Returns the index of the row's first largest value, and marks it as taken. The row's padding must be taken. */
 INLINE i64 take_largest(float *row, i64 size) {
-    i64 best = 0;
-    for (i64 i = 1; i < size; i++)
-        if (row[i] > row[best] || row[best] != row[best]) best = i;
-    row[best] = NAN;
-    return best;
+    vec top = VEC(row);
+    for (i64 i = LANES; i < size; i += LANES) top = vmax(VEC(row + i), top);
+    const float largest = max_lanes(top);
+    i64 i = 0;
+    while (!any(VEC(row + i) == largest)) i += LANES;
+    const int lane = __builtin_ctz(lanes_of(VEC(row + i) == largest));
+    VEC(row + i) = choose(LANE_NUMBERS == lane, splat(-INFINITY), VEC(row + i)); /* a narrow store would stall a load */
+    return i + lane;
+}
+
+INLINE void pad_as_taken(float *row, i64 size) {
+    const i64 last = (size - 1) / LANES * LANES;
+    VEC(row + last) = choose(LANE_NUMBERS < (int32_t)(size - last), VEC(row + last), splat(-INFINITY));
 }
 
 /* DeepSeek's grouped top-k: masks the experts outside the best groups. A group's score is that of its best expert, or
@@ -24,35 +37,48 @@ static void keep_best_groups(const Route *a, float *choice, float *group_scores)
     for (i64 group = 0; group < a->groups; group++) {
         float first = -INFINITY, second = -INFINITY;
         for (const float *x = choice + group * size; x < choice + (group + 1) * size; x++)
-            second = fmaxf(second, fminf(first, *x)), first = fmaxf(first, *x);
-        group_scores[group] = a->bias.data ? first + second : first;
+            second = MAX(second, MIN(first, *x)), first = MAX(first, *x);
+        group_scores[group] = fmaxf(a->bias.data ? first + second : first, LEAST_CHOICE);
     }
+    pad_as_taken(group_scores, a->groups);
     for (i64 i = 0; i < a->top_groups; i++) take_largest(group_scores, a->groups);
-    for (i64 expert = 0; expert < a->logits.shape[1]; expert++)
-        if (!isnan(group_scores[expert / size])) choice[expert] = -INFINITY;
+    for (i64 group = 0; group < a->groups; group++)
+        for (i64 i = 0; group_scores[group] != -INFINITY && i < size; i++) choice[group * size + i] = LEAST_CHOICE;
+}
+
+/* Turns a row of logits into the sigmoid or the softmax, in place. */
+static void score_experts(const Route *a, float *row, i64 size) {
+    vec top = splat(-INFINITY), total = {0};
+    pad_as_taken(row, size);
+    for (i64 i = 0; i < size; i += LANES) top = vmax(VEC(row + i), top);
+    const float largest = max_lanes(top);
+    for (i64 i = 0; i < size; i += LANES)
+        total += VEC(row + i) = a->sigmoid ? vsigmoid(VEC(row + i)) : vexp(VEC(row + i) - largest);
+    const float sum = sum_lanes(total);
+    for (i64 i = 0; !a->sigmoid && i < size; i += LANES) VEC(row + i) /= sum;
 }
 
 KERNEL(route, Route) {
-    const i64 experts = a->logits.shape[1], count = a->ids.shape[1];
-    float *scores = scratch(3 * experts), *choice = scores + experts;
+    const i64 experts = a->logits.shape[1], count = a->ids.shape[1], padded = round_up(experts, LANES);
+    float *scores = scratch(4 * padded), *bias = scores + padded, *choice = bias + padded;
+    if (a->bias.data) widen(bias, a->bias.data, FLOAT32, experts);
+    else memset(bias, 0, padded * sizeof(float));
     EACH_ROW(token, a->logits.shape[0]) {
-        const float *logits = (const float *)at(&a->logits, token, 0, 0);
-        float top = -INFINITY, total = 0, chosen = 0, *weights = (float *)at(&a->weights, token, 0, 0);
-        for (i64 e = 0; e < experts; e++) top = fmaxf(top, logits[e]);
-        for (i64 e = 0; e < experts; e++)
-            total += scores[e] = a->sigmoid ? 1 / (1 + expf(-logits[e])) : expf(logits[e] - top);
-        for (i64 e = 0; e < experts; e++) {
-            if (!a->sigmoid) scores[e] /= total;
-            choice[e] = scores[e] + (a->bias.data ? real(&a->bias, e, 0) : 0);
-        }
-        if (a->top_groups < a->groups) keep_best_groups(a, choice, choice + experts);
+        float chosen = 0, *weights = (float *)at(&a->weights, token, 0, 0);
+        widen(scores, at(&a->logits, token, 0, 0), FLOAT32, experts);
+        score_experts(a, scores, experts);
+        for (i64 i = 0; i < experts; i += LANES)
+            VEC(choice + i) = vmax(VEC(scores + i) + VEC(bias + i), splat(LEAST_CHOICE));
+        pad_as_taken(choice, experts);
+        if (a->top_groups < a->groups) keep_best_groups(a, choice, choice + padded);
         for (i64 i = 0; i < count; i++) {
             const i64 expert = take_largest(choice, experts);
             *(i64 *)at(&a->ids, token, i, 0) = a->local_ids.data ? integer(&a->local_ids, expert, 0) : expert;
             chosen += weights[i] = scores[expert];
             if (a->expert_scales.data) weights[i] *= real(&a->expert_scales, expert, 0);
         }
-        for (i64 i = 0; i < count; i++) weights[i] *= a->scale / (a->renormalize ? chosen + 1e-20f : 1);
+        const float scale = a->scale / (a->renormalize ? chosen + 1e-20f : 1);
+        for (i64 i = 0; i < count; i++) weights[i] *= scale;
     }
 }
 
@@ -79,18 +105,29 @@ typedef struct {
     Tensor out, answers, weights, ids, shared;
 } Combine;
 
+/* A task sums this many of a token's channels, which stay in registers. */
+enum { SLAB_VECTORS = 8, SLAB = SLAB_VECTORS * LANES };
+
+/* The const arguments must be literals at the call, but for a row's last slab. */
+INLINE void combine_slab(const i64 dtype, const Combine *a, i64 token, i64 channel, const i64 count) {
+    vec total[SLAB_VECTORS] = {0}, row[SLAB_VECTORS] = {0};
+    if (a->shared.data) widen((float *)total, at(&a->shared, token, channel, 0), a->shared.dtype, count);
+    for (i64 choice = 0; choice < a->weights.shape[1]; choice++) {
+        if (integer(&a->ids, token, choice) < 0) continue;
+        const vec weight = splat(real(&a->weights, token, choice));
+        widen((float *)row, at(&a->answers, token, choice, channel), dtype, count);
+        UNROLL for (int v = 0; v < SLAB_VECTORS; v++) ADD_PRODUCT(total[v], row[v], weight);
+    }
+    narrow(at(&a->out, token, channel, 0), (const float *)total, a->out.dtype, count);
+}
+
+/* A token's experts are summed in the order in which its router chose them. */
 KERNEL(combine_experts, Combine) {
-    const i64 size = a->out.shape[1], padded = round_up(size, LANES);
-    float *total = scratch(2 * padded), *row = total + padded;
-    EACH_ROW(token, a->out.shape[0]) {
-        if (a->shared.data) widen(total, at(&a->shared, token, 0, 0), a->shared.dtype, size);
-        else memset(total, 0, padded * sizeof(float));
-        for (i64 choice = 0; choice < a->weights.shape[1]; choice++) {
-            if (integer(&a->ids, token, choice) < 0) continue;
-            widen(row, at(&a->answers, token, choice, 0), a->answers.dtype, size);
-            for (i64 i = 0; i < size; i += LANES) VEC(total + i) += VEC(row + i) * real(&a->weights, token, choice);
-        }
-        narrow(at(&a->out, token, 0, 0), total, a->out.dtype, size);
+    const i64 size = a->out.shape[1], slabs = ceil_div(size, SLAB), dtype = a->answers.dtype;
+    EACH_ROW(task, a->out.shape[0] * slabs) {
+        const i64 token = task / slabs, channel = task % slabs * SLAB;
+        if (dtype == BFLOAT16 && channel + SLAB <= size) combine_slab(BFLOAT16, a, token, channel, SLAB);
+        else combine_slab(dtype, a, token, channel, MIN(SLAB, size - channel));
     }
 }
 

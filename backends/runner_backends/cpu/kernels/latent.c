@@ -39,7 +39,7 @@ KERNEL(finish_prolog, FinishProlog) {
     }
 }
 
-enum { INDEX_CHUNK = 48, INDEX_SHARES = 8 };
+enum { INDEX_CHUNK = 48, TASKS_PER_THREAD = 4 };
 
 typedef struct {
     Tensor out, scores, query, weights, keys, table, query_starts, kv_lens, visible_lens;
@@ -111,7 +111,7 @@ static void keep_best(int32_t *out, i64 count, float *scores, i64 visible) {
 static void select_all(const Select *a, const QuantizedCache *quantized, Member *me) {
     const i64 tokens = a->out.shape[0], count = a->out.shape[1], round = a->scratch.shape[0];
     /* With few tokens, split each one's keys into several tasks so that all threads have work. */
-    const i64 shares = tokens < round ? INDEX_SHARES : 1;
+    const i64 shares = ceil_div(TASKS_PER_THREAD * me->size, MAX(MIN(tokens, round), 1));
     for (i64 first = 0, sequence = 0; first < tokens; first += round) {
         const i64 members = MIN(round, tokens - first);
         EACH_TASK(task, members * shares) {

@@ -56,12 +56,12 @@ INLINE void reduce(const i64 dtype, const i64 width, const LowRank *a, const Til
     for (; i + LANES <= size; i += LANES)
         UNROLL for (i64 r = 0; r < ROWS; r++) {
             const vec weights = load_as(dtype, row[r] + i * item);
-            UNROLL for (i64 t = 0; t < width; t++) sums[t][r] += VEC(x + t * padded + i) * weights;
+            UNROLL for (i64 t = 0; t < width; t++) ADD_PRODUCT(sums[t][r], VEC(x + t * padded + i), weights);
         }
     UNROLL for (i64 r = 0; r < ROWS; r++) {
         const vec tail = i < size ? load_part(dtype, row[r] + i * item, size - i) : splat(0);
         UNROLL for (i64 t = 0; t < width; t++) {
-            if (i < size) sums[t][r] += VEC(x + t * padded + i) * tail;
+            if (i < size) ADD_PRODUCT(sums[t][r], VEC(x + t * padded + i), tail);
             if (r < rows && t < tile->count)
                 *(float *)at(&a->reduced, tile->token[t], head, first + r) = sum_lanes(sums[t][r]);
         }
@@ -80,7 +80,7 @@ INLINE void expand(const i64 dtype, const i64 width, const LowRank *a, const Til
     for (i64 r = 0; r < tile->rank; r++, row += a->up.stride[2] * item)
         UNROLL for (i64 v = 0; v < STRIP_VECTORS; v++) {
             const vec weights = load_part(dtype, row + v * LANES * item, count - v * LANES);
-            UNROLL for (i64 t = 0; t < width; t++) sums[t][v] += reduced[t][r] * weights;
+            UNROLL for (i64 t = 0; t < width; t++) ADD_PRODUCT(sums[t][v], splat(reduced[t][r]), weights);
         }
     UNROLL for (i64 t = 0; t < width; t++) {
         if (t >= tile->count) break;

@@ -4,10 +4,16 @@
 
 enum { ROWS_AT_ONCE = 4 };
 
-/* Advances a band by token i, from `from` into `to`, which may be the same. Both have rows of `key_stride`. It also
-   prefetches a band at `ahead`, whose numbers have `ahead_item` bytes. */
-INLINE void step_band(const int is_delta, const int by_channel, const Chunk *chunk, i64 i, i64 row, const float *from,
-                      float *to, const char *ahead, i64 ahead_item) {
+/* Rounds to a value that a state of that type holds exactly. For speed, bfloat16's ties go away from zero. */
+INLINE vec rounded_to(const i64 dtype, vec x) {
+    if (dtype == BFLOAT16) return (vec)(((uvec)x + 0x8000) & 0xffff0000);
+    return dtype == FLOAT16 ? from_float16(to_float16(x)) : x;
+}
+
+/* Advances a band by token i, from `from` into `to`, which may be the same. Both have rows of `key_stride`, and `to` is
+   rounded to `kept_as`. It also prefetches a band at `ahead`, whose numbers have `ahead_item` bytes. */
+INLINE void step_band(const int is_delta, const int by_channel, const i64 kept_as, const Chunk *chunk, i64 i, i64 row,
+                      const float *from, float *to, const char *ahead, i64 ahead_item) {
     const i64 size = chunk->key_stride, place = i * chunk->value_stride + row;
     const float *key = chunk->keys + i * size, *query = chunk->queries + i * size, *decays = chunk->decays + i * size;
     const vec head_decay = splat(chunk->decay[i]);
@@ -34,7 +40,7 @@ INLINE void step_band(const int is_delta, const int by_channel, const Chunk *chu
             UNROLL for (int r = 0; r < ROWS_AT_ONCE; r++)
                 state[r] = VEC(from + (first + r) * size + c) * decay + amount[r] * k;
             UNROLL for (int r = 0; r < ROWS_AT_ONCE; r++) {
-                VEC(to + (first + r) * size + c) = state[r], sum[r] += state[r] * q;
+                VEC(to + (first + r) * size + c) = rounded_to(kept_as, state[r]), sum[r] += state[r] * q;
                 __builtin_prefetch(ahead), ahead += LANES * ahead_item;
             }
         }
@@ -43,10 +49,11 @@ INLINE void step_band(const int is_delta, const int by_channel, const Chunk *chu
     VEC(chunk->results + place) = sum_each(sums);
 }
 
-/* Rounds a band as storing and loading it would. */
-static void round_band(i64 dtype, float *band, i64 count) {
-    for (i64 i = 0; i < count; i += LANES)
-        VEC(band + i) = dtype == BFLOAT16 ? from_bfloat16(to_bfloat16(VEC(band + i))) : from_float16(to_float16(VEC(band + i)));
+INLINE void step_any(const Recurrence *a, const i64 kept_as, const Chunk *chunk, i64 i, i64 row, const float *from,
+                     float *to, const char *ahead) {
+    if (!is_delta_rule(a)) step_band(0, 0, kept_as, chunk, i, row, from, to, ahead, a->states.item);
+    else if (decays_by_channel(a)) step_band(1, 1, kept_as, chunk, i, row, from, to, ahead, a->states.item);
+    else step_band(1, 0, kept_as, chunk, i, row, from, to, ahead, a->states.item);
 }
 
 /* Takes the band at `row` through a chunk. `band` is its float32 copy, which carries it from one chunk to the next. */
@@ -68,13 +75,12 @@ static void scan_band(const Recurrence *a, const Scan *scan, const Chunk *chunk,
     for (i64 i = 0; i < chunk->count; i++) {
         char *target = named_block(states, &a->slots.targets, chunk->first + i);
         float *to = target && needs_no_copy ? (float *)state_row(a, target, head, row) : band;
-        if (!is_delta_rule(a)) step_band(0, 0, chunk, i, row, from, to, ahead, states->item);
-        else if (decays_by_channel(a)) step_band(1, 1, chunk, i, row, from, to, ahead, states->item);
-        else step_band(1, 0, chunk, i, row, from, to, ahead, states->item);
+        if (!a->batch_invariant || states->dtype == FLOAT32) step_any(a, FLOAT32, chunk, i, row, from, to, ahead);
+        else if (states->dtype == BFLOAT16) step_any(a, BFLOAT16, chunk, i, row, from, to, ahead);
+        else step_any(a, FLOAT16, chunk, i, row, from, to, ahead);
         if (target && !needs_no_copy)
             for (i64 r = 0; r < rows; r++)
                 narrow(state_row(a, target, head, row + r), band + r * stride, states->dtype, size);
-        if (a->batch_invariant && states->dtype != FLOAT32) round_band(states->dtype, band, LANES * stride);
         from = to;
     }
     if (from != band && chunk->first + chunk->count < scan->end) memcpy(band, from, LANES * stride * sizeof(float));

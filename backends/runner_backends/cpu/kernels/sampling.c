@@ -35,6 +35,30 @@ KERNEL(find_peaks, Peaks) {
     }
 }
 
+typedef struct {
+    Tensor values, ranks, logits, ids;
+    i64 normalize;
+} Score;
+
+/* One thread sums a whole row, so a logprob is the same bits whatever the other rows are. */
+KERNEL(score_logits, Score) {
+    const i64 size = a->logits.shape[1];
+    EACH_TASK(row, a->logits.shape[0]) {
+        const float *logits = (const float *)at(&a->logits, row, 0, 0), top = largest(logits, size);
+        const float own = logits[within(integer(&a->ids, row, 0), size)];
+        vec total = {0};
+        i64 rank = 0;
+        for (i64 i = 0; i < size; i += LANES) {
+            const vec values = load_logits(logits, i, size);
+            total += vexp(values - top), rank += __builtin_popcount(lanes_of(values >= own));
+        }
+        *(int32_t *)at(&a->ranks, row, 0, 0) = MIN(rank, size); /* the padding counts if `own` is minus infinity */
+        const float shift = a->normalize ? top : 0, log_total = a->normalize ? logf(sum_lanes(total)) : 0;
+        for (i64 i = 0; i < a->ids.shape[1]; i++)
+            *(float *)at(&a->values, row, i, 0) = logits[within(integer(&a->ids, row, i), size)] - shift - log_total;
+    }
+}
+
 /* A faster `threshold` for logits, whose cutoff is seldom far below the largest, `top`. A few passes find a narrow band
    around the cutoff, and only the values in that band are searched exactly. `band` is scratch for 2 * size floats. */
 INLINE float cutoff(const float *values, const float *weights, i64 size, float top, float needed, float *band) {

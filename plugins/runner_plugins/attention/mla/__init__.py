@@ -68,6 +68,8 @@ class MLA(Attention):
         self.workspace = 0
         self.released_bytes = 0
         self._expand_from = 0
+        # A decode-only node has no prefill. Expanding rounds differently from decoding, which is always absorbed.
+        self._expands = not engine.decode_only and not engine.batch_invariant
 
     @hookimpl
     def serves_attention(self, model: ModelTraits) -> str | None:
@@ -80,13 +82,13 @@ class MLA(Attention):
 
     def make_layers(self, site: LatentSite, prepare: Prepare) -> list[CacheLayer]:
         weights = prepare_weights(site, self.backend, prepare, fused=self.options.fused_prolog, expands=True)
-        if self.engine.decode_only:
+        if not self._expands:
             self.released_bytes += weights.prefill_only_bytes
             weights = evolve(weights, expansion=None)
         return MLALayer(site, self.backend, weights, fused=self.options.fused_prolog).caches
 
     def scratch_bytes(self) -> int:
-        return 0 if self.engine.decode_only else max(map(self._prefill_scratch, self.served))
+        return max(map(self._prefill_scratch, self.served)) if self._expands else 0
 
     def stats(self) -> dict[str, int]:
         return {"workspace_tokens": self.workspace, "released_bytes": self.released_bytes}
@@ -101,8 +103,8 @@ class MLA(Attention):
 
     @hookimpl
     def build_metadata(self, batch: Batch, sequences: Sequences, captured: bool) -> MLAMetadata:
-        # Expanding loops over lengths on the host, and needs weights that a decode-only node has released.
-        if captured or self.engine.decode_only or sequences.pooled:
+        # Expanding loops over lengths on the host.
+        if captured or not self._expands or sequences.pooled:
             return MLAMetadata(sequences)
         absorbed = batch.num_decodes
         while absorbed < len(batch.rows) and batch.query_lens[absorbed] < self._expand_from:

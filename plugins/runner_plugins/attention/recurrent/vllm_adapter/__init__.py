@@ -4,10 +4,12 @@ import os
 from typing import Any
 
 from torch import nn
+from vllm import envs
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.model_executor.layers.mamba.mamba_utils import get_conv_state_layout
 
+from runner_plugins.attention.recurrent.vllm_adapter import invariance
 from runner_plugins.attention.recurrent.vllm_adapter.delta import KimiForward, QwenForward
 from runner_plugins.attention.recurrent.vllm_adapter.mamba import Mamba2Forward, ShortConvForward
 from runner_strategies import Attention, CacheLayer, Loader, Refusal
@@ -35,6 +37,8 @@ def register(config: VllmConfig, **_: Any) -> None:
     if "Nixl" in str(config.kv_transfer_config):  # it divides a convolution's window between ranks by channel
         os.environ.setdefault("VLLM_SSM_CONV_STATE_LAYOUT", "DS")
         get_conv_state_layout.cache_clear()
+    if envs.VLLM_BATCH_INVARIANT and config.speculative_config:
+        invariance.allow_drafts(config)
 
 
 def attach(plugin: Attention, model: nn.Module, loader: Loader, config: VllmConfig, **_: Any) -> list[CacheLayer]:
@@ -49,4 +53,6 @@ def attach(plugin: Attention, model: nn.Module, loader: Loader, config: VllmConf
         forward.layer, module.forward = made[0], forward
         # Without an alignment, the scheduler ends a chunk wherever it wants to cache a state.
         module.get_cache_checkpoint_alignment = lambda: None  # type: ignore[method-assign]
+        if plugin.engine.batch_invariant:
+            invariance.lift_limits(module)
     return layers

@@ -1,17 +1,19 @@
 """What VLLM_BATCH_INVARIANT=1 costs: each model's speed with it, as a share of its speed without it."""
 
 import os
+import random
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
+from statistics import median
 from unittest.mock import patch
 
 import runner_core
 from deepseek import V2_LITE, checkpoint
-from harness import LOCAL, SMALL, interleaved, report, run_parts
+from harness import LOCAL, SMALL, report, run_parts
 from recurrent import QWEN
 
-# Random weights. Each layer has a published model's shape, MLP included, and there are few layers and few tokens.
+# Random weights. Each layer has a published model's shape, MLP included, but they are few and the vocabulary is small.
 FEW = {"vocab_size": 1024, "num_hidden_layers": 1}
 MAMBA = {"hidden_size": 1024, "num_heads": 32, "head_dim": 64, "state_size": 128, "n_groups": 1}
 MODELS = {
@@ -22,47 +24,57 @@ MODELS = {
 }
 LIMITS = {"max_model_len": 2304, "max_num_seqs": 32, "skip_tokenizer_init": True, "enable_prefix_caching": False}
 PROFILE = {"graph": {"sizes": [1, 32], "token_sizes": [64]}}
-PROMPT_TOKENS, NEW_TOKENS = 128, 24
-PREFILLS = (8, 128), (1, 2048)  # requests, and the tokens of each
+PROMPT_TOKENS, NEW_TOKENS = 128, 32
 
 
 @contextmanager
 def engine(model, invariant):
     """It runs in this process, because importing vLLM for each engine would take most of the time."""
-    from vllm import LLM
+    from vllm import LLM, envs
 
+    envs.disable_envs_cache()  # the engine before has frozen them
     with patch.dict(os.environ, VLLM_BATCH_INVARIANT=str(int(invariant))):
         llm = LLM(model, **runner_core.engine_args(PROFILE, dtype="bfloat16", **LIMITS))
     try:
+        assert llm.collective_rpc(lambda wrapper: wrapper.worker.selection.engine.batch_invariant) == [invariant]
         yield llm
     finally:
         llm.llm_engine.engine_core.shutdown()
 
 
-def prefill_rate(llm, prompts):
+def decode_rate(requests, llm):
+    from runner_core.bridge.commands import throughput
+
+    return throughput.decode_rate(llm, throughput.random_prompts(llm, requests, PROMPT_TOKENS), NEW_TOKENS)
+
+
+def prefill_rate(requests, length, llm):
     from vllm import SamplingParams
 
+    prompts = [{"prompt_token_ids": random.choices(range(1000), k=length)} for _ in range(requests)]
     started = time.perf_counter()
-    llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], SamplingParams(max_tokens=1), use_tqdm=False)
-    return sum(map(len, prompts)) / (time.perf_counter() - started)
+    llm.generate(prompts, SamplingParams(max_tokens=1), use_tqdm=False)
+    return requests * length / (time.perf_counter() - started)
 
 
-def rates(llm):
-    from runner_core.bridge.commands.throughput import decode_rate, random_prompts
-
-    decodes = {f"decode, {n}": decode_rate(llm, random_prompts(llm, n, PROMPT_TOKENS), NEW_TOKENS) for n in (1, 32)}
-    return decodes | {f"prefill, {n} x {size}": prefill_rate(llm, random_prompts(llm, n, size)) for n, size in PREFILLS}
+# Each with how many times a round runs it. The short ones are the noisiest.
+WORKLOADS = {
+    "decode, 1": (partial(decode_rate, 1), 3),
+    "decode, 32": (partial(decode_rate, 32), 1),
+    "prefill, 8 x 128": (partial(prefill_rate, 8, 128), 2),
+    "prefill, 1 x 2048": (partial(prefill_rate, 1, 2048), 1),
+}
 
 
 def cost(names, rounds):
+    """The two engines take turns at each workload, and the result is the median of those pairs' ratios."""
     os.environ.update(LOCAL, VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_LOGGING_LEVEL="ERROR")
     rows = []
     for name in names:
-        with ExitStack() as stack:
-            engines = {invariant: stack.enter_context(engine(MODELS[name](), invariant)) for invariant in (False, True)}
-            results = interleaved({invariant: partial(rates, llm) for invariant, llm in engines.items()}, rounds)
-        rows.append([name, *(f"{results[True][row] / usual:.2f}x" for row, usual in results[False].items())])
-    report("Speed with VLLM_BATCH_INVARIANT=1", ["Model", *results[False]], rows)
+        with engine(MODELS[name](), False) as usual, engine(MODELS[name](), True) as invariant:
+            ratios = [[rate(invariant) / rate(usual) for _ in range(n * rounds)] for rate, n in WORKLOADS.values()]
+        rows.append([name, *(f"{median(each):.2f}x" for each in ratios)])
+    report("Speed with VLLM_BATCH_INVARIANT=1", ["Model", *WORKLOADS], rows)
 
 
 def dense(rounds):

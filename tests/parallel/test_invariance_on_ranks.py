@@ -33,6 +33,6 @@ def test_batches_and_scoring(family, sizes):
 @apart
 def test_moving_experts_is_refused():
     os.environ["VLLM_BATCH_INVARIANT"] = "1"
-    refusal = pytest.raises(ValueError, match="cannot be promised with --enable-eplb")
+    refusal = pytest.raises(RuntimeError, match="cannot be promised with --enable-eplb")
     with refusal, spread(tiny("qwen3_moe"), GRAPHS, {"tp": 2, "ep": True}, enable_eplb=True):
         pass

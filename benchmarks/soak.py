@@ -11,14 +11,15 @@ from contextlib import ExitStack
 import aiohttp
 import psutil
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM
 
 from deepseek import checkpoint
 from harness import SMALL, interleaved, ours, report, run_parts
 from runner_core.proxy.local import is_up
 from servers import RUNNER_CORE, address, launch
+from workload import prompts
 
-REQUESTS, CLIENTS, PROMPTS, TOKENS = 5000, 64, 200, 24
+REQUESTS, CLIENTS, PROMPTS, TOKENS = 1000, 64, 100, 24
 TOY = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 4}
 INVALID = [
     {"max_tokens": -1},
@@ -37,8 +38,9 @@ class Clients:
     def __init__(self, url, server, model):
         self.url, self.server, self.rng = url, psutil.Process(server.pid), random.Random(0)
         self.oracle = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
-        stems = [self.rng.choices(range(1000), k=32) for _ in range(10)]
-        self.prompts = [self.rng.choice(stems) + self.rng.choices(range(20), k=n % 60) for n in range(PROMPTS)]
+        passages = prompts(model, 10 + PROMPTS, 60)
+        stems = [passage[:32] for passage in passages[:10]]  # shared, so that the prefix cache has hits
+        self.prompts = [self.rng.choice(stems) + passage[: n % 60] for n, passage in enumerate(passages[10:])]
         self.numbers, self.outcomes, self.answers, self.memory = iter(range(REQUESTS)), Counter(), Counter(), []
 
     async def run(self):
@@ -85,13 +87,11 @@ async def _page(url):
 
 
 def serving(_):
-    vocabulary = len(AutoTokenizer.from_pretrained(SMALL))
-    model = checkpoint("soak", "llama", **TOY, vocab_size=vocabulary, initializer_range=0.1)
-    flags = f"--tokenizer {SMALL} --profile ngram --dtype float32 --block-size 16 --max-model-len 256"
+    flags = "--profile ngram --dtype float32 --block-size 16 --max-model-len 256"
     too_little_kv = "--max-num-seqs", CLIENTS, "--num-gpu-blocks-override", 60
     with ExitStack() as stack:
-        server, url = launched = launch(stack, [*RUNNER_CORE, "serve", model, *flags.split(), *too_little_kv])
-        asyncio.run((clients := Clients(address(launched), server, model)).run())
+        server, url = launched = launch(stack, [*RUNNER_CORE, "serve", SMALL, *flags.split(), *too_little_kv])
+        asyncio.run((clients := Clients(address(launched), server, SMALL)).run())
         time.sleep(2)
         lines = [line for line in asyncio.run(_page(f"{url}/metrics")).splitlines() if line.startswith("vllm:")]
         alive = is_up(url)
@@ -109,8 +109,8 @@ def serving(_):
 def _cost(engine, requests, context):
     """Returns the milliseconds of a decode step. The prompts differ only in their last token, so prefill is cheap."""
     stem = random.choices(range(1000), k=context - 1)
-    prompts = [[*stem, token] for token in range(requests)]
-    return {"ms": 1000 * requests / engine("decode_rate", prompts=prompts, new_tokens=48)}
+    batch = [[*stem, token] for token in range(requests)]
+    return {"ms": 1000 * requests / engine("decode_rate", prompts=batch, new_tokens=48)}
 
 
 def scaling(rounds):

@@ -18,11 +18,7 @@ from harness import CACHE, GRANITE, LARGER, MACHINE, SMALL, US, ours
 from workload import rows_of, take_turn
 
 MODELS = [SMALL, LARGER, GRANITE]
-PROFILES = {
-    16: {},
-    8: {"weights": {"quantize": "int8", "activations": "checkpoint"}},
-    4: {"weights": {"quantize": "int4", "activations": "checkpoint"}},
-}
+PROFILES = {16: "default", 8: "cpu-int8", 4: "cpu-int4"}
 FLAGS = {"max_model_len": 8192, "max_num_seqs": 32}
 
 

@@ -85,7 +85,7 @@ class LlamaCpp:
 
     def _new_context(self, tokens, weights, flash_attention, ubatch):
         context = Context(self._api, self._model(weights), tokens, flash_attention, ubatch)
-        context.forward([[1, 2]])  # a warm-up
+        context.forward([range(64)])  # a warm-up, with enough tokens to read in nearly every expert
         return context
 
     def _empty_context(self, prompts, setting):

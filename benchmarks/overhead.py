@@ -47,15 +47,9 @@ def step(rounds):
 
 
 def gap(rounds):
-    with _engine(**TIMED) as default, _engine(stream_interval=8, **TIMED) as multi_step:
-        engines = {"default": default, "stream_interval=8": multi_step}
-        for engine in engines.values():
-            engine("on_worker", name="watch_replays")
-        runs = {
-            f"{name}, {setting}": partial(_read_after_decoding, engine, "read_replays", *workload)
-            for name, workload in WORKLOADS.items()
-            for setting, engine in engines.items()
-        }
+    with _engine(**TIMED) as engine:
+        engine("on_worker", name="watch_replays")
+        runs = {name: partial(_read_after_decoding, engine, "read_replays", *work) for name, work in WORKLOADS.items()}
         results = interleaved(runs, TURNS * rounds)
     headings = ["microseconds", "between replays", "in a replay"]
     report("A decode step of SmolLM2-135M in vllm.LLM, by the wall clock", headings, _in_microseconds(results))

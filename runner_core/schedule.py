@@ -45,12 +45,6 @@ class Schedule:
     added: Sequence[NewRequest] = ()
     continuing: Progress = field(factory=Progress)
 
-    def following(self) -> "Schedule":
-        """The step after one in which every request has decoded one token. Its blocks must be allocated already."""
-        ids = self.continuing.request_ids
-        progress = Progress(ids, [computed + 1 for computed in self.continuing.computed], [None] * len(ids))
-        return Schedule(tokens=self.tokens, continuing=progress)
-
 
 @frozen(eq=False)
 class Grammar:

@@ -5,7 +5,7 @@ from typing import Generic, TypeVar
 
 import numpy as np
 import torch
-from attrs import define, evolve, field, frozen
+from attrs import define, field, frozen
 from torch import Tensor
 
 from runner_core.sampling.failures import Failure, can_draw, model_defect, options_defect
@@ -14,7 +14,6 @@ from runner_graph.buffers import map_tensors
 from runner_strategies import Backend, Batch, Ints
 
 Tree = TypeVar("Tree")
-Value = TypeVar("Value")
 
 
 class Download(Generic[Tree]):
@@ -90,37 +89,3 @@ class StepResult:
             if not can_draw(peak := peaks[-1][row]):
                 return Failure(options_defect(peak), by_options=True, tokens_before=tokens_before)
         return None
-
-
-def joined(results: Sequence[StepResult]) -> StepResult:
-    """One result for consecutive steps, in each of which the same requests sampled one token. Waits for the device."""
-    first, steps = results[0], len(results)
-    indices = [{key: index for index, key in enumerate(result.batch.request_ids)} for result in results]
-    # For each token of the joined result: its step, and its request's index in that step's batch.
-    places = [(step, indices[step][key]) for key in first.batch.request_ids for step in range(steps)]
-
-    def by_request(by_step: Sequence[Sequence[Value]]) -> list[Value]:
-        return [by_step[step][index] for step, index in places]
-
-    tokens, peaks = by_request([result.sampled() for result in results]), [result.peaks() for result in results]
-    nans = [result.nans().tolist() for result in results if result.nans]
-    failed: dict[int, Failure] = {}
-    for token, (step, index) in enumerate(places):
-        if failure := results[step].failed.get(index):
-            failed.setdefault(token // steps, evolve(failure, tokens_before=step))
-    return StepResult(
-        batch=first.batch,
-        starts=range(0, len(places) + 1, steps),
-        sampled=lambda: tokens,
-        peaks=lambda: [by_request([both[which] for both in peaks]) for which in (0, -1)],
-        nans=(lambda: torch.tensor(by_request(nans))) if nans else None,
-        failed=failed,
-        logprobs=first.logprobs and _joined_scores(results, places),
-        logprob_starts=[steps * start for start in first.logprob_starts],
-    )
-
-
-def _joined_scores(results: Sequence[StepResult], places: Sequence[tuple[int, int]]) -> PendingScores:
-    scores, starts = [result.logprobs for result in results if result.logprobs], [r.logprob_starts for r in results]
-    rows = [step * starts[0][-1] + row for step, index in places for row in range(*starts[step][index : index + 2])]
-    return PendingScores(lambda name: torch.cat([each.read(name) for each in scores])[rows])

@@ -11,10 +11,10 @@ from vllm.v1.request import Request
 
 from runner_core.bridge.engine_calls import forget_prefixes, wrap_engine_calls
 from runner_core.bridge.scheduler.choice import users_scheduler
-from runner_core.bridge.scheduler.multi_step import MultiStep
+from runner_core.bridge.scheduler.failing import FailsRequests
 
 
-class CorrectedScheduler(MultiStep):
+class CorrectedScheduler(FailsRequests):
     """vLLM's scheduler, extended to fail single requests and to schedule drafts correctly."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:

@@ -16,10 +16,6 @@ def padded(values: Ints, size: int, fill: int) -> Ints:
     return longer
 
 
-def _upload_lengths(values: Ints, backend: Backend, longest_run: int | None = None) -> Lengths:
-    return Lengths(backend.upload(values.astype(np.int32) if backend.int32_lengths else values), values, longest_run)
-
-
 def first_positions_on_host(batch: Batch) -> Ints:
     """Returns what the host knows of each query's first position.
 
@@ -62,10 +58,10 @@ class GatheredInputs:
         self.positions = self._positions.device
 
         starts = padded(starts, shape.requests + 1, tokens)
-        self._query_starts = _upload_lengths(starts, backend, max_query_len)
+        self._query_starts = backend.upload_lengths(starts, max_query_len)
         ends = padded(firsts + lens, shape.requests, 0)
         if batch.exact:
-            self._kv_lens = _upload_lengths(ends, backend)
+            self._kv_lens = backend.upload_lengths(ends)
         else:
             kv_lens = resolve_positions(batch, self._rows, ends, backend)
             self._kv_lens = Lengths(kv_lens.device.int()) if backend.int32_lengths else kv_lens

@@ -13,7 +13,7 @@ from runner_core.input_buffers import InputBuffers
 from runner_core.lockstep import PassSize, agree
 from runner_core.model_caches import ModelCaches
 from runner_core.notices import warn
-from runner_core.peak_bytes import PeakBytes
+from runner_core.peak_bytes import peak_bytes
 from runner_core.schedule import Schedule
 from runner_core.selection import Selection
 from runner_core.state import RequestState
@@ -321,8 +321,6 @@ class ModelPath:
             Graph(self._forward, inputs, pool)
         except Refusal:  # a model that cannot be recorded can still run without graphs
             if has_weights:
-                with (measured := PeakBytes()):
-                    self._forward(inputs)
-                return measured.peak
+                return peak_bytes(lambda: self._forward(inputs))
             warn(f"the {self.name}'s activations are counted only in part, as its pass cannot be recorded")
         return pool.size

@@ -27,11 +27,12 @@ _TENSOR = struct.Struct("Q10q")
 _ABSENT = bytes(_TENSOR.size)
 _LAUNCH = struct.Struct("Qq")  # as in team.c
 _INTEGER, _REAL = struct.Struct("q"), struct.Struct("d")
-# By their numbers in mailboxes.c, the only kernels that can fail.
+# By their numbers in mailboxes.c and strided.c.
 FAILURES = {
     1: "Rank {} of a group has ended, while this one waits for it in a collective",
     2: "Timed out in a collective, while waiting for rank {} of its group",
     3: "Rank {} of a group is in a collective of another size than this rank's",
+    4: "An index is out of range, in a lookup of rows in plain torch",
 }
 
 

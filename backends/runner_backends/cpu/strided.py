@@ -8,10 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runner_backends.cpu.library import DTYPES, FAILURES, Library
+from runner_backends.cpu.library import DTYPES, Library
 
 DIMS = 6  # the most that a tensor may have
-FAILURES[4] = "An index is out of range, in a lookup of rows in plain torch"
 
 Operand = Tensor | float
 """A number stands for a tensor that has it everywhere."""

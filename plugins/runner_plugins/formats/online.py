@@ -63,7 +63,7 @@ def _to_grouped_int8(group: int, rows: Tensor) -> tuple[Tensor, Tensor]:
 def _peaks(groups: Tensor) -> Tensor:
     """Each group's weight of the largest magnitude. It is never zero."""
     least, largest = groups.amin(2, keepdim=True), groups.amax(2, keepdim=True)
-    peaks = largest.where(largest > -least, least)
+    peaks: Tensor = largest.where(largest > -least, least)
     return peaks.where(peaks.abs() > SMALLEST_SCALE, SMALLEST_SCALE)
 
 

@@ -100,21 +100,14 @@ INLINE vec load_float8(const char *source) {
     return (vec)((uvec)((ivec)(load_unsigned(source) << 24) >> 4) & 0x87f00000) * 0x1p120f;
 }
 
-/* The two functions below load FP8 e4m3 values in order, by way of float16. That is slower than the two
-   above on AMD's processors, but makes no subnormal floats, which are very slow on Intel's. */
 static const float FLOAT8_AS_HALF_GAIN = 0x1p8f;
 
-/* Loads two vectors, each too small by FLOAT8_AS_HALF_GAIN. */
+/* Loads two vectors of FP8 e4m3 values in order, each too small by FLOAT8_AS_HALF_GAIN. Going by way of float16 is
+   slower on AMD's processors, but makes no subnormal floats, which are very slow on Intel's. */
 INLINE void from_float8_as_half(const char *source, vec out[2]) {
     const union {
         uvec both;
         halves each[2];
     } bits = {extend_bytes(source) << 7 & 0xbf80bf80};
     out[0] = from_float16(bits.each[0]), out[1] = from_float16(bits.each[1]);
-}
-
-/* Loads one vector, at its true size. */
-INLINE vec load_float8_as_half(const char *source) {
-    const uvec bits = (uvec)((ivec)(load_unsigned(source) << 24) >> 17) & 0xbf80;
-    return from_float16(low_halves(bits)) * FLOAT8_AS_HALF_GAIN;
 }

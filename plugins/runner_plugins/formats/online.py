@@ -49,7 +49,7 @@ def _to_8_bits(dtype: torch.dtype, rows: Tensor) -> tuple[Tensor, Tensor]:
 
 def _in_groups(rows: Tensor, group: int) -> Tensor:
     """[outputs, groups, group]. The last group is padded with zeros."""
-    return F.pad(rows, (0, -rows.shape[1] % group)).unflatten(1, (-1, group))
+    return F.pad(rows, (0, -rows.shape[1] % group)).reshape(len(rows), -1, group)
 
 
 def _to_grouped_int8(group: int, rows: Tensor) -> tuple[Tensor, Tensor]:
@@ -63,7 +63,7 @@ def _to_grouped_int8(group: int, rows: Tensor) -> tuple[Tensor, Tensor]:
 def _peaks(groups: Tensor) -> Tensor:
     """Each group's weight of the largest magnitude. It is never zero."""
     least, largest = groups.amin(2, keepdim=True), groups.amax(2, keepdim=True)
-    peaks: Tensor = largest.where(largest > -least, least)
+    peaks = largest.where(largest > -least, least)
     return peaks.where(peaks.abs() > SMALLEST_SCALE, SMALLEST_SCALE)
 
 

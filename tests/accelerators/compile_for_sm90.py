@@ -1,9 +1,11 @@
 """Runs the named layers' steps through Triton's own compiler and cache, on a driver that only takes notes.
 
 For each layer it prints a line of JSON, with the kernels that its first step loaded and those that later steps did.
+The variable CAPABILITY names another GPU than sm_90.
 """
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -15,10 +17,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from runner_backends.cuda import CudaBackend
-from runner_core.conformance.formats import CACHE_KINDS, cache_format
+from runner_core.conformance.formats import CACHE_KINDS, WEIGHT_KINDS, cache_format, quantized_weight
 from runner_core.sampling.warm_up import run_every_operation
 from runner_graph.buffers import map_tensors
-from runner_strategies import Lengths, Rotary, Scoring, Sequences
+from runner_strategies import Lengths, Rotary, Scoring, Sequences, Weight
 
 # Tokens, requests and the longest context. Each size is 1, a multiple of 16, and neither. The first is a padding pass.
 STEPS = [(1, 1, 1), (3, 3, 700), (16, 16, 1024), (17, 1, 17), (64, 32, 40_000), (300, 7, 5000), (70_000, 1, 131_072)]
@@ -48,7 +50,7 @@ class Driver:
         self.utils, self.loaded = self, []
 
     def get_current_target(self):
-        return GPUTarget("cuda", 90, 32)
+        return GPUTarget("cuda", int(os.environ.get("CAPABILITY", 90)), 32)
 
     def get_current_device(self):
         return 0
@@ -140,6 +142,19 @@ def expanded(backend, tokens, requests, longest):
     backend.attention(tensor(tokens, 128, 192), keys, values, Scoring(scale=0.1, causal=requests == 1))
 
 
+def products(backend, tokens, requests, longest, kind=None):
+    """A linear layer and 16 experts. Without a `kind`, they are not quantised."""
+
+    def weight(*shape):
+        if kind is None:
+            return Weight(tensor(*shape))
+        return map_tensors(quantized_weight(kind, shape, rounds_inputs=False), lambda x: x.to("meta"))
+
+    x, routed = tensor(tokens, 512), (tensor(tokens, 4, dtype=torch.float32), tensor(tokens, 4, dtype=torch.int32))
+    backend.linear(x, weight(1, 256, 512))
+    backend.experts(x, *routed, weight(16, 512, 512), weight(16, 512, 256), None)
+
+
 def sampler(backend, tokens, requests, longest):
     """Every other vocabulary has rows that are not aligned."""
     run_every_operation(backend, 151_936 + longest % 2)
@@ -151,6 +166,8 @@ LAYERS = {
     "sparse": partial(latent, heads=128, sparse=True),
     "expanded": expanded,
     "sampler": sampler,
+    "products": products,
+    **{f"products_{kind}": partial(products, kind=kind) for kind in WEIGHT_KINDS},
     "mla_shard": partial(latent, heads=128, shard=True),
     "heads_of_64": partial(gqa, heads=14, kv_heads=2, size=64, block=64, dtype=torch.float16),
     "heads_of_96": partial(gqa, heads=32, kv_heads=32, size=96),

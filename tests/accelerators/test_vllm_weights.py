@@ -112,7 +112,7 @@ def test_uneven_levels_are_not_taken_for_integers(hopper):
     assert check_linear(backend, hopper, as_loaded(backend, quantized_weight("w4a8_levels", (1, 128, 256)))) == set()
 
 
-def test_a_gpu_before_ampere_restores_narrow_weights():
+def test_a_gpu_before_ampere_has_no_marlin():
     with emulated_gpu(75) as calls:
         backend = with_vllm(torch.float16)
         assert check_linear(backend, calls, quantized_weight("awq", (1, 128, 256)), torch.float16) == set()
@@ -172,11 +172,11 @@ def test_experts_whose_two_weights_differ_in_kind(hopper):
     assert check_experts(with_vllm(), hopper, gate_up, down) == {MARLIN_EXPERTS, GROUPED}
 
 
-def test_what_marlin_lacks_is_restored(hopper):
-    backend, weight = with_vllm(), quantized_weight("w4a16_groups", (1, 128, 256))
+def test_what_marlin_lacks_goes_to_our_kernel(hopper):
+    backend, weight = with_vllm(torch.float16), quantized_weight("w4a16_groups", (1, 128, 256))
     groups_of_16 = evolve(weight, block=(1, 16), scales=weight.scales.repeat(1, 1, 2))
-    assert check_linear(backend, hopper, groups_of_16) == set()
-    assert backend.portable_operations == {Backend.linear}
+    assert check_linear(backend, hopper, groups_of_16, torch.float16) == set()
+    assert not backend.portable_operations
     for unpacked, dtype in ((evolve(weight, use="lookup"), BF16), (weight, torch.float32)):
         assert with_vllm(dtype).pack(unpacked) is unpacked
 

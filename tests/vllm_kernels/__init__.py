@@ -23,6 +23,7 @@ from vllm.v1.attention.backends import fa_utils
 from vllm.v1.attention.ops import flashmla
 
 from runner_backends.cuda import CudaBackend, vllm_adapter
+from runner_backends.cuda import products as triton_products
 from runner_backends.cuda.backend import Interpreted
 from runner_backends.reference import ReferenceBackend
 from runner_strategies import Backend
@@ -88,6 +89,7 @@ def emulated_gpu(capability=90, *, has_nvcc=True):
         patch(_custom_ops, "current_platform", mock.Mock(wraps=current_platform, is_cuda=lambda: True))
         patch(Interpreted, "vllm_adapter", CudaBackend.vllm_adapter)
         patch(Interpreted, "dtypes", CudaBackend.dtypes)
+        patch(triton_products, "HALF_TYPES", (torch.float16,))  # the interpreter has no bfloat16
         patch(vllm_adapter, "register", _register_over_the_reference)
 
         stack.callback(_forget_extensions)

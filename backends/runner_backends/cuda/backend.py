@@ -12,6 +12,7 @@ from torch import Tensor
 
 from runner_backends import AcceleratorGraph, AcceleratorGraphPool, HostBackend
 from runner_backends.cuda import caches, launches
+from runner_backends.cuda.products import CudaProducts
 from runner_backends.cuda.sampling import CudaSampling
 from runner_graph import unrecorded
 from runner_strategies import (
@@ -84,7 +85,7 @@ class WeightFormats(Protocol):
         """See `Backend.pack`."""
 
 
-class CudaBackend(CudaSampling):
+class CudaBackend(CudaProducts, CudaSampling):
     """Triton attention, vLLM's other kernels, and CUDA graphs."""
 
     vllm_adapter: ClassVar[str | None] = "runner_backends.cuda.vllm_adapter"
@@ -95,7 +96,7 @@ class CudaBackend(CudaSampling):
     model_dtype: torch.dtype | None = None
     """The type that the engine computes in, once `check_engine` has seen it."""
     weight_formats: WeightFormats | None = None
-    """Without it, a quantised weight is restored for each product."""
+    """Without it, weights stay as the checkpoint has them."""
     all_to_all_for: Callable[[Backend, ExpertSite, Group], DeviceAllToAll] | None = None
     """The adapter sets it, since the kernels come through vLLM."""
 

@@ -13,7 +13,7 @@ from vllm import EngineArgs
 from vllm.model_executor.models import ModelRegistry
 
 import runner_core
-from runner_backends.cuda import CudaBackend, launches
+from runner_backends.cuda import CudaBackend, launches, tilings
 from runner_backends.reference import ReferenceBackend
 from runner_core.bridge.platforms import cuda as cuda_platform
 from runner_core.bridge.platforms.pending_attention import PendingAttentionBackend
@@ -33,6 +33,7 @@ from support.ranks import apart
 
 CUDA, REFERENCE = CudaBackend(None), ReferenceBackend(None)
 LEAST_SHARED_MEMORY = 99 * 1024  # of any GPU since Ampere
+MOST_SPILLED = 256  # bytes; the widest attention was faster with that than with smaller tiles
 
 
 def test_operations_at_real_sizes(monkeypatch):
@@ -47,12 +48,28 @@ def test_operations_at_real_sizes(monkeypatch):
     st.sampled_from([(8, 8), (20, 12), (72, 64)]),
     st.builds(Scoring, scale=st.just(0.3), window=st.sampled_from([0, 70]), causal=st.booleans()),
     st.sampled_from([32, 9999]),
+    st.builds(tilings.Tiling, st.just(64), st.sampled_from([32, 64]), st.just(4), st.just(2), clear=st.booleans()),
 )
-def test_attention_at_awkward_sizes_with_and_without_splits(requests, heads, sizes, scoring, worth_a_split):
+def test_attention_at_awkward_sizes_with_and_without_splits(requests, heads, sizes, scoring, worth_a_split, tiling):
     cache, sequences = paged(REFERENCE, requests, heads[1], *sizes, padding=2, latent=heads[1] == 1 and sizes[0] > 8)
     query = randn(len(sequences.slots), heads[0], sizes[0])
-    with mock.patch.multiple(launches, KEYS_WORTH_A_SPLIT=worth_a_split, MOST_SPLITS=4, SPLITS_JOINED_AT_ONCE=2):
+    splits = {"KEYS_WORTH_A_SPLIT": worth_a_split, "MOST_SPLITS": 4, "SPLITS_JOINED_AT_ONCE": 2}
+    with mock.patch.multiple(launches, tilings_for=lambda *_: (tiling, tiling), **splits):
         ours, theirs = (backend.paged_attention(query, cache, sequences, scoring) for backend in (CUDA, REFERENCE))
+    torch.testing.assert_close((ours.out, ours.lse), (theirs.out, theirs.lse), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("window", [0, 75])
+@pytest.mark.parametrize("step", [16, 32], ids=["steps of a block", "steps of two blocks"])
+def test_steps_without_a_mask_lie_between_those_with_one(window, step):
+    cache, sequences = paged(REFERENCE, [(9, 140)], 1, 16, 16)
+    if window:  # the blocks before a window are freed, and may then hold anything
+        cache.keys[sequences.block_table[0, :4]] = cache.values[sequences.block_table[0, :4]] = torch.nan
+    operands = randn(9, 2, 16), cache, sequences, Scoring(scale=0.3, window=window)
+    with mock.patch.object(launches, "tilings_for", return_value=[tilings.Tiling(16, step, 4, 2, clear=True)] * 2):
+        ours = CUDA.paged_attention(*operands)
+    cache.keys.nan_to_num_(), cache.values.nan_to_num_()
+    theirs = REFERENCE.paged_attention(*operands)
     torch.testing.assert_close((ours.out, ours.lse), (theirs.out, theirs.lse), atol=1e-4, rtol=1e-4)
 
 
@@ -90,11 +107,26 @@ def test_offsets_beyond_int32(dimension):
     torch.testing.assert_close(results(CUDA, far_apart), results(REFERENCE, lambda x, _: x), atol=1e-2, rtol=1e-2)
 
 
+def compiled_layers(layers, folder, capability=90):
+    script = Path(__file__).with_name("compile_for_sm90.py")
+    variables = {"TRITON_CACHE_DIR": str(folder), "TRITON_INTERPRET": "0", "CAPABILITY": str(capability)}
+    result = run(sys.executable, script, *layers, **variables)
+    assert result.returncode == 0, result.stderr[-3000:]
+    return zip(layers, map(json.loads, result.stdout.splitlines()), strict=True)
+
+
+@pytest.mark.slow
+def test_other_gpus_get_tilings_that_fit_their_shared_memory(tmp_path):
+    layers = "gqa", "mla", "sparse", "expanded", "heads_of_256", "products"
+    for layer, compiled in compiled_layers(layers, tmp_path, capability=89):
+        assert max(kernel["shared"] for kernel in compiled["first"]) <= LEAST_SHARED_MEMORY, layer
+
+
 @pytest.mark.parametrize(
     "layers",
     [
         ("gqa", "mla", "sparse", "expanded", "sampler"),
-        slow(("mla_shard", "heads_of_64", "heads_of_96", "heads_of_256")),
+        slow(("mla_shard", "heads_of_64", "heads_of_96", "heads_of_256", "products", "products_awq")),
         slow(
             ("gqa_fp8_by_token", "gqa_int8_by_token", "gqa_fp8_static", "gqa_int8_static", "heads_of_256_int8_by_token")
         ),
@@ -103,16 +135,17 @@ def test_offsets_beyond_int32(dimension):
     ids=["common", "others", "8-bit caches", "8-bit latent caches"],
 )
 def test_the_code_for_sm_90_is_efficient_and_all_compiled_in_a_layers_first_step(layers, tmp_path):
-    script = Path(__file__).with_name("compile_for_sm90.py")
-    result = run(sys.executable, script, *layers, TRITON_CACHE_DIR=str(tmp_path), TRITON_INTERPRET="0")
-    assert result.returncode == 0, result.stderr[-3000:]
-    for layer, compiled in zip(layers, map(json.loads, result.stdout.splitlines()), strict=True):
+    """Loading a kernel fails if it needs more shared memory than an H100 has."""
+    for layer, compiled in compiled_layers(layers, tmp_path):
         assert compiled["later"] == [], layer
         names = [kernel["name"] for kernel in compiled["first"]]
-        assert 1 <= names.count("truncate" if layer == "sampler" else "attend") <= 2, layer
+        if layer.startswith("products"):  # two tilings for each weight
+            assert names.count("multiply") == (4 if layer == "products" else 6), layer
+        else:
+            assert 1 <= names.count("truncate" if layer == "sampler" else "attend") <= 2, layer
+        may_spill = layer.startswith(("sparse", "heads_of_256")) or "8" in layer
         for kernel in compiled["first"]:
-            assert kernel["spilled"] == 0, (layer, kernel)
-            assert kernel["shared"] <= LEAST_SHARED_MEMORY, (layer, kernel)
+            assert kernel["spilled"] <= (MOST_SPILLED * (may_spill and kernel["name"] == "attend")), (layer, kernel)
             is_narrow = (
                 layer.startswith(("mla_", "sparse_")) and "8" in layer
             )  # a rope key has fewer bytes than threads

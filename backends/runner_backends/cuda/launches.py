@@ -5,44 +5,24 @@ compiles them all.
 """
 
 from collections.abc import Hashable
+from math import gcd
 from typing import Any
 
 import torch
-from attrs import evolve, frozen
 from torch import Tensor
+from triton.language import constexpr
 
 from runner_backends.cuda import kernels
 from runner_backends.cuda.caches import stored_parts
+from runner_backends.cuda.tilings import Tiling, tilings_for
 from runner_strategies import Convolution, KVCache, Partial, QuantizedCache, Scoring, Sequences, StateSlots
 
-BUSY_PROGRAMS = 512  # about four for each multiprocessor of an H100
+BUSY_PROGRAMS = 264  # two for each multiprocessor of an H100
 MOST_SPLITS, KEYS_WORTH_A_SPLIT, SPLITS_JOINED_AT_ONCE = 64, 256, 8
 RANKS_AT_ONCE, RANK_STEP = 1 << 25, 128
 CHANNELS_AT_ONCE = 256
 
 _compiled: set[Hashable] = set()  # the kinds of attention layer that have had their first call
-
-
-@frozen
-class Tiling:
-    """How one variant of `attend` divides its work."""
-
-    rows: int  # (token, head) queries in a program
-    step: int  # keys in a turn of its loop
-    warps: int
-    stages: int  # of Triton's pipeline, which copies the next keys while it multiplies
-
-
-# The widest key and value, in lanes together; then its tiling for few queries, and that for many.
-# No tiling spills on sm_90, or needs more than the 99 KiB of shared memory that every GPU since Ampere has.
-TILINGS = {
-    256: (Tiling(16, 64, 4, 5), Tiling(128, 64, 8, 3)),
-    320: (Tiling(16, 32, 4, 5), Tiling(128, 32, 8, 3)),
-    512: (Tiling(16, 32, 4, 5), Tiling(32, 32, 4, 3)),
-    576: (Tiling(16, 32, 8, 5), Tiling(32, 32, 8, 3)),
-}
-SMALLEST_TILING = Tiling(16, 16, 8, 3)
-FLOAT32_COST = 8  # in lanes; exact products in float32 use no tensor cores, and keep their operands in registers
 
 
 def _cdiv(a: int, b: int) -> int:
@@ -56,13 +36,6 @@ def _power_of_2(size: int) -> int:
 def _lanes(size: int) -> int:
     """A product's operands are at least 16 wide."""
     return max(_power_of_2(size), 16)
-
-
-def _tilings(sizes: dict[str, Any], dtype: torch.dtype) -> tuple[Tiling, Tiling]:
-    """The layer's tilings for few queries and for many."""
-    lanes = sizes["LEAD"] + sizes["REST"] + (0 if sizes["LATENT"] else sizes["VALUE_LANES"])
-    lanes *= FLOAT32_COST if dtype == torch.float32 else 1
-    return next((pair for widest, pair in TILINGS.items() if lanes <= widest), (SMALLEST_TILING, SMALLEST_TILING))
 
 
 def _tables(sequences: Sequences) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
@@ -91,7 +64,15 @@ def _attention_sizes(query: Tensor, cache: KVCache, scoring: Scoring, is_paged: 
         "VALUE_LANES": _lanes(value_size),
         "LATENT": is_latent,
         "CODED": isinstance(cache, QuantizedCache),
+        "TOGETHER": gcd(cache.heads, 8),
     }
+
+
+def _strides(part: Tensor, is_paged: bool) -> tuple[object, ...]:
+    """Those of a block, a head and a token. As a constant, the last saves a register for each row that is loaded."""
+    block, head, token, _ = part.stride()
+    # Without a table, the kernel takes a step's first key for its block.
+    return (block, head, constexpr(token)) if is_paged else (token, head, token)
 
 
 def attend(
@@ -107,12 +88,13 @@ def attend(
     tokens, heads, _ = query.shape
     (keys, key_coding), (values, value_coding) = stored_parts(cache)
     sizes = _attention_sizes(query, cache, scoring, sequences is not None)
-    group, (few, many) = sizes["GROUP"], _tilings(sizes, query.dtype)
+    lanes = sizes["LEAD"] + sizes["REST"] + (0 if sizes["LATENT"] else sizes["VALUE_LANES"])
+    group, (few, many) = sizes["GROUP"], tilings_for(lanes, query.dtype, sizes["CODED"])
     slopes = scoring.alibi_slopes
     tables: tuple[Tensor | None, ...] = (None,) * 4
     requests, longest, table_stride = 1, cache.block_size, 0
-    if sequences is None:  # without a table to read, the pipeline needs a stage less
-        few = many = evolve(many, stages=2)
+    if sequences is None:  # only prefill has keys outside the cache
+        few = many
     else:
         tables, table_stride = _tables(sequences), sequences.block_table.stride(0)
         requests, longest = len(sequences.block_table), sequences.block_table.shape[1] * cache.block_size
@@ -132,11 +114,10 @@ def attend(
     parts = part_lse = lse
     if splits > 1 and not only_compile:
         parts, part_lse = lse.new_empty(tokens, heads, splits, cache.value_size), lse.new_empty(tokens, heads, splits)
-    # One block's stride grows with the keys, and would outgrow int32. The kernel does not need it.
-    key_strides, value_strides = (x.stride() if sequences is not None else (0, *x.stride()[1:]) for x in (keys, values))
+    key_strides, value_strides = (_strides(x, sequences is not None) for x in (keys, values))
 
     def launch(tiling: Tiling, tiles: int) -> None:
-        kernels.attend[tiles, cache.heads, splits](
+        kernels.attend[tiles * sizes["TOGETHER"], cache.heads // sizes["TOGETHER"], splits](
             *(out, parts, part_lse, query, keys, values),
             *(out.stride()[:2], query.stride()[:2], key_strides, value_strides, key_coding, value_coding),
             *(*tables, selected, table_stride, 0 if selected is None else selected.stride(0)),
@@ -144,6 +125,7 @@ def attend(
             **sizes,
             TILE=tiling.rows,
             STEP=tiling.step,
+            CLEAR=tiling.clear and selected is None,
             num_warps=tiling.warps,
             num_stages=tiling.stages,
         )
@@ -162,6 +144,7 @@ def attend(
     layer = (
         *sizes.values(),
         *codings,
+        sequences is not None and (keys.stride(2), values.stride(2)),
         query.device,
         query.dtype,
         out.dtype,

@@ -7,7 +7,7 @@ import torch
 from attrs import evolve
 from torch import Tensor
 
-from runner_core.conformance.bench import PADDING, Bench, Requests
+from runner_core.conformance.bench import PADDING, USUAL_BLOCK_SIZE, Bench, Requests
 from runner_core.conformance.hardware.device import require_fp8
 from runner_core.conformance.operations import Check, indexer, latent_prolog
 from runner_strategies import Activation, Lengths, Norm, Routing, Scoring
@@ -18,6 +18,7 @@ DECODE = (1, 600), (1, 62), (1, 127), (1, 128), (1, 0), (0, 0)
 DRAFTS = (3, 520), (2, 63), (3, 126), (0, 0)
 PREFILL = (1, 200), (40, 100), (70, 0), (0, 0)
 LONG_PREFILL = (260, 20), (0, 0)
+LONG_CONTEXT = (1, 5000), (1, 9), (0, 0)  # kernels split such keys among their programs
 # Heads, KV heads, key size and value size.
 GQA, FEW_LATENT, LATENT = (32, 8, 128, 128), (16, 1, 576, 512), (128, 1, 576, 512)
 DEEPSEEK_ROUTING = Routing(top_k=8, sigmoid=True, groups=8, top_groups=4, renormalize=True, scale=2.5)
@@ -29,9 +30,11 @@ def _attend(
     requests: Requests,
     selects: int = 0,
     shard: bool = False,
+    block_size: int = USUAL_BLOCK_SIZE,
     **scoring: Any,
 ) -> list[Tensor]:
     heads, kv_heads, key_size, value_size = sizes
+    bench.block_size = bench.backend.block_size or block_size
     cache, sequences = bench.filled(kv_heads, key_size, value_size, key_size > value_size, requests)
     ends = torch.tensor([before + index + 1 for new, before in requests for index in range(new)] + [0] * PADDING)
     tokens, selected = len(ends) - PADDING, None
@@ -82,6 +85,24 @@ def _plain_products(bench: Bench) -> list[Tensor]:
     return [out, backend.linear(bench.noise(9, 1024), bench.prepare(bench.weight(1003, 1024)), dtype=torch.float32)]
 
 
+def _beside(bench: Bench) -> list[Tensor]:
+    """Shared experts run in this way. The graph is replayed on another input than it was captured with."""
+    backend, x, out = bench.backend, bench.noise(9, 1024), bench.noise(9, 1024)
+    first, second = (partial(backend.linear, weight=bench.prepare(bench.weight(1024, 1024))) for _ in range(2))
+
+    def run() -> None:
+        pending = backend.start_beside(second, first(x))
+        backend.launch(Tensor.copy_, out, backend.add(first(x), pending.wait()))
+
+    run()
+    eager, pool = out.clone(), backend.graph_pool()
+    with pool.record() as graph:
+        run()
+    x.copy_(bench.noise(9, 1024))
+    graph.replay()
+    return [eager, out.clone()]
+
+
 def _linear(bench: Bench, dtype: torch.dtype, block: tuple[int, int]) -> list[Tensor]:
     """Vendors choose a kernel by the number of rows, and by whether the outputs fill whole blocks."""
     if dtype == FP8:
@@ -115,12 +136,17 @@ SERVED: dict[str, Check] = {
     "GQA decode": partial(_attend, sizes=GQA, requests=DECODE),
     "GQA with drafts": partial(_attend, sizes=GQA, requests=DRAFTS),
     "GQA prefill": partial(_attend, sizes=GQA, requests=PREFILL),
+    "GQA decode of a long context, in small blocks": partial(_attend, sizes=GQA, requests=LONG_CONTEXT, block_size=16),
+    "GQA prefill with a long window, in small blocks": partial(
+        _attend, sizes=(8, 2, 128, 128), requests=[(300, 200), (0, 0)], block_size=16, window=333
+    ),
     "GQA decode over a share": partial(_attend, sizes=(16, 1, 128, 128), requests=DECODE, shard=True),
     "GQA with drafts over a share": partial(_attend, sizes=(16, 1, 128, 128), requests=DRAFTS, shard=True),
     "GQA with heads of 64 and a window": partial(_attend, sizes=(14, 2, 64, 64), requests=PREFILL, window=50),
     "GQA with heads of 256": partial(_attend, sizes=(4, 2, 256, 256), requests=PREFILL),
     "MLA decode with 16 heads": partial(_attend, sizes=FEW_LATENT, requests=DECODE),
     "MLA decode with 128 heads": partial(_attend, sizes=LATENT, requests=DECODE),
+    "MLA decode of a long context": partial(_attend, sizes=FEW_LATENT, requests=LONG_CONTEXT),
     "MLA with drafts": partial(_attend, sizes=FEW_LATENT, requests=DRAFTS),
     "MLA prefill, absorbed": partial(_attend, sizes=FEW_LATENT, requests=PREFILL),
     "MLA decode over a share": partial(_attend, sizes=FEW_LATENT, requests=DECODE, shard=True),
@@ -140,6 +166,7 @@ SERVED: dict[str, Check] = {
     "8-bit linear layers by block": partial(_linear, dtype=torch.int8, block=BLOCKS),
     "FP8 linear layers by channel": partial(_linear, dtype=FP8, block=(1, 1024)),
     "FP8 linear layers by block": partial(_linear, dtype=FP8, block=BLOCKS),
+    "a product on a second stream, eagerly and from a graph": _beside,
     "experts": _experts,
     "8-bit experts by channel": partial(_experts, dtype=torch.int8),
     "FP8 experts by channel": partial(_experts, dtype=FP8),

@@ -45,6 +45,29 @@ def _extent(starts: tl.tensor, lengths: tl.tensor, request: int, requests: int, 
     return tl.load(starts + request).to(tl.int32), end, tl.load(lengths + request, mask=real, other=0).to(tl.int32)
 
 
+@triton.jit
+def _start(begin: int, step: int, before: int, clear: int, MASKED: constexpr, STEP: constexpr) -> int:
+    """The first key of a masked step, or of a clear one. The clear steps follow the first `before` masked ones."""
+    skipped = tl.where(step < before, 0, clear) if MASKED else before
+    return begin + (step + skipped) * STEP
+
+
+@triton.jit
+def _locate(table: tl.tensor, selected: tl.tensor, at: int, last: int, BLOCK: constexpr, STEP: constexpr) -> tl.tuple:
+    """The blocks and the positions of the STEP keys from `at`. If they share a block, that is one number."""
+    position = at + tl.arange(0, STEP)
+    if table is None:
+        block = at
+    elif selected is not None:
+        position = tl.load(selected + position, position < last, -1)
+        block = tl.load(table + position // BLOCK, position >= 0, 0)
+    elif BLOCK % STEP == 0:
+        block = tl.load(table + at // BLOCK, at < last, 0)
+    else:
+        block = tl.load(table + position // BLOCK, position < last, 0)
+    return block, position
+
+
 @triton.jit(do_not_specialize=[*BATCH, "lse", "selected", "selected_stride", "key_count", "window", "causal", "slopes"])
 def attend(
     out: tl.tensor, parts: tl.tensor, lse: tl.tensor, query: tl.tensor, keys: tl.tensor, values: tl.tensor,
@@ -55,16 +78,18 @@ def attend(
     scale: float, window: int, causal: int, slopes: tl.tensor,
     GROUP: constexpr, BLOCK: constexpr, KEY_SIZE: constexpr, VALUE_SIZE: constexpr, SOFT_CAP: constexpr,
     LEAD: constexpr, REST: constexpr, VALUE_LANES: constexpr, LATENT: constexpr, CODED: constexpr,
-    TILE: constexpr, STEP: constexpr,
+    TOGETHER: constexpr, TILE: constexpr, STEP: constexpr, CLEAR: constexpr,
 ) -> None:  # fmt: skip
     """A tile of (token, head) queries that read one KV head, over one split of their keys.
 
     One split writes `out`, and several write `parts`. Without a table, there is one request of `key_count` keys.
     With `selected`, each token has `key_count` keys of its own.
     A key's first LEAD lanes and the REST are separate products, as 576 is no power of two.
-    An 8-bit cache has codings. If it is latent, the lead of a key is its value, and `keys` holds only the rest.
+    An 8-bit cache is CODED. If it is latent, the lead of a key is its value, and `keys` holds only the rest.
     """
-    tile, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
+    # The last tiles see the most keys, so they start first, for TOGETHER heads at a time.
+    tile = ((tl.num_programs(0) - 1 - tl.program_id(0)) // TOGETHER).to(tl.int64)
+    kv_head = (tl.program_id(1) * TOGETHER + tl.program_id(0) % TOGETHER).to(tl.int64)
     split, splits = tl.program_id(2), tl.num_programs(2)
     rows = tl.arange(0, TILE)
     if selected is not None:
@@ -94,9 +119,9 @@ def attend(
     firsts = tl.where(window > 0, tl.maximum(ends - window, 0), 0)
     last = tl.max(ends)
     first = tl.min(tl.where(live, firsts, last))
-    share = tl.cdiv(tl.cdiv(last - first, splits), STEP) * STEP
-    first += split * share
-    last = tl.minimum(last, first + share)
+    share = tl.cdiv(tl.cdiv(last, STEP) - first // STEP, splits)
+    begin = (first // STEP + split * share) * STEP
+    last = tl.minimum(last, begin + share * STEP)
 
     head = kv_head * GROUP + rows % GROUP
     if slopes is not None:
@@ -120,60 +145,76 @@ def attend(
     top = tl.full([TILE], -1e30, tl.float32)  # in base 2, as the scores are
     total = tl.zeros([TILE], tl.float32)
     result = tl.zeros([TILE, VALUE_LANES], tl.float32)
-    # Triton 3.8 loads two bytes at a time, and does not pipeline, if this loop starts at `first`.
-    for done in range(0, last - first, STEP):
-        index = first + done + tl.arange(0, STEP)
-        there, position = index < last, index
-        if selected is not None:
-            position = tl.load(selected + index, mask=there, other=-1)
-            there, position = position >= 0, tl.maximum(position, 0)
-        if table is None:
-            block, offset = 0, position.to(tl.int64)
-        else:
-            block = tl.maximum(tl.load(table + position // BLOCK, mask=there, other=0), 0).to(tl.int64)
-            offset = (position % BLOCK).to(tl.int64)
-        key = keys + block * key_strides[0] + offset * key_strides[2]
-        value_rows = values + block * value_strides[0] + offset * value_strides[2]
-        if not CODED:
-            key_lead = load_rows(key, there, 0, LEAD, KEY_SIZE)
-            scores = tl.dot(query_lead, tl.trans(key_lead), input_precision="ieee")
-            if REST > 0:
-                key_rest = load_rows(key, there, LEAD, REST, KEY_SIZE)
-                scores = tl.dot(query_rest, tl.trans(key_rest), scores, input_precision="ieee")
-        else:
-            key_rest = widened(load_rows(key, there, 0, REST, REST_SIZE), query.dtype.element_ty)
-            scores = scaled_scores(query_rest, key_rest, key_coding, block, kv_head, offset, there)
+    # Every query sees all keys of the `clear` steps. With CLEAR they get a loop of their own, which has no mask.
+    steps, before, clear = tl.cdiv(tl.maximum(last - begin, 0), STEP), 0, 0
+    if CLEAR:
+        before = tl.cdiv(tl.maximum(tl.max(firsts) - begin, 0), STEP)
+        clear = tl.maximum((tl.min(tl.where(live, tl.minimum(ends, last), last)) - begin) // STEP - before, 0)
+    for MASKED in tl.static_range(0 if CLEAR else 1, 2):
+        # Blocks are looked up a step ahead. Otherwise Triton would spend half of its pipeline's stages on the table.
+        ahead = _locate(table, selected, _start(begin, 0, before, clear, MASKED, STEP), last, BLOCK, STEP)
+        for step in range(steps - clear if MASKED else clear):
+            index = _start(begin, step, before, clear, MASKED, STEP) + tl.arange(0, STEP)
+            block, position = ahead
+            ahead = _locate(table, selected, _start(begin, step + 1, before, clear, MASKED, STEP), last, BLOCK, STEP)
+            block = tl.maximum(block, 0).to(tl.int64)
+            if selected is not None:
+                there, offset = position >= 0, tl.maximum(position, 0) % BLOCK
+            else:
+                there = (index >= first) & (index < last) if MASKED else tl.full([STEP], True, tl.int1)
+                if table is None:
+                    offset = tl.arange(0, STEP)
+                elif STEP % BLOCK == 0:
+                    offset = tl.arange(0, STEP) % BLOCK
+                else:
+                    offset = index % BLOCK
+            offset = offset.to(tl.int64)
+            key = keys + offset * key_strides[2] + block * key_strides[0]
+            value_rows = values + offset * value_strides[2] + block * value_strides[0]
+            if not CODED:
+                key_lead = load_rows(key, there, 0, LEAD, KEY_SIZE)
+                scores = tl.dot(query_lead, tl.trans(key_lead), input_precision="ieee")
+                if REST > 0:
+                    key_rest = load_rows(key, there, LEAD, REST, KEY_SIZE)
+                    scores = tl.dot(query_rest, tl.trans(key_rest), scores, input_precision="ieee")
+            else:
+                key_rest = widened(load_rows(key, there, 0, REST, REST_SIZE), query.dtype.element_ty)
+                scores = scaled_scores(query_rest, key_rest, key_coding, block, kv_head, offset, there)
+                if LATENT:
+                    key_lead = widened(load_rows(value_rows, there, 0, LEAD, LEAD_SIZE), query.dtype.element_ty)
+                    scores += scaled_scores(query_lead, key_lead, value_coding, block, kv_head, offset, there)
+            factor = scale * LOG2_E
+            if SOFT_CAP > 0:
+                scores, factor = 2 * tl.sigmoid(scores * (2 * scale / SOFT_CAP)) - 1, SOFT_CAP * LOG2_E
+            if MASKED or slopes is not None:  # otherwise the factor costs nothing, in the subtraction below
+                scores, factor = scores * factor, 1.0
+            if slopes is not None:
+                scores += slope[:, None] * (index[None, :] + 1 - ends[:, None])
+            if MASKED:
+                if selected is not None:
+                    seen = there[None, :]
+                else:
+                    seen = (index[None, :] >= firsts[:, None]) & (index[None, :] < ends[:, None])
+                scores = tl.where(seen, scores, -float("inf"))
+            new_top = tl.maximum(top, tl.max(scores, 1) * factor)
+            weights, fade = tl.exp2(scores * factor - new_top[:, None]), tl.exp2(top - new_top)
             if LATENT:
-                key_lead = widened(load_rows(value_rows, there, 0, LEAD, LEAD_SIZE), query.dtype.element_ty)
-                scores += scaled_scores(query_lead, key_lead, value_coding, block, kv_head, offset, there)
-        if SOFT_CAP > 0:
-            scores = SOFT_CAP * LOG2_E * (2 * tl.sigmoid(scores * (2 * scale / SOFT_CAP)) - 1)
-        else:
-            scores *= scale * LOG2_E
-        if slopes is not None:
-            scores += slope[:, None] * (index[None, :] + 1 - ends[:, None])
-        seen = there[None, :] & (index[None, :] >= firsts[:, None]) & (index[None, :] < ends[:, None])
-        scores = tl.where(seen, scores, -float("inf"))
-        new_top = tl.maximum(top, tl.max(scores, 1))
-        weights, fade = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
-        if LATENT:
-            value = key_lead
-        else:
-            value = widened(load_rows(value_rows, there, 0, VALUE_LANES, VALUE_SIZE), query.dtype.element_ty)
-        top, total = new_top, total * fade + tl.sum(weights, 1)
-        if value_coding.token_scales is not None:
-            # The scales go into the weights as shares of the largest so far, so that float16 does not underflow.
-            scales = tl.load(token_scales(value_coding, block, kv_head, offset), there, 0.0)
-            new_unit = tl.maximum(unit, tl.max(scales))
-            weights, fade, unit = weights * (scales / new_unit)[None, :], fade * (unit / new_unit), new_unit
-        result = tl.dot(weights.to(value.dtype), value, result * fade[:, None], input_precision="ieee")
+                value = key_lead
+            else:
+                value = widened(load_rows(value_rows, there, 0, VALUE_LANES, VALUE_SIZE), query.dtype.element_ty)
+            top, total = new_top, total * fade + tl.sum(weights, 1)
+            if value_coding.token_scales is not None:
+                # The scales go into the weights as shares of the largest so far, so that float16 does not underflow.
+                scales = tl.load(token_scales(value_coding, block, kv_head, offset), there, 0.0)
+                new_unit = tl.maximum(unit, tl.max(scales))
+                weights, fade, unit = weights * (scales / new_unit)[None, :], fade * (unit / new_unit), new_unit
+            result = tl.dot(weights.to(value.dtype), value, result * fade[:, None], input_precision="ieee")
 
-    if CODED:
-        result = unscaled_result(result, total, value_coding, kv_head, VALUE_SIZE)
-        if value_coding.token_scales is not None:
-            result *= unit
+    result = unscaled_result(result, total, value_coding, kv_head, VALUE_SIZE)
+    if value_coding.token_scales is not None:
+        result *= unit
     result /= tl.maximum(total, 1e-30)[:, None]
-    part = (token * tl.num_programs(1) * GROUP + head) * splits + split
+    part = (token * tl.num_programs(1) * TOGETHER * GROUP + head) * splits + split
     tl.store(lse + part, (top + tl.log2(total)) * LN_2, mask=live)
     lanes = tl.arange(0, VALUE_LANES)[None, :]
     wanted = live[:, None] & (lanes < VALUE_SIZE)

@@ -1,4 +1,4 @@
-"""Quantised weights and caches beside 16 bits: speed, perplexity, and the memory that loading takes."""
+"""The formats that dense.py leaves out, beside 16 bits: speed, perplexity, and the memory that loading takes."""
 
 import json
 import os
@@ -12,21 +12,21 @@ from harness import GRANITE, LARGER, LOCAL, compare, interleaved, ours, report, 
 from workload import windows
 
 FLAGS = {"dtype": "bfloat16", "max_model_len": 1100, "max_num_seqs": 8}
-# name: ([weights] in the profile, flags)
+# name: (profile, flags)
 FORMATS = {
     "16 bits": ({}, {}),
-    "int8": ({"quantize": "int8"}, {}),
-    "int8, rounded inputs": ({"quantize": "int8", "activations": "checkpoint"}, {}),
+    "int8": ({"weights": {"quantize": "int8"}}, {}),
     "FP8": ({}, {"quantization": "fp8"}),
-    "int4": ({"quantize": "int4"}, {}),
+    "int4": ({"weights": {"quantize": "int4"}}, {}),
+    "int4, unrounded inputs": ({"weights": {"quantize": "int4", "activations": "none"}}, {}),
     "16 bits, int8 cache": ({}, {"kv_cache_dtype": "int8_per_token_head"}),
     "16 bits, FP8 cache": ({}, {"kv_cache_dtype": "fp8"}),
 }
 
 
-def _engine(model, name, **profile):
-    weights, flags = FORMATS[name]
-    return ours(model, {"weights": weights, **profile}, **FLAGS, **flags)
+def _engine(model, name, **more):
+    profile, flags = FORMATS[name]
+    return ours(model, {**profile, **more}, **FLAGS, **flags)
 
 
 def speed(rounds):
@@ -96,7 +96,7 @@ def memory(_rounds):
 
     os.environ.update(LOCAL, VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_LOGGING_LEVEL="ERROR")
     folder, rows = snapshot_download(LARGER, allow_patterns=["*.json", "*.safetensors"]), []
-    cases = {f"{model}, {name}": (model, FORMATS[name][0]) for model in (LARGER, GRANITE) for name in ("int8", "int4")}
+    cases = {f"{model}, {name}": (model, {"quantize": name}) for model in (LARGER, GRANITE) for name in ("int8", "int4")}
     cases |= {f"{LARGER}, stored as {name}": (compressed(folder, name)[0], {}) for name in ("w4a16", "nvfp4")}
     for name, (model, weights) in cases.items():
         size, layers, peak = json.loads(run(sys.executable, __file__, model, json.dumps(weights)).splitlines()[-1])

@@ -177,7 +177,7 @@ class Int8(WeightFormat):
 class Int4Options(Int8Options):
     group_size: int = field(default=32, validator=validators.in_(GROUP_SIZES))
     even_steps: bool = True
-    """If not, the 16 values lie closer together near zero, where most weights are. Only `cpu` has a kernel for that."""
+    """If not, the 16 values lie closer together near zero, where most weights are. `npu` refuses that."""
 
 
 class Int4(Int8):

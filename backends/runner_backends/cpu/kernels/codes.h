@@ -90,9 +90,9 @@ INLINE uvec load_zero_points(const Scaling *s, i64 panel, i64 segment, int half)
 
 typedef void Tile(const Product *p, const Scaling *s, Columns sums[]);
 
-/* Defines `name` as a table of Tiles by rows and panels, from the including file's `tile` and MOST_ROWS. Each shape has a
-   function of its own, since the compiler allocates registers badly in a large one. linear.c gives few rows two panels,
-   and never gives one panel less than half a tile of rows. */
+/* Defines `name` as a table of Tiles by rows and panels, from the including file's `tile` and MOST_ROWS. Each shape has
+   a function of its own, since the compiler allocates registers badly in a large one. linear.c gives few rows two
+   panels, and never gives one panel less than half a tile of rows. */
 #define TILES(name, ...) \
     EACH_HEIGHT(DEFINE_TILES, name, __VA_ARGS__) \
     static Tile *const name[][2] = {{0}, EACH_HEIGHT(NAME_TILES, name, __VA_ARGS__)};
@@ -108,8 +108,8 @@ typedef void Tile(const Product *p, const Scaling *s, Columns sums[]);
         if (2 * rows <= MOST_ROWS) tile(rows, 2, __VA_ARGS__, p, s, sums); \
     }
 
-/* Each of the two ways to multiply has two functions. The first turns `size` float32 inputs, cut every `span`, into a row
-   of the left operand. Both rows need a spare chunk at their end. The second is like `multiply_tile`.
+/* Each of the two ways to multiply has two functions. The first turns `size` float32 inputs, cut every `span`, into a
+   row of the left operand. Both rows need a spare chunk at their end. The second is like `multiply_tile`.
 
    Each of `starts` is minus the sum of a segment's inputs, times the offset if there are no zero points. */
 void prepare_floats(const Quantization *q, i64 matrix, float *row, i64 size, i64 span, float *out, float starts[]);

@@ -68,7 +68,8 @@ void prepare_floats(const Quantization *q, i64 matrix, float *row, i64 size, i64
     if (q->rounding.type) round_row(&q->rounding, matrix, row, size);
     const int subnormal = subnormals_are_fast();
     vec gains;
-    for (int i = 0; i < LANES; i++) gains[i] = (subnormal ? INPUT_GAIN : 1) / (1 << shift_of(q->kind, subnormal, i % 8));
+    for (int i = 0; i < LANES; i++)
+        gains[i] = (subnormal ? INPUT_GAIN : 1) / (1 << shift_of(q->kind, subnormal, i % 8));
     const float unit = (q->zero_points.data ? 1 : q->offset) * (subnormal ? 1 / OUTPUT_GAIN : 1);
     const i64 padded = round_up(span, codes_in_word(q->kind));
     for (i64 start = 0; start < size; start += span, out += padded) {

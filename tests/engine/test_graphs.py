@@ -52,7 +52,7 @@ def test_a_dense_model_replays_without_python_and_gates_in_its_products(monkeypa
     assert "activate" not in launched
 
 
-@pytest.mark.parametrize(("logprobs", "outside"), [(3, {"find_peaks", "pick_tokens"}), (None, set())])
+@pytest.mark.parametrize(("logprobs", "outside"), [(3, {"find_peaks", "pick_tokens", "score_logits"}), (None, set())])
 def test_decode_graphs_compute_their_logits_and_draw_where_they_can(logprobs, outside, monkeypatch):
     with engine(tiny("llama"), async_scheduling=False) as e:
         launched, launch = [], Library.launch

@@ -14,12 +14,13 @@ import chart
 import dense_tables
 import limits
 import tuning
-from harness import CACHE, GRANITE, LARGER, MACHINE, SMALL, US, ours
+from harness import CACHE, GRANITE, IN_PROCESS, LARGER, MACHINE, SMALL, US, ours
 from workload import rows_of, take_turn
 
 MODELS = [SMALL, LARGER, GRANITE]
 PROFILES = {16: "default", 8: "cpu-int8", 4: "cpu-int4"}
-FLAGS = {"max_model_len": 8192, "max_num_seqs": 32}
+# The engine runs in its caller's process, as the peers do. A second process would compete for the same cores.
+FLAGS = {"environment": IN_PROCESS, "async_scheduling": False, "max_model_len": 8192, "max_num_seqs": 32}
 
 
 def contest(model, bits, rounds):

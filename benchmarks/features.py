@@ -9,9 +9,9 @@ import psutil
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
-from harness import LARGER, SMALL, ours, report, run_parts
+from harness import IN_PROCESS, LARGER, SMALL, ours, report, run_parts
 from questions import for_testing
-from speculation import IN_PROCESS, LIMITS, decode_rates
+from speculation import LIMITS, decode_rates
 
 RANK = 16
 WORKLOADS = {"1 request": (1, 1), "8, one adapter": (8, 1), "8, four adapters": (8, 4), "32, four adapters": (32, 4)}

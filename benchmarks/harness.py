@@ -18,6 +18,7 @@ import runner_core
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "runner-core"
 LOCAL = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+IN_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 CORES = len(os.sched_getaffinity(0))
 MACHINE = f"{CORES} cores of {cpuinfo.get_cpu_info()['brand_raw']}"
 US = "runner-core"

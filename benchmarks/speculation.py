@@ -11,7 +11,7 @@ from statistics import median
 
 import questions
 from fit_eagle import fit
-from harness import LARGER, SMALL, ours, report, run_parts
+from harness import IN_PROCESS, LARGER, SMALL, ours, report, run_parts
 from heads import trained
 from questions import chat
 from runner_plugins.proposers.text_index import TextIndex, doubling_lengths
@@ -47,7 +47,6 @@ EARLIER_TABLES, NEW_TABLES = ("orders", "users", "invoices"), ("tickets", "shipm
 LIMITS = {"max_model_len": 1024, "max_num_seqs": 32, "enable_prefix_caching": False}
 NEW_TOKENS = 81
 TURN_SECONDS = 0.25
-IN_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 
 
 def decode_rates(engines, workload, batches, salt):

@@ -54,7 +54,7 @@ INLINE void add_chunk(const int rows, const int panels, const i64 kind, const in
     const int terms = terms_in_word(kind, vnni), words = CHUNK / codes_in_word(kind);
     UNROLL for (int word = 0; word < words; word++, ahead += ahead_step)
         UNROLL for (int panel = 0; panel < panels; panel++) {
-            fetch_far(ahead + panel * right_panel, sizeof(Columns));
+            fetch_weights(ahead + panel * right_panel, sizeof(Columns));
             UNROLL for (int term = 0; term < terms; term++) {
                 OPAQUE(right);
                 const uvec *stored = (const uvec *)(right + panel * right_panel);

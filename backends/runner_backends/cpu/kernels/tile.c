@@ -18,7 +18,7 @@ INLINE void tile(const int rows, const int panels, const i64 dtype, const Produc
     _Pragma("GCC unroll 2") for (i64 k = p->depth; k > 0; k--) {
         UNROLL for (int panel = 0; panel < panels; panel++) {
             Columns weights;
-            fetch_far(ahead + panel * right_panel, term_bytes(dtype));
+            fetch_weights(ahead + panel * right_panel, term_bytes(dtype));
             if (rows >= TALL) fetch(right + FETCH_AGAIN, term_bytes(dtype));
             load_term(dtype, right + panel * right_panel, weights);
             UNROLL for (int row = 0; row < rows; row++) {

@@ -45,6 +45,12 @@ typedef struct {
     i64 ahead_step;
 } Product;
 
+/* Prefetches a product's weights. Zen 5 is a little faster if they go straight to the L1 cache. */
+INLINE void fetch_weights(const char *address, i64 size) {
+    if (TWO_AT_ONCE) fetch(address, size);
+    else fetch_far(address, size);
+}
+
 INLINE i64 term_bytes(i64 dtype) {
     if (dtype == INT8 || dtype == FLOAT8 || dtype == FLOAT8_AS_HALF) return PANEL;
     return PANEL * (dtype == BFLOAT16 || dtype == FLOAT16 ? 2 : 4);

@@ -96,7 +96,7 @@ def memory(_rounds):
 
     os.environ.update(LOCAL, VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_LOGGING_LEVEL="ERROR")
     folder, rows = snapshot_download(LARGER, allow_patterns=["*.json", "*.safetensors"]), []
-    cases = {f"{model}, {name}": (model, {"quantize": name}) for model in (LARGER, GRANITE) for name in ("int8", "int4")}
+    cases = {f"{model}, {to}": (model, {"quantize": to}) for model in (LARGER, GRANITE) for to in ("int8", "int4")}
     cases |= {f"{LARGER}, stored as {name}": (compressed(folder, name)[0], {}) for name in ("w4a16", "nvfp4")}
     for name, (model, weights) in cases.items():
         size, layers, peak = json.loads(run(sys.executable, __file__, model, json.dumps(weights)).splitlines()[-1])

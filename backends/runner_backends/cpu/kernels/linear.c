@@ -116,6 +116,7 @@ static void multiply_panels(const Linear *a, const Block *block, i64 panel, i64 
     const char *weights = at(&a->weight, block->matrix, panel, 0);
     Product p = {block->x, block->stride, 1, weights, dtype, depth, term, pairs_of(a) * depth * term};
     if (tiles == 1 && panels == 2) p.ahead = weights + (FETCH_AHEAD >> (two_at_once(a) || has_codes(a)));
+    else if (tiles == 1 && two_at_once(a)) p.ahead = weights + 2 * FETCH_AHEAD; /* one stream needs more lead */
     else p.ahead = at(&a->weight, block->matrix, next, 0);
     p.ahead_step = ceil_div(term, tiles);
     if (expands(a, block)) {

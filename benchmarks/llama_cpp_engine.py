@@ -79,6 +79,8 @@ class LlamaCpp:
 
     def _load(self, weights):
         params = self._api.llama_model_default_params()
+        # The system may drop a mapped file's pages while other engines take their turns.
+        params.load_mode = self._api.LLAMA_LOAD_MODE_NONE
         if not (model := self._api.llama_model_load_from_file(self._files[weights].encode(), params)):
             raise RuntimeError(f"llama.cpp could not load {self._files[weights]}")
         return model

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from runner_backends.cpu.library import Library
 from runner_plugins.formats.online import LEVELS
 from support.checkpoints import tiny
 from support.drafters import served
@@ -70,6 +71,17 @@ def test_the_cpus_profiles_round_inputs_in_groups(profile, group):
     round_inputs(rounding.lm_head, 32)
     with engine(tiny("llama"), [profile, {"weights": {"activations": "checkpoint"}}]) as e:
         assert_rounds_like(rounding, restored, e.generate(prompts(3, 9, 20)))
+
+
+def test_a_16_bit_model_rounds_its_inputs_by_default():
+    def logprobs(**weights):
+        with engine(tiny("llama"), ["cpu_int8", {"weights": weights}], dtype="bfloat16") as e:
+            outputs = e.generate(prompts(3, 9, 20))
+        return [output.outputs[0].cumulative_logprob for output in outputs]
+
+    rounded, unrounded = logprobs(activations="checkpoint"), logprobs(activations="none")
+    assert rounded != unrounded
+    assert logprobs() == (rounded if Library("auto", 1).layout.has_integers else unrounded)
 
 
 def test_int8_rounds_its_inputs_on_request():

@@ -19,9 +19,11 @@ def test_its_plugin_holds_back_the_end_of_the_text(tmp_path):
 
     def answers(profile, bias):
         with engine(model, profile) as e:
-            found = e.generate(prompts(3, 20), greedy(12, logit_bias={end: bias}))
+            found = e.generate(prompts(3, 100), greedy(12, logit_bias={end: bias}))
+            assert bool(e.stats["drafted"]) == bool(profile)
         return [output.outputs[0].token_ids for output in found]
 
+    strategies = {"features": ["keep_talking"], "proposer": "ngram"}
     with installed(entry, tmp_path):
-        held_back = answers({"strategies": {"features": ["keep_talking"], "proposer": "ngram"}}, 8)
+        held_back = answers({"strategies": strategies, "plugins": {"ngram": {"min_match": 1}}}, 8)
     assert held_back == answers({}, 3) != answers({}, 8)

@@ -18,7 +18,7 @@ def check(options: Namespace, flags: list[str]) -> None:
         profile = load_profile({**profile.as_data(), "backend": options.backend})
     if options.plugins and options.report is not None:
         raise Refusal("--report checks a backend and the profile's plugins; name the backend with --backend")
-    if options.report is not None or (not options.plugins and _is_on_an_accelerator(profile)):
+    if options.report is not None or (not options.plugins and names_an_accelerator(profile)):
         passed = _check_hardware(profile, options.report)
     else:
         passed = _check_plugins(options.plugins, profile)
@@ -26,7 +26,8 @@ def check(options: Namespace, flags: list[str]) -> None:
         sys.exit(1)
 
 
-def _is_on_an_accelerator(profile: Profile) -> bool:
+def names_an_accelerator(profile: Profile) -> bool:
+    """Whether the profile's backend runs on another device than the CPU."""
     if profile.backend in (None, "auto"):
         return False
     platform = registry.load(str(profile.backend), "backend").platform

@@ -18,10 +18,10 @@ from rich.text import Text
 
 from runner_core import registry
 from runner_core.cli import process
-from runner_core.cli.check import check as check
+from runner_core.cli.check import check as check  # `main` looks for every command in this module
+from runner_core.cli.check import names_an_accelerator
 from runner_core.cli.parser import DEFAULT_MODEL, IMAGE_MODEL
 from runner_core.profile.reading import builtin_profiles, load_profile
-from runner_core.profile.schema import Profile
 from runner_core.versions import import_bridge
 from runner_strategies import Refusal
 
@@ -55,13 +55,6 @@ def _choose_platform(options: Namespace) -> None:
         os.environ.setdefault("RUNNER_PLATFORM", "cpu")
     elif registry.load(str(backend)).platform is not None:
         os.environ.setdefault("RUNNER_PLATFORM", str(backend))
-
-
-def _names_an_accelerator(profile: Profile) -> bool:
-    if profile.backend in (None, "auto"):
-        return False
-    device = registry.load(str(profile.backend)).platform
-    return device is None or device.device_type != "cpu"
 
 
 def _engine_arguments(model: str, options: Namespace, flags: list[str]) -> dict[str, Any]:
@@ -134,7 +127,7 @@ def proxy(options: Namespace, flags: list[str]) -> None:
 
     profile, listening = load_profile(options.profile), (options.host, options.port, options.max_body_mib << 20)
     if options.model and not (options.prefill or options.decode):
-        if _names_an_accelerator(profile):
+        if names_an_accelerator(profile):
             raise Refusal(
                 f"a local pair runs only on the CPU, as on {profile.backend} each server needs devices of its own. "
                 "Start them with `runner-core serve`, and give --prefill and --decode"

@@ -62,6 +62,12 @@ def _wrapped(original: Callable[..., Any], around: Callable[..., Any]) -> Callab
 
 @cache
 def wrap_engine_calls() -> None:
-    for around in (_sleep, _collective_rpc, _add_lora, _remove_lora):
-        name = around.__name__.lstrip("_")
+    """Wraps the engine's methods, once in each process."""
+    wrappers: dict[str, Callable[..., Any]] = {
+        "sleep": _sleep,
+        "collective_rpc": _collective_rpc,
+        "add_lora": _add_lora,
+        "remove_lora": _remove_lora,
+    }
+    for name, around in wrappers.items():
         setattr(EngineCore, name, _wrapped(getattr(EngineCore, name), around))

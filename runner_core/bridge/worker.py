@@ -349,7 +349,7 @@ class Worker(WorkerBase):
 
     def get_kv_connector_handshake_metadata(self) -> dict[tuple[int, int], Any] | None:
         metadata, ranks = self._connector.handshake(), self.selection.ranks
-        # Connectors take ranks that hold different shares of the cache for tensor ranks.
+        # Connectors know only tensor ranks, so each rank with its own share of the cache is numbered as one of those.
         share = ranks.prefill_context.rank * ranks.tensor.size if ranks.decode_context.size > 1 else 0
         return None if metadata is None else {(ranks.pipeline.rank, share + ranks.tensor.rank): metadata}
 

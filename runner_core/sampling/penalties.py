@@ -25,8 +25,9 @@ class Penalties(Rule[int]):
 
     def __init__(self, state: RequestState, vocab_size: int) -> None:
         super().__init__(state, vocab_size)
+        # [4, requests] The repetition penalty, its inverse, the frequency penalty and the presence penalty.
         self._factors = np.zeros((4, state.padding_row), dtype=np.float32)
-        self._repetition = False  # in the present step
+        self._repetition = False  # whether any request of the present step has a repetition penalty
 
     @cached_property
     def _counts(self) -> Tensor:

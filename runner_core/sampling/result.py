@@ -53,7 +53,7 @@ class StepResult:
     nans: Callable[[], Tensor] | None = None  # the number of NaN logits at each position
     failed: Mapping[int, Failure] = field(factory=dict)  # failures known without waiting, by index in the batch
     logprobs: PendingScores | None = None
-    logprob_starts: list[int] = field(factory=list)  # [R] each request's first row in `logprobs`
+    logprob_starts: list[int] = field(factory=list)  # [R + 1] each request's first row in `logprobs`
     # By request id, for prompts that this step finished: `PromptScorer.top` and `PromptScorer.chosen`.
     prompts: dict[str, Download[tuple[Scores | None, Tensor | None]]] = field(factory=dict)
 

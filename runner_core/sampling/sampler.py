@@ -80,9 +80,9 @@ class Sampler:
             *([ThinkingBudget(state, vocab_size, settings.thinking)] if settings.thinking else []),
             self._forced,
         ]
-        # These four are by row.
+        # These four are by row of the request state.
         self._special: dict[int, NewRequest] = {}  # the requests that have a rule or logprobs; most have neither
-        self._scored: dict[int, SamplingOptions] = {}
+        self._scored: dict[int, SamplingOptions] = {}  # those that want their sampled tokens' logprobs
         self._prompts: dict[int, PromptScorer] = {}
         self._failed: dict[int, Failure] = {}  # reported in place of the request's next token
         self.choices = SamplingTable(state.backend, len(state.tokens), vocab_size, settings.seed)

@@ -68,7 +68,8 @@ def prepare_server(model: str, profile: ProfileSource, flags: Sequence[str]) -> 
     parsed.host = parsed.host or "127.0.0.1"
     arguments = _arguments(profile, **{**_given(parsed, parser.parse_args(["serve", model])), "model": model})
     # Here a refusal is one line; in the engine's process it would be a traceback.
-    cuda_platform.adopt(config := EngineArgs(**arguments).create_engine_config())
+    config = EngineArgs(**arguments).create_engine_config()
+    cuda_platform.adopt(config)
     select(config)
     parsed.middleware = list(dict.fromkeys([*parsed.middleware, SERVER_GUARD, METRICS]))
     vars(parsed).update(arguments)

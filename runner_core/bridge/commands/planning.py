@@ -65,7 +65,7 @@ def plan(arguments: dict[str, Any]) -> Plan:
     restore_target_length(config)
     cuda_platform.adopt(config)
     warn_of_settings(config)
-    result = Plan([])
+    result = Plan()
     with result.noting_refusal():
         settle_formats(config)
     result.refusals += unsupported(config)
@@ -103,7 +103,8 @@ def _portable_operations(backend: Backend, dry_run: Backend) -> dict[str, str]:
 
 def _plan_memory(config: VllmConfig, selection: Selection, result: Plan) -> None:
     """Measures the whole model on one rank, and divides weights and cache among the real ones."""
-    layout, shares, backend = selection.engine.layout, [], selection.backend
+    layout, backend = selection.engine.layout, selection.backend
+    shares: list[float] = []  # a rank's share of each model that is built; the target's comes first
     if backend.device.type != "cpu":  # a device's own graphs cannot record weights that have no memory
         stand_in = evolve(selection.profile, backend=Name("reference"))
         selection = Selection(stand_in, selection.engine, enforce_eager=config.model_config.enforce_eager)

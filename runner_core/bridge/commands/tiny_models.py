@@ -127,7 +127,8 @@ def _errors(model: Any, output: Any) -> Tensor:
 
 def run(name: str, profile: Profile, dtype: torch.dtype, ranks: int) -> str:
     """Checks the model that `name` describes, and returns a summary. Raises `Fault` if its results are wrong."""
-    model, in_fp8, with_drafts = _random_model(QWEN3 if "Qwen3" in name else DEEPSEEK), "FP8" in name, "drafts" in name
+    model = _random_model(QWEN3 if "Qwen3" in name else DEEPSEEK)
+    in_fp8, with_drafts = "FP8" in name, "drafts" in name
     with TemporaryDirectory() as folder:
         model.save_pretrained(folder)
         if in_fp8:

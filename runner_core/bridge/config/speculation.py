@@ -51,8 +51,9 @@ def speculation_features(spec: SpeculativeConfig | None) -> Features:
     }
     for name, value in fields.items():
         yield Feature(f"speculative_config.{name}", f"{name} in --speculative-config", value)
-    for feature in format_features(spec.draft_model_config) if has_draft_model(spec) else ():
-        yield evolve(feature, description=f"{feature.description} for the drafter {spec.model}")
+    if has_draft_model(spec):
+        for feature in format_features(spec.draft_model_config):
+            yield evolve(feature, description=f"{feature.description} for the drafter {spec.model}")
 
 
 def too_many_drafts(spec: SpeculativeConfig | None) -> Iterator[str]:

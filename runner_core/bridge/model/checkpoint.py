@@ -81,7 +81,8 @@ def _prepare(model: nn.Module) -> None:
         if not isinstance(getattr(layer, "quant_method", None), StoredMethod):
             check_unquantized(layer)
     for _, _, tensor in _required(model):
-        Tensor.copy_(*_marked_bytes(tensor))
+        first_bytes, mark = _marked_bytes(tensor)
+        first_bytes.copy_(mark)
 
 
 def _taking_head_bias(model: Any, tensors: NamedTensors) -> NamedTensors:

@@ -98,7 +98,8 @@ def _with_class(model: ModelConfig, path: str) -> ModelConfig:
     return model
 
 
-def _refuse_fallback(model: ModelConfig, problem: str) -> None:
+def _require_fallback(model: ModelConfig, problem: str) -> None:
+    """Raises `Refusal` unless transformers' code may run the model in place of vLLM's class."""
     if model.model_impl == "vllm":
         raise Refusal(f"{problem}; drop --model-impl vllm")
     original: Any = MODEL_MAPPING[type(model.hf_config)]
@@ -171,7 +172,7 @@ def _choose_and_load(load: Load, config: VllmConfig, model: ModelConfig, prefix:
         return _load_own_class(load, config, model, prefix)
     if ignored := ", ".join(ignored_keys(settings)):
         problem = f"vLLM's class for {model.architecture} cannot run a config.json with {ignored}"
-        _refuse_fallback(model, problem)
+        _require_fallback(model, problem)
         logger.info("%s, so transformers' code runs it.", problem)
         return _load_transformers(load, config, model, prefix)
     settings.update(keys_for_vllm(settings))

@@ -85,7 +85,8 @@ class LayerConverter(VllmLoader):
     def convert(self, layer: nn.Module) -> nn.Module:
         if layer not in self._converted:
             if (result := self._first_answer(layer)) is None:
-                self.convert_children(result := layer)
+                self.convert_children(layer)
+                result = layer
             self._converted[layer] = self._converted[result] = result
         return self._converted[layer]
 

@@ -67,9 +67,9 @@ def _copies(models: Models, twin: Models) -> list[tuple[Tensor, Tensor]]:
 
 def _distinct(tensor: Tensor, like: Tensor) -> Tensor:
     """Without the axes along which `like` repeats one value, as a copy cannot write those."""
-    return (
-        tensor[tuple(slice(None) if stride else slice(1) for stride in like.stride())] if 0 in like.stride() else tensor
-    )
+    if 0 not in like.stride():
+        return tensor
+    return tensor[tuple(slice(None) if stride else slice(1) for stride in like.stride())]
 
 
 class Reloader:

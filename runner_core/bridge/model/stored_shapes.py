@@ -51,7 +51,7 @@ def whole_shape(layer: Any, shard_id: Any) -> Shape:
 
 def shard_id_in(layer: nn.Module, rest: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     """The `shard_id` among the arguments that follow the tensor in a call of a weight loader."""
-    position = int(isinstance(layer, RoutedExperts))
+    position = 1 if isinstance(layer, RoutedExperts) else 0  # the experts' loader takes the weight's name first
     return rest[position] if len(rest) > position else keywords.get("shard_id", keywords.get("loaded_shard_id"))
 
 
@@ -70,8 +70,10 @@ def _load_checked(
 
 def check_unquantized(layer: nn.Module) -> None:
     """Makes the loaders of a layer's unquantised weights check their shape and type."""
+    if type(layer) not in (*PLAIN_LAYERS, RoutedExperts):
+        return
     names = ("w13_weight", "w2_weight") if type(layer) is RoutedExperts else ("weight",)
-    for name in names if type(layer) in (*PLAIN_LAYERS, RoutedExperts) else ():
+    for name in names:
         parameter: Any = getattr(layer, name, None)
         if hasattr(parameter, "weight_loader"):
             parameter.weight_loader = partial(_load_checked, layer, parameter.weight_loader)

@@ -60,9 +60,8 @@ class StoredMethod:
         """vLLM hands a tensor to the parameter of its name, so a tensor that fills none needs an empty one."""
         for name in dict.fromkeys([*matrix.scheme.converters, *matrix.scheme.ignored, *matrix.scheme.whole]):
             if name not in matrix.scheme.tensors:
-                layer.register_parameter(
-                    matrix.prefix + name, empty := nn.Parameter(torch.empty(0, dtype=torch.float32), False)
-                )
+                empty = nn.Parameter(torch.empty(0, dtype=torch.float32), requires_grad=False)
+                layer.register_parameter(matrix.prefix + name, empty)
                 set_weight_attrs(empty, {"weight_loader": partial(load, layer, matrix, name)})
 
     def _destination(self, layer: nn.Module, matrix: StoredMatrix, name: str, tensor: Tensor) -> nn.Parameter:
@@ -106,10 +105,8 @@ class StoredLinear(StoredMethod, LinearMethodBase):
             if strategy_of(tensor := matrix.held(name)) == "block":
                 layer.weight_block_size = [tensor.outputs, tensor.inputs]
             kind, axes = PARAMETERS[strategy_of(tensor)]
-            data, load = (
-                torch.empty(matrix.shape_of(name), dtype=tensor.dtype),
-                partial(self._fill, layer, matrix, name),
-            )
+            data = torch.empty(matrix.shape_of(name), dtype=tensor.dtype)
+            load = partial(self._fill, layer, matrix, name)
             layer.register_parameter(name, kind(data=data, weight_loader=load, **axes))
         self._add_placeholders(layer, matrix, self._fill)
 

@@ -48,7 +48,9 @@ def restore_chunks(model: Any) -> None:
     """Gives each chunked layer its chunk size. transformers makes chunks with a mask, which the backend drops."""
     settings = model.text_config
     kinds = getattr(settings, "layer_types", None) or ()
-    for layer in model.modules() if "chunked_attention" in kinds else ():
+    if "chunked_attention" not in kinds:
+        return
+    for layer in model.modules():
         if isinstance(layer, Attention) and kinds[extract_layer_index(layer.layer_name)] == "chunked_attention":
             layer.attention_chunk_size = settings.attention_chunk_size
 

@@ -84,6 +84,6 @@ def expert_settings(model: ModelConfig) -> dict[str, Settings]:
 def restore_experts(module: nn.Module, settings: dict[str, Settings]) -> None:
     """Gives vLLM's layers what `expert_settings` found."""
     for name, layer in module.named_modules():
-        routed = getattr(layer, "routed_experts", None)
-        for key, value in settings.get(name.removeprefix("model."), {}).items() if routed is not None else ():
-            setattr(routed, key, value)
+        if (routed := getattr(layer, "routed_experts", None)) is not None:
+            for key, value in settings.get(name.removeprefix("model."), {}).items():
+                setattr(routed, key, value)

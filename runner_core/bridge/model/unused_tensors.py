@@ -81,7 +81,7 @@ class TensorUse(TorchFunctionMode):
 
 
 def mark_used(tensor: Tensor) -> None:
-    """For a tensor that is left out on purpose."""
+    """For a tensor that is mapped, or left out on purpose. It copies one value, which `TensorUse` counts as a use."""
     tensor.flatten()[:1].clone()
 
 

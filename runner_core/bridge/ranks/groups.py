@@ -32,9 +32,8 @@ def _take_device(parallel: ParallelConfig, local_rank: int) -> int:
     """Selects this rank's device. Returns its local rank, counting the ranks of other replicas on this machine."""
     if parallel.assigned_physical_gpu_ids is not None:
         set_assigned_physical_gpu_ids(parallel.assigned_physical_gpu_ids)
-    index = current_platform.logical_device_id_to_visible_device_id(
-        local_rank := parallel.get_local_gpu_index(local_rank)
-    )
+    local_rank = parallel.get_local_gpu_index(local_rank)
+    index = current_platform.logical_device_id_to_visible_device_id(local_rank)
     current_platform.set_device(torch.device(current_platform.device_type, index))
     return local_rank
 

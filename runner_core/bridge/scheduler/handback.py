@@ -98,10 +98,11 @@ class HandbackScheduler(CorrectedScheduler):
         self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
     ) -> dict[int, EngineCoreOutputs]:
         by_client = super().update_from_output(scheduler_output, model_runner_output)
-        for outputs in by_client.values() if self._unreported else ():
-            for index, output in enumerate(outputs.outputs):
-                if output.new_token_ids and (tokens := self._unreported.pop(output.request_id, None)):
-                    prepend_tokens(outputs, index, tokens)  # The client already has their logprobs.
+        if self._unreported:
+            for outputs in by_client.values():
+                for index, output in enumerate(outputs.outputs):
+                    if output.new_token_ids and (tokens := self._unreported.pop(output.request_id, None)):
+                        prepend_tokens(outputs, index, tokens)  # The client already has their logprobs.
         for client, ending in self._endings:
             append_output(by_client.setdefault(client, EngineCoreOutputs()), ending)
         self._endings.clear()

@@ -30,9 +30,9 @@ class LayerTransfers:
 
     def __init__(self) -> None:
         self._of_drafter: set[str] = set()
-        self._seen: set[str] = set()
+        self._seen: set[str] = set()  # the layers that have been seen to call `attend`
         self._loading: dict[str, list[Callable[[], None]]] = {}  # each with what is to follow its load
-        self._unsaved: dict[str, None] = {}
+        self._unsaved: dict[str, None] = {}  # a set that keeps the layers' order
 
     def watch(self, layers: Sequence[CacheLayer], drafters_layers: Sequence[CacheLayer], backend: Backend) -> None:
         """Call it before the target's first pass. On the host, a whole graph then has two callbacks for each layer."""

@@ -69,7 +69,7 @@ def validate(params: Any) -> None:
 
     The worker checks the numbers again, and also checks what depends on the model, such as token ids.
     """
-    if not isinstance(params, SamplingParams):  # vLLM's own pooler acts on all of a pooling request's
+    if not isinstance(params, SamplingParams):  # vLLM's own pooler acts on all pooling parameters
         return
     for field in _public_fields(params.__class__):
         if (value := getattr(params, field.name)) is field.default:

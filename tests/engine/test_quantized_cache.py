@@ -6,9 +6,10 @@ import torch
 from support.checkpoints import tiny
 from support.drafters import served
 from support.engines import SAMPLER_STEPS, engine, greedy, refused
+from support.hybrids import tiny_hybrid
 from support.marks import slow
-from support.oracle import assert_rounds_like, prompts
-from support.quantized import quantized, rewritten
+from support.oracle import assert_matches, assert_rounds_like, prompts
+from support.quantized import quantized, rewritten, without_keys
 from support.rounded_cache import ROUNDINGS, with_rounded_cache
 from support.transfers import connector, decode_profile
 
@@ -110,6 +111,15 @@ def test_an_fp8_checkpoints_scales_are_used_on_request(monkeypatch):
 )
 def test_bad_scales_are_named(scales, message):
     refused(message, _with_scales(**scales), kv_cache_dtype="fp8")
+
+
+def test_a_drafter_has_its_scales_beside_a_target_without_kv_heads():
+    target = without_keys(tiny_hybrid("mamba2"), "num_attention_heads", "num_key_value_heads")  # as Mamba2 is published
+    draft = _with_scales(k_scale=0.03, v_scale=0.03)
+    profile = {"strategies": {"proposer": "draft_model"}, "plugins": {"draft_model": {"model": draft}}}
+    with engine(target, profile, kv_cache_dtype="fp8") as e:
+        assert_matches(target, e.generate(prompts(3, 20)))
+        assert e.stats["drafted"] > 0
 
 
 def test_another_type_is_refused_by_name():

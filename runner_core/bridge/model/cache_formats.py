@@ -19,9 +19,9 @@ class CacheFormats:
         self._all_heads = 0
         self._chosen: dict[str, CacheFormat] = {}
 
-    def start_model(self, model: nn.Module) -> None:
-        """The target comes first, and then its drafter."""
-        spec, is_draft = self._config.speculative_config, self._all_heads > 0
+    def start_model(self, model: nn.Module, *, is_draft: bool) -> None:
+        """Notes the side tensors and the KV heads of the model whose layers come next."""
+        spec = self._config.speculative_config
         model_config = spec.draft_model_config if spec and is_draft else self._config.model_config
         self._tensors, self._all_heads = side_tensors_of(model), model_config.get_total_num_kv_heads()
 

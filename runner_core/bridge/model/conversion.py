@@ -43,8 +43,13 @@ class LayerConverter(VllmLoader):
 
     def start_model(self, model: nn.Module, max_len: int) -> None:
         super().start_model(model, max_len)
-        self._formats.start_model(model)
         self._models_started += 1
+        self._formats.start_model(model, is_draft=self._is_draft)
+
+    @property
+    def _is_draft(self) -> bool:
+        """The target comes first, and then its drafter."""
+        return self._models_started > 1
 
     def attach_attention(self, model: nn.Module, owners: LayerOwners) -> dict[str, Sequence[CacheLayer]]:
         """Lets each attention plugin take its layers, and returns those by plugin."""
@@ -65,7 +70,7 @@ class LayerConverter(VllmLoader):
         return self._formats.choose(name, key_size, value_size, heads, is_latent)
 
     def expert_slots(self, experts: int) -> int | None:
-        return self._all_hooks.expert_slots(experts, is_draft=self._models_started > 1)
+        return self._all_hooks.expert_slots(experts, is_draft=self._is_draft)
 
     def dispatcher(self, site: ExpertSite) -> Dispatcher | None:
         backend = self.backend

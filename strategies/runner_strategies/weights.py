@@ -43,13 +43,26 @@ class Weight:
     encoding: Literal["unsigned", "offset", "e2m1", "levels"] = field(default="unsigned", kw_only=True)
     """What a code of `bits` bits is: itself; itself less half the range, as -8 to 7; the FP4 number; or its level."""
     levels: tuple[int, ...] | None = field(default=None, kw_only=True)
-    """With the encoding `levels`: the value of each code, from -128 to 127."""
+    """With the encoding `levels`: the value of each code, from -128 to 127. Any other encoding has none."""
     output_scales: Tensor | None = field(default=None, kw_only=True)
     """[matrices, outputs] in float32: a second scale, for `scales` whose type has too little range."""
     input_transform: InputTransform | None = field(default=None, kw_only=True)
     """What is done to the input before it is rounded. Only a linear layer has one."""
     origin: "Origin | None" = field(default=None, init=False, repr=False)
     """How it was made from a layer's tensors, if the loader read it or it comes from `derive`."""
+
+    def __attrs_post_init__(self) -> None:
+        # Some kernels go by the encoding and others by the levels, so they would read different values.
+        if self.encoding != "levels":
+            if self.levels is not None:
+                raise ValueError(f"this weight has levels, so its encoding must be 'levels', not '{self.encoding}'")
+        elif self.levels is None or self.bits is None:
+            raise ValueError(f"a weight with the encoding 'levels' needs {'levels' if self.bits else 'bits'}")
+        elif len(self.levels) != 2**self.bits:
+            raise ValueError(
+                f"a weight with bits={self.bits} needs {2**self.bits} levels, one for each code, "
+                f"but has {len(self.levels)}"
+            )
 
     @property
     def outputs(self) -> int:

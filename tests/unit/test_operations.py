@@ -250,6 +250,24 @@ def four_bit(matrices, outputs, inputs, rounding=None):
     return weight, (codes - each_zero) * each_scale
 
 
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"levels": None}, "the encoding 'levels' needs levels"),
+        ({"encoding": "offset"}, "has levels, so its encoding must be 'levels', not 'offset'"),
+        ({"levels": (-1, 0, 1)}, "bits=2 needs 4 levels, one for each code, but has 3"),
+        ({"bits": 1}, "bits=1 needs 2 levels, one for each code, but has 4"),
+        ({"bits": None}, "the encoding 'levels' needs bits"),
+    ],
+)
+def test_a_weights_levels_must_agree_with_its_encoding_and_its_bits(change, message):
+    codes = torch.tensor([[[0b11_10_01_00]]], dtype=torch.uint8)
+    weight = Weight(codes, bits=2, encoding="levels", levels=(-9, 0, 1, 7))
+    assert weight.dequantized().tolist() == [[-9, 0, 1, 7]]
+    with pytest.raises(ValueError, match=message):
+        evolve(weight, **change)
+
+
 @pytest.mark.parametrize("make", [new_cpu, partial(RuntimeOnly, None)], ids=["cpu", "static"])
 def test_unpacked_weights_that_are_not_simple_run_on_the_portable_defaults(make):
     backend, x, halves = make(), randn(5, 16), InputQuantization(torch.int8, torch.tensor(0.5))

@@ -48,12 +48,14 @@ def _unjoined(gathered: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
 
 def start_all_gather(tensors: Sequence[Tensor], group: Group) -> Pending[list[Tensor]]:
     """Starts an `all_gather` of each tensor. Without a transport they travel as one, since collectives are costly."""
+    if group.size == 1:
+        return Pending(lambda: [x[None] for x in tensors])
     if transport := group.transport:
         outs = [x.new_empty(group.size, *x.shape) for x in tensors]
         waits = [transport.exchange(out, x.contiguous()[None]) for out, x in zip(outs, tensors, strict=True)]
         return _after(waits, lambda: outs)
     joined = torch.cat([x.reshape(-1).contiguous().view(torch.int8) for x in tensors])
-    if not joined.is_cpu or group.size == 1:
+    if not joined.is_cpu:
         return _after([], partial(_unjoined, all_gather(joined, group), tensors))
     gathered = joined.new_empty(group.size, len(joined))
     return _after([_in_background(_start_gather, gathered, joined, group)], partial(_unjoined, gathered, tensors))
@@ -81,6 +83,8 @@ def start_all_to_all_rows(
     The result is the tensors that arrived, and how many rows came from each rank. The other rows hold anything.
     Pass those numbers as `arriving` if they are known. Without a transport, the tensors must be the host's.
     """
+    if group.size == 1:
+        return Pending(lambda: (list(tensors), counts))
     outs = [torch.empty_like(x) for x in tensors]
     pairs = zip(outs, tensors, strict=True)
     if transport := group.transport:

@@ -79,10 +79,10 @@ class GraphPlan:
         """
         if mode == "none":
             return cls(mode=mode, min_tokens=min_tokens)
-        widths = list(widths)
+        widths, request_counts = list(widths), _capped(sizes, max_requests)
         requests_for: dict[int, int] = {}
         for width in widths:
-            for size in _capped(sizes, max_requests):
+            for size in request_counts:
                 tokens = max(min(size * width, max_tokens), min_tokens)
                 requests_for[tokens] = max(min(size, tokens), requests_for.get(tokens, 0))
         shapes = [Shape(tokens, requests) for tokens, requests in requests_for.items()]

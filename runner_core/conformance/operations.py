@@ -264,8 +264,8 @@ def difference(name: str, check: Check, backend: Backend, reference: Backend, dt
 
 
 def wrong_operations(backend: Backend, reference: Backend) -> Iterator[str]:
-    """Describes each check that the backend fails, in its first type and in float16."""
-    for dtype in dict.fromkeys([backend.dtypes[0], torch.float16]):
+    """Describes each check that the backend fails, in its first type, and in float16 if it has that."""
+    for dtype in (each for each in backend.dtypes if each in (backend.dtypes[0], torch.float16)):
         for name, check in checks_for(backend).items():
             try:
                 failure = difference(name, check, backend, reference, dtype)

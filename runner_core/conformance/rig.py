@@ -85,10 +85,10 @@ class Subject:
     @property
     def sizes(self) -> Sizes:
         backend = self.kind if self.kind.role == "backend" else registry.load(choose_backend(self.profile)[0])
+        large = evolve(LARGE, dtype=served_type(backend))
         if self.as_served:
-            dtype = served_type(backend)
-            return evolve(LARGE, dtype=dtype, block_size=backend.block_size or USUAL_BLOCK_SIZE)
-        sizes = SMALL if SMALL.dtype in backend.dtypes and (backend.block_size or 0) < MAX_LEN else LARGE
+            return evolve(large, block_size=backend.block_size or USUAL_BLOCK_SIZE)
+        sizes = SMALL if SMALL.dtype in backend.dtypes and (backend.block_size or 0) < MAX_LEN else large
         return evolve(sizes, block_size=backend.block_size or sizes.block_size)
 
     def axes(self, case: Case) -> list[str]:

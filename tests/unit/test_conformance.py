@@ -3,12 +3,14 @@
 import sys
 
 import pytest
+import torch
 
 import broken_plugins
 import runner_core
 from runner_backends.reference import ReferenceBackend
 from runner_core import conformance, registry
-from runner_strategies import Partial
+from runner_core.conformance import operations
+from runner_strategies import Backend, Partial, kernel
 from support.marks import few_schedules_then_all
 from support.processes import run
 
@@ -92,3 +94,18 @@ def test_a_backends_wrong_operation_is_named():
 
     with pytest.raises(AssertionError, match=r"reference:\n  expanded attention, merged, in torch\.float32: off by"):
         runner_core.check(SwapsTheParts)
+
+
+@pytest.mark.parametrize(("dtype", "block"), [(torch.float32, 64), (torch.float16, None)])
+def test_a_backend_is_checked_only_in_a_type_that_it_has(dtype, block, monkeypatch):
+    class OneType(ReferenceBackend):
+        dtypes, block_size = (dtype,), block
+
+        @kernel(Backend.normalize, when=lambda x: x.dtype != dtype)
+        def other_type(self, x, norm):
+            raise TypeError(f"it has no {x.dtype}")
+
+    monkeypatch.setattr(operations, "CHECKS", {"norms": operations.CHECKS["norms, activations and rope"]})
+    monkeypatch.setattr(conformance, "SCHEDULES", 1)
+    monkeypatch.setattr(conformance, "SHRINKING_SECONDS", 0)
+    runner_core.check(OneType)

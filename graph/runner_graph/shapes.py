@@ -32,7 +32,7 @@ class Shape:
     """For a graph, whether it takes prefill as well as decode. For a batch, whether it has any prefill."""
 
     def __str__(self) -> str:
-        return f"for {self.tokens} tokens of {self.requests} requests" + ", with prefill" * self.mixed
+        return f"for {self.tokens} tokens of {self.requests} requests" + (", with prefill" if self.mixed else "")
 
 
 def _capped(sizes: Iterable[int], limit: int) -> set[int]:

@@ -30,6 +30,8 @@ FAMILIES: tuple[Family, ...] = "gqa", "mla", "sfa"
 
 @frozen
 class Report:
+    """What the kit found for one plugin or backend."""
+
     name: str
     case: Case | None = None  # the smallest that fails
     failure: str | None = None
@@ -48,6 +50,7 @@ class Report:
 
 
 def _families(subject: Subject) -> Sequence[Family]:
+    """The toy models to run. An attention plugin gets those for which start-up gives it a layer."""
     if subject.kind.role != "attention":
         return FAMILIES
     offered = (*FAMILIES, *RECURRENT) if subject.kind.supports(RECURRENT_LAYERS) else FAMILIES
@@ -58,9 +61,10 @@ def _families(subject: Subject) -> Sequence[Family]:
 
 
 def cases_for(subject: Subject) -> list[Case]:
+    """The seeded schedules for the subject's role, and for an attention plugin the checks of its scratch memory."""
     role = subject.kind.role
     updates = [subject.name] if role == "graph_update" else [None, "host_params"]
-    drafting = "ngram" if subject.sizes.lead else SCRIPTED  # which would ask the oracle too often for long texts
+    drafting = "ngram" if subject.sizes.lead else SCRIPTED  # scripted drafts of long texts ask the oracle too often
     proposers = [subject.name] if role == "proposer" else [drafting, "mtp", None]
     families = _families(subject)
     long_contexts = [Case(family, (), chunk=16, context=1024) for family in families if role == "attention"]
@@ -85,6 +89,7 @@ def _search(subject: Subject, run: Callable[[Case], str | None]) -> Report:
 
 
 def _shrunk(report: Report, subject: Subject, run: Callable[[Case], str | None]) -> Report:
+    """Simplifies the failing case for as long as it still fails, or until the time is up."""
     keep = {"proposer": "proposer", "graph_update": "update"}.get(subject.kind.role)
     deadline = time.monotonic() + SHRINKING_SECONDS
     while report.case:
@@ -109,6 +114,7 @@ def _works_only_through_vllm(kind: Any) -> bool:
 
 
 def reports(plugins: Sequence[str | type], backend: str | None, source: ProfileSource) -> Iterator[Report]:
+    """Checks one plugin after another. Without any, it checks the backend and the plugins that the profile names."""
     profile = load_profile(source)
     if backend is not None:
         profile = load_profile({**profile.as_data(), "backend": backend})

@@ -77,8 +77,7 @@ class Case:
 def draw(
     index: int, families: Sequence[Family], updates: Sequence[str | None], proposers: Sequence[str | None], lead: int
 ) -> Case:
-    """Returns case number `index`. The settings cycle through the given choices, and the requests are seeded by
-    `index`.
+    """Returns case number `index`, which seeds its requests. Its settings cycle through the given choices.
 
     `lead` tokens are added to long prompts, so that they span several blocks on a backend whose blocks are large.
     """
@@ -87,7 +86,8 @@ def draw(
     def request() -> Request:
         prompt = rng.choice([1, 2, 3, 4, 5, 9, 13, 17, 22, 30, MAX_LEN - 3, MAX_LEN - 1])
         output = min(rng.randint(2, 12), MAX_LEN - prompt)
-        prompt += lead * (prompt >= LONG_PROMPT)
+        if prompt >= LONG_PROMPT:
+            prompt += lead
         return Request(
             prompt,
             output,
@@ -132,5 +132,5 @@ def simpler(case: Case, keep: str | None) -> Iterator[Case]:
             value = getattr(request, name)
             changes += [{name: less} for less in sorted({1, value // 2, value - 1}) if 0 < less < value]
         for smaller in (evolve(request, **change) for change in changes):
-            if smaller.cached < smaller.prompt and smaller.received < smaller.prompt:
+            if smaller.cached < smaller.prompt and (smaller.prompt > 1 or not smaller.received):
                 yield evolve(case, requests=(*requests[:index], smaller, *requests[index + 1 :]))

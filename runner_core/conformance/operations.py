@@ -42,7 +42,7 @@ def _paged(bench: Bench, sizes: tuple[int, int, int], shard: bool = False, **sco
         sequences = evolve(sequences, visible=Lengths(bench.on_device(visible_lens)))
     query = bench.noise(TOKENS + PADDING, 8, sizes[1])
     result = bench.backend.paged_attention(query, cache, sequences, Scoring(scale=sizes[1] ** -0.5, **scoring))
-    return [result.out[:TOKENS], *[result.lse[:TOKENS].clamp(min=-20) for _ in range(shard)]]
+    return [result.out[:TOKENS], *([result.lse[:TOKENS].clamp(min=-20)] if shard else [])]
 
 
 def _with_alibi(bench: Bench) -> list[Tensor]:
@@ -183,10 +183,6 @@ def _peaks(bench: Bench) -> list[Tensor]:
     return [peaks.nan_to_num(nan=30, posinf=20, neginf=-20)]
 
 
-GQA, LATENT = (2, 128, 128), (1, 576, 512)
-
-
-# Ascend's documentation forbids what the checks that name an option or a slot do, though it works in practice.
 def _slots_and_load(bench: Bench) -> list[Tensor]:
     """Three ranks' rows, of which 5, 0 and 8 are real. Each of 6 experts has two slots."""
     backend, ids = bench.backend, bench.on_device(torch.arange(48).view(24, 2) * 5 % 6)
@@ -208,6 +204,9 @@ def _low_rank(bench: Bench) -> list[Tensor]:
     return [out]
 
 
+GQA, LATENT = (2, 128, 128), (1, 576, 512)  # KV heads, key size and value size
+
+# A check that names an option does what Ascend's documentation forbids, though it works in practice.
 CHECKS: dict[str, Check] = {
     "experts' slots and their load, without padding": _slots_and_load,
     "a cache write with negative slots": partial(_written_keys, latent=False),

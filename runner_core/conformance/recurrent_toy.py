@@ -12,7 +12,8 @@ from torch import Tensor
 from runner_core.conformance.cases import Family
 from runner_strategies import Convolution, DeltaGates, DeltaSite, StateSite, StateSpace, StateSpaceSite, Weight
 
-HEADS, WIDTH = 4, 4  # the second is the convolution's
+HEADS = 4
+WIDTH = 4  # of the convolution
 
 
 @frozen(eq=False)

@@ -94,7 +94,9 @@ class Subject:
     def axes(self, case: Case) -> list[str]:
         """The axes that the two ranks are on. Decode context alone needs one KV head, so other families add `pcp`."""
         axis = getattr(self.kind, "axis", None)
-        return [] if axis is None else [axis] if case.family == "mla" else sorted({axis, "prefill_context"})
+        if axis is None:
+            return []
+        return [axis] if case.family == "mla" else sorted({axis, "prefill_context"})
 
 
 def _profile(subject: Subject, case: Case, toy_options: dict[str, Any]) -> Profile:

@@ -57,7 +57,8 @@ def _jobs(requests: Sequence[Request], has_states: bool) -> list[Job]:
             donor = Request(request.prompt, 1)
             name = f"the first use of prompt {index}"
             job.waits_for = Job(name, f"donor{index}", donor, list(prompt), waits_for=previous, cache_recipient=job)
-            job.waits_for.stops_at = _cached_tokens(request) * has_states
+            if has_states:
+                job.waits_for.stops_at = _cached_tokens(request)
             jobs.append(job.waits_for)
         jobs.append(job)
     return jobs
@@ -99,7 +100,7 @@ class Scheduler:
             drafts = len(job.drafts)
             if self._case.overlapped or (new and job.request.received and not job.preempted):
                 # Here vLLM reserves draft tokens for a decoding request without knowing whether it has any.
-                drafts = self._drafts * (uncomputed == 1)
+                drafts = self._drafts if uncomputed == 1 else 0
             count = min(uncomputed + drafts, budget, (job.stops_at or self._max_len - 1) - position)
             if count < 1:
                 continue

@@ -21,6 +21,8 @@ from runner_strategies import Attention, CacheLayer, HeadSite, LatentSite, Model
 
 
 class ToyModel:
+    """A target or a drafter, whose attention layers are made by the plugins that `owners` names."""
+
     def __init__(self, checkpoint: toy.Checkpoint, selection: Selection, owners: LayerOwners, *, is_head: bool) -> None:
         backend, engine, sizes = selection.backend, selection.engine, checkpoint.sizes
         self.max_len = checkpoint.max_len

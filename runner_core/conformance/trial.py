@@ -19,6 +19,8 @@ BYTES_PER_CACHED_TOKEN = 128  # that a pass may take without declaring them
 
 
 class Trial:
+    """One case on one rank. `run` raises `Fault` at the first wrong step."""
+
     def __init__(self, subject: Subject, case: Case, group: Group) -> None:
         self._subject = subject
         self._case = case
@@ -39,8 +41,9 @@ class Trial:
                 raise Fault(f"in step {scheduler.step}, {fault}") from None
             assert scheduler.step < MOST_STEPS, "the kit's scheduler is stuck"
         proposer = self._rig.selection.proposer
-        repeatable = proposer and not proposer.learns and self._rig.checkpoint.sizes.dtype == torch.float32
-        if proposer and repeatable and (proposer.drafter or self._subject.kind.role == "proposer"):
+        if proposer is None or proposer.learns or self._rig.checkpoint.sizes.dtype != torch.float32:
+            return  # any drafts may depend on the batch, or on rounding
+        if proposer.drafter or self._subject.kind.role == "proposer":
             self._repeat_drafts()
 
     def _step(self) -> None:
@@ -91,8 +94,9 @@ class Trial:
         """Only the step's blocks may change. Block 0 is reserved for padding, and a drafter may redo earlier blocks."""
         for name, pages in self._rig.pages.items():
             target, allowed = self._rig.target, {0}
+            is_targets = name in target.entries or name in target.states
             for job in jobs:
-                first = job.computed // self._rig.block_size * (name in target.entries | target.states)
+                first = job.computed // self._rig.block_size if is_targets else 0
                 allowed.update((job.state_blocks if name in target.states else job.blocks)[first:])
             changed = (pages.view(torch.uint8) != before[name].view(torch.uint8)).flatten(1).any(1).nonzero().flatten()
             if stray := set(changed.tolist()) - allowed:
@@ -122,6 +126,7 @@ class Trial:
 
 
 def _judge_scratch(subject: Subject, case: Case, group: Group) -> None:
+    """A long context may add to a pass's memory only what the plugin declares in `scratch_bytes`."""
     rig = Rig(subject, case, group, case.context)
     short, long = (rig.runner.target.measure_prefill(case.chunk, cached) for cached in (0, case.context - case.chunk))
     declared = rig.selection.plugins[subject.name].scratch_bytes()
@@ -143,6 +148,7 @@ def _rounded(values: Tensor) -> list[float]:
 
 @torch.inference_mode()
 def run_case(subject: Subject, case: Case, group: Group) -> None:
+    """Raises `Fault` for a wrong result. Any other error is the runner's or a plugin's own."""
     if case.context:
         _judge_scratch(subject, case, group)
     else:
@@ -150,6 +156,7 @@ def run_case(subject: Subject, case: Case, group: Group) -> None:
 
 
 def failure_of(subject: Subject, case: Case, group: Group) -> str | None:
+    """Why the case fails, or None if it passes."""
     try:
         run_case(subject, case, group)
     except Exception as error:

@@ -16,6 +16,8 @@ VOCABULARY, HEADS, KV_HEADS, EXPERTS, INNER = 61, 4, 2, 4, 32
 
 @frozen(kw_only=True)
 class Sizes:
+    """A toy model's type and widths, and how close it must come to the oracle."""
+
     dtype: torch.dtype
     block_size: int
     width: int
@@ -78,6 +80,8 @@ class Block:
 
 @frozen(eq=False, kw_only=True)
 class Checkpoint:
+    """A toy model's weights, on the host. The runner and the oracle read the same ones."""
+
     traits: ModelTraits
     sizes: Sizes
     max_len: int
@@ -93,8 +97,8 @@ def _traits(name: str, family: Family, sizes: Sizes, layers: int) -> ModelTraits
         "num_attention_heads": HEADS,
         "num_key_value_heads": KV_HEADS,
         "num_nextn_predict_layers": 1,
+        "num_hidden_layers": layers,
     }
-    config["num_hidden_layers"] = layers
     if family in RECURRENT:
         config |= config_keys(family, sizes.head)
     elif family != "gqa":

@@ -59,9 +59,8 @@ class Backend(Component, Operations, RecurrentOperations, DispatchOperations, Ad
     def check_engine(self, engine: EngineTraits) -> None:
         """Raises `Refusal` for what this backend cannot do."""
         if engine.model.dtype not in self.dtypes:
-            raise Refusal(
-                f"this backend does not compute in {engine.model.dtype}; set --dtype {str(self.dtypes[0])[6:]}"
-            )
+            usable = str(self.dtypes[0]).removeprefix("torch.")
+            raise Refusal(f"this backend does not compute in {engine.model.dtype}; set --dtype {usable}")
         if self.block_size not in (None, engine.block_size):
             raise Refusal(f"this backend needs --block-size {self.block_size}, not {engine.block_size}")
 

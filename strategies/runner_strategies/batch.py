@@ -181,7 +181,10 @@ class Sequences:
         return self.query_starts.longest_run
 
     def first(self, requests: int, tokens: int) -> "Sequences":
-        """Returns a view of the first `requests` requests and the first `tokens` tokens, such as the decoding ones."""
+        """Returns a view of the first `requests` requests and the first `tokens` tokens, such as the decoding ones.
+
+        The view keeps neither `pooled` nor `states`.
+        """
         return Sequences(
             self.query_starts.first(requests + 1),
             self.kv_lens.first(requests),

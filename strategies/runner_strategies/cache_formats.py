@@ -90,7 +90,9 @@ class CacheFormat:
     @property
     def key_bytes(self) -> int:
         """What the keys' part of one head takes for a token, with its scale."""
-        return self.site.key_size and self.keys.value_bytes(self.site.key_size) + SCALE_BYTES * self.keys.by_token
+        if not self.site.key_size:
+            return 0
+        return self.keys.value_bytes(self.site.key_size) + SCALE_BYTES * self.keys.by_token
 
     @property
     def value_bytes(self) -> int:
@@ -150,7 +152,8 @@ class QuantizedCache(KVCache):
 
         With `key_pages`, the keys' part lies there instead.
         """
-        site, key_entries = format.site, pages[..., format.value_bytes :] if key_pages is None else key_pages
+        site = format.site
+        key_entries = pages[..., format.value_bytes :] if key_pages is None else key_pages
         values = CachePart.within(pages, format.values, site.value_size)
         keys = CachePart.within(key_entries, format.keys, site.key_size) if site.key_size else None
         return cls((keys or values).data, values.data, format=format, key_part=keys, value_part=values)
@@ -159,7 +162,7 @@ class QuantizedCache(KVCache):
     def key_size(self) -> int:
         """The size of one head's key."""
         site = self.format.site
-        return site.key_size + site.value_size * site.is_latent
+        return site.key_size + (site.value_size if site.is_latent else 0)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -172,7 +175,7 @@ class QuantizedCache(KVCache):
         if self.key_part is None:
             return values, values
         keys = self.key_part.read(blocks, offsets).to(self.dtype)
-        return torch.cat([values, keys], dim=-1) if self.format.site.is_latent else keys, values
+        return (torch.cat([values, keys], dim=-1) if self.format.site.is_latent else keys), values
 
     def scatter(self, blocks: Tensor, offsets: Tensor, keys: Tensor, values: Tensor | None) -> None:
         """See `KVCache.scatter`."""

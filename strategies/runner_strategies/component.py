@@ -16,7 +16,7 @@ Role = Literal[
 
 @frozen
 class NoOptions:
-    pass
+    """The `Options` of a component that has none."""
 
 
 class Component:

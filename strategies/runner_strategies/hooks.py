@@ -1,4 +1,6 @@
-"""An implementation is a method marked `@hookimpl`, and may take any subset of a hook's arguments.
+"""The hooks through which the runner calls its plugins.
+
+An implementation is a method marked `@hookimpl`, and may take any subset of a hook's arguments.
 `classify`, `split`, `begin_pass`, `model_inputs`, `avoid_graph`, `split_cache`, `dispatch_experts`, `build_metadata`,
 `update_graph`, `edits_logits` and `edit_logits` go to one plugin at a time, without wrappers. They go in the profile's
 order, except that a method marked `trylast` comes after the others.

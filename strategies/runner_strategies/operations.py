@@ -126,7 +126,7 @@ class Operations(Runtime, KernelTable):
     @operation
     def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
         """The activation of each value. If `gated`, the activated first half of each row times its second half."""
-        out = self.empty(*x.shape[:-1], x.shape[-1] // (1 + gated), dtype=x.dtype)
+        out = self.empty(*x.shape[:-1], x.shape[-1] // (2 if gated else 1), dtype=x.dtype)
         self.launch(layers.activate, out, x, activation)
         return out
 

@@ -66,7 +66,8 @@ class InputQuantization:
         if self.scale is None:
             scale, zero = self._dynamic(groups, matrix)
         else:
-            scale, zero = _of(self.scale, matrix), 0.0 if self.zero_point is None else _of(self.zero_point, matrix)
+            scale = _of(self.scale, matrix)
+            zero = 0.0 if self.zero_point is None else _of(self.zero_point, matrix)
         scaled = (groups / scale + zero).clamp(*self.limits)
         if self.dtype == torch.int8:
             nearest = scaled.round()
@@ -84,7 +85,7 @@ class InputQuantization:
             return scale, (least - low / scale).round()
         scale = (groups.abs().amax(-1, keepdim=True) * self.clip / largest).clamp(min=SMALLEST_SCALE)
         if self.scale_dtype == torch.float8_e8m0fnu:  # any bit of the mantissa carries into the exponent
-            scale = (scale.view(torch.int32) + 0x7FFFFF & 0x7F800000).view(torch.float32)
+            scale = ((scale.view(torch.int32) + 0x7FFFFF) & 0x7F800000).view(torch.float32)
         elif self.scale_dtype == torch.float8_e4m3fn:
             unit = 1.0 if self.global_scale is None else _of(self.global_scale, matrix)
             stored = (scale / unit).clamp(max=torch.finfo(self.scale_dtype).max).to(self.scale_dtype)
@@ -93,6 +94,7 @@ class InputQuantization:
 
 
 def _of(by_matrix: Tensor, matrix: int | Tensor) -> Tensor:
+    """This matrix's entry, or the only one if all matrices share it."""
     return by_matrix.reshape(-1)[matrix % by_matrix.numel()]
 
 

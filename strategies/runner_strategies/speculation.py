@@ -161,7 +161,7 @@ class Proposer(Plugin):
 
         By default each draft takes a pass, and a step without drafts takes one to keep the drafter's cache whole.
         """
-        return count or int(not self.rests)
+        return count or (0 if self.rests else 1)
 
     @property
     def speculation(self) -> Speculation:

@@ -92,12 +92,12 @@ class Weight:
         values = self.values[matrix]
         if self.bits:
             shifts = torch.arange(0, 8, self.bits, dtype=torch.uint8, device=values.device)
-            values = (values.view(torch.uint8)[..., None] >> shifts & (1 << self.bits) - 1).flatten(1)
+            values = ((values.view(torch.uint8)[..., None] >> shifts) & (2**self.bits - 1)).flatten(1)
         if self.levels:  # a table would have to be uploaded, which a graph cannot do
             values = sum(((values == code) * level for code, level in enumerate(self.levels)), values.new_zeros(()))
         values = _from_e2m1(values) if self.encoding == "e2m1" else values.float()
         if self.bits and self.encoding == "offset":
-            values = values - (1 << self.bits - 1)
+            values = values - 2 ** (self.bits - 1)
         if self.zero_points is not None:
             values = values - self._for_each_value(self.zero_points[matrix].float())
         if self.scales is not None:

@@ -27,6 +27,8 @@ COLLECTIVES: dict[str, tuple[Callable[[Tensor, Group], Tensor], Callable[[Tensor
 
 @frozen
 class Rank:
+    """What each rank's process gives to its checks."""
+
     backend: Backend
     group: Group
 

@@ -28,6 +28,8 @@ class Outcome:
 
 @frozen
 class Finding:
+    """One check's line in the report."""
+
     stage: str
     name: str
     status: Literal["passed", "FAILED", "skipped"]

@@ -32,6 +32,8 @@ class Work:
 
 @frozen
 class Speed:
+    """How long one run of a `Work` took."""
+
     sizes: str
     seconds: float
     bytes: int

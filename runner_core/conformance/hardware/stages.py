@@ -164,9 +164,8 @@ class HardwareCheck:
         self._process.close()  # a device may admit only one process
         with closing(RankProcesses(size, partial(collectives.join, self._device, size), TIMEOUT_SECONDS)) as ranks:
             for name in collectives.COLLECTIVES:
-                yield (
-                    found := self._find(f"{name} on {size} ranks", partial(collectives.check_collective, name), ranks)
-                )
+                found = self._find(f"{name} on {size} ranks", partial(collectives.check_collective, name), ranks)
+                yield found
                 if found.status == "FAILED":
                     ranks.close()
 

@@ -14,6 +14,8 @@ def _finished(sums: Tensor, conv: Convolution) -> Tensor:
 
 
 def by_token(out: Tensor, x: Tensor, conv: Convolution, windows: Tensor, slots: StateSlots) -> None:
+    """Slides each request's window over its tokens. It reads values on the host."""
+
     def step(window: Tensor, tokens: slice) -> tuple[Tensor, Tensor]:
         window = torch.cat([window, x[tokens, None].float()], dim=1)
         return window[:, 1:], _finished((window * conv.weight).sum(1), conv)

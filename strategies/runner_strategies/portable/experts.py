@@ -12,7 +12,8 @@ SWIGLU = ExpertMLP()
 
 def route(weights: Tensor, ids: Tensor, logits: Tensor, routing: Routing) -> None:
     """Fills in each token's top experts and their weights, looking only within its best groups."""
-    scores, bias = logits.sigmoid() if routing.sigmoid else logits.softmax(-1), routing.bias
+    scores = logits.sigmoid() if routing.sigmoid else logits.softmax(-1)
+    bias = routing.bias
     choice = (scores if bias is None else scores + bias).unflatten(1, (routing.groups, -1))
     if routing.top_groups < routing.groups:
         group_scores = choice.amax(-1) if bias is None else choice.topk(2).values.sum(-1)

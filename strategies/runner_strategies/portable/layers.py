@@ -1,4 +1,4 @@
-"""Linear layers, the embedding, norms, activations and rope. Each function computes in float32."""
+"""Linear layers, the embedding, norms, activations and rope. All but `product` always compute in float32."""
 
 import torch
 import torch.nn.functional as F

@@ -12,6 +12,7 @@ Step = Callable[[Tensor, Any], tuple[Tensor, Tensor]]  # states, and an index of
 
 
 def scan_on_host(out: Tensor, step: Step, states: Tensor, slots: StateSlots) -> None:
+    """One request at a time. Padding tokens get zeros."""
     out.zero_()
     starts, targets = slots.query_starts.device.tolist(), slots.targets.tolist()
     for request, source in enumerate(slots.sources.tolist()):
@@ -24,7 +25,8 @@ def scan_on_host(out: Tensor, step: Step, states: Tensor, slots: StateSlots) -> 
 
 def scan_side_by_side(out: Tensor, step: Step, states: Tensor, slots: StateSlots) -> None:
     """With static shapes, for short queries. All requests take their first token at once, then their second."""
-    (tokens, targets), state, results = slots.by_request(), slots.read(states, slots.sources).float(), []
+    tokens, targets = slots.by_request()
+    state, results = slots.read(states, slots.sources).float(), []
     for index in range(slots.width):
         state, result = step(state, tokens[:, index])
         slots.write(states, targets[:, index], state)

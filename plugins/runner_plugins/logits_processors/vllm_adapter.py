@@ -29,27 +29,21 @@ class Texts:
     """What vLLM's `LogitsProcRequestState` is made from."""
 
     def __init__(self, plugin: LogitsProcessors) -> None:
-        engine, self._backend = plugin.engine, plugin.backend
-        self.device, self.max_num_reqs, self.vocab_size = (
-            self._backend.device,
-            engine.max_requests,
-            engine.model.vocab_size,
-        )
-        table = self._backend.allocate(4 * engine.max_requests * engine.max_model_len).view(torch.int32)
+        engine, backend = plugin.engine, plugin.backend
+        self.device = backend.device
+        self.max_num_reqs = engine.max_requests
+        self.vocab_size = engine.model.vocab_size
+        table = backend.allocate(4 * engine.max_requests * engine.max_model_len).view(torch.int32)
         self.all_token_ids = SimpleNamespace(gpu=table.view(engine.max_requests, -1))
-        self.prompt_len, self.prefill_len, self.total_len = (
-            Lengths(engine.max_requests, self._backend) for _ in range(3)
-        )
+        self.prompt_len, self.prefill_len, self.total_len = (Lengths(engine.max_requests, backend) for _ in range(3))
+        self._backend = backend
         self._most_new = engine.max_drafts + 1  # tokens that a request gains in a step
 
     def add(self, row: int, tokens: Sequence[int], prompt_len: int) -> None:
         self.all_token_ids.gpu[row, : len(tokens)] = self._backend.upload(np.array(tokens, dtype=np.int32))
-        for lengths, length in (
-            (self.prompt_len, prompt_len),
-            (self.prefill_len, len(tokens)),
-            (self.total_len, len(tokens)),
-        ):
-            lengths.set(row, length)
+        self.prompt_len.set(row, prompt_len)
+        self.prefill_len.set(row, len(tokens))
+        self.total_len.set(row, len(tokens))
 
     def catch_up(self, sampled: SampledRows) -> None:
         """Writes the tokens that the last step has committed. They come just before each request's first row."""
@@ -57,9 +51,8 @@ class Texts:
         firsts, rows = self._backend.upload_all(own, sampled.rows[own])
         lengths, table = sampled.positions.device[firsts], self.all_token_ids.gpu
         newest = sampled.preceding(firsts, self._most_new)
-        for back in reversed(
-            range(self._most_new)
-        ):  # what lies before a text's start is overwritten by its first token
+        # The oldest go first, so a text's first token overwrites what lies before its start.
+        for back in reversed(range(self._most_new)):
             table[rows, (lengths - 1 - back).clamp(0, table.shape[1] - 1)] = newest[:, -1 - back]
         self.total_len.gpu[rows] = lengths.int()
 

@@ -21,7 +21,7 @@ class LoRA(Plugin):
 
     def __init__(self, options: Any, engine: EngineTraits, backend: Backend) -> None:
         super().__init__(options, engine, backend)
-        self.layers: dict[str, AdaptedLayer] = {}  # by name; the adapter fills it
+        self.layers: dict[str, AdaptedLayer] = {}  # by name; `vllm_adapter` fills it
         self.store = AdapterStore()
         self.token_slots = torch.full((engine.most_pass_tokens,), NO_SLOT, dtype=torch.int32, device=backend.device)
         self.pass_tokens = 0

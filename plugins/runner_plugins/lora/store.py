@@ -50,6 +50,8 @@ class AdapterStore:
             self.in_use[request_id] = adapter
 
     def last_use(self, adapter: Adapter | None) -> int:
-        """Higher is more recent. One that is not loaded comes before all."""
+        """Higher is more recent. An empty slot's None is lowest, and then an adapter that is no longer loaded."""
+        if adapter is None:
+            return -2
         order = list(self.loaded.values())
-        return order.index(adapter) if adapter is not None and adapter in order else -1 - (adapter is None)
+        return order.index(adapter) if adapter in order else -1

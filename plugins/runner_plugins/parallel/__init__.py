@@ -1,1 +1,1 @@
-"""Context parallelism: splitting a batch's tokens or its KV cache between ranks."""
+"""Plugins that span ranks: context parallelism, sending tokens to experts, and balancing the experts' load."""

@@ -1,3 +1,5 @@
+"""The `ngram` proposer. `lookup` keeps each request's text, and `text_index` searches it."""
+
 from typing import Any
 
 from attrs import field, frozen, validators

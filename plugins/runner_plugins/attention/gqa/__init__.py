@@ -1,3 +1,5 @@
+"""The `gqa` plugin and its layer. `chunks` splits requests for chunked attention."""
+
 from typing import Any
 
 import torch

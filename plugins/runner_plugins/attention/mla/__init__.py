@@ -1,3 +1,5 @@
+"""The `mla` plugin. `metadata` divides a batch, `layer` attends, and `weights` prepares what it reads."""
+
 import os
 
 from attrs import evolve, field, frozen, validators

@@ -1,3 +1,5 @@
+"""The `sfa` plugin. It builds on `mla`, and `layer` adds the indexer."""
+
 from attrs import frozen
 
 from runner_plugins.attention.mla.metadata import MLAMetadata

@@ -1,3 +1,5 @@
+"""The AWQ format and the layout of its tensors. The adapter says which layers have it."""
+
 import torch
 from torch import Tensor
 

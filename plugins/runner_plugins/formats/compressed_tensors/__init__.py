@@ -1,3 +1,5 @@
+"""The compressed-tensors format. `schemes` has its layouts, and the adapter matches them to layers."""
+
 from runner_plugins.formats.cache_scales import FP8_NAMES, FP8_SCALES, fp8_cache
 from runner_strategies import CacheFormat, CacheSite, WeightFormat, hookimpl
 

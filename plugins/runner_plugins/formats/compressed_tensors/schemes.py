@@ -47,9 +47,8 @@ def _rounding(
         raise _refusal("activations", inputs, layout)
     if strategy == "tensor_group":
         nvfp4 = partial(InputQuantization, dtype, group=inputs.group_size, scale_dtype=FP8)
-        return lambda t: nvfp4(global_scale=1 / t["input_global_scale"].amin((1, 2))), {
-            "input_global_scale": ONE_NUMBER
-        }
+        stored = {"input_global_scale": ONE_NUMBER}
+        return lambda t: nvfp4(global_scale=1 / t["input_global_scale"].amin((1, 2))), stored
     if inputs.dynamic:  # one scale for a whole batch would make a request depend on others, so each token gets its own
         group = inputs.group_size if strategy == "group" else None
         rounding = InputQuantization(dtype, bits=bits if is_integer else 8, group=group, symmetric=inputs.symmetric)

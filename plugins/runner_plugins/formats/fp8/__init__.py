@@ -1,3 +1,5 @@
+"""The FP8 format. The adapter chooses each layer's scheme."""
+
 from collections.abc import Mapping
 from typing import Any
 

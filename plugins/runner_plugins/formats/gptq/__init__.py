@@ -1,3 +1,5 @@
+"""The GPTQ format and the layout of its tensors. The adapter says which layers have it."""
+
 from functools import partial
 
 import torch
@@ -17,7 +19,8 @@ def _values(bits: int, words: Tensor, _: tuple[int, int]) -> Tensors:
 def _check_zero_points(bits: int, words: Tensor, shape: tuple[int, int]) -> Tensors:
     """A symmetric weight's are all half the range. The first version of the format stores one less."""
     codes = four_bit.as_bytes(words)
-    codes, middle = (four_bit.split_bytes(codes) if bits == 4 else codes)[:, : shape[0]], 1 << bits - 1
+    codes = (four_bit.split_bytes(codes) if bits == 4 else codes)[:, : shape[0]]
+    middle = 2 ** (bits - 1)
     if not ((codes == middle).all() or (codes == middle - 1).all()):
         raise ValueError(
             "the settings say that the weights are symmetric, but these zero points differ from the middle"
@@ -33,9 +36,12 @@ def gptq_scheme(bits: int, group: int | None) -> WeightScheme:
         block = 1, group or values.shape[2] * 8 // bits
         return Weight(values, scales, block, bits=4, encoding="offset") if bits == 4 else Weight(values, scales, block)
 
-    stored = {"qweight": StoredTensor(torch.int8), "scales": scales_in((1, group))}
+    if bits == 4:
+        stored = {"qweight": four_bit.TWO_IN_A_BYTE, "scales": four_bit.narrow_scales(group)}
+    else:
+        stored = {"qweight": StoredTensor(torch.int8), "scales": scales_in((1, group))}
     return WeightScheme(
-        {"qweight": four_bit.TWO_IN_A_BYTE, "scales": four_bit.narrow_scales(group)} if bits == 4 else stored,
+        stored,
         read,
         converters={
             "qweight": partial(_values, bits),

@@ -1,3 +1,5 @@
+"""The ModelSlim format and its int8 caches. `schemes` has the weights' layouts, and `rotation` fits draft heads."""
+
 import torch
 
 from runner_plugins.formats.cache_scales import find, for_this_rank, scale_for_this_rank

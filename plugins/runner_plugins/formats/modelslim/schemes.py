@@ -131,7 +131,8 @@ def _flatquant(inputs: int, has_right: bool) -> WeightScheme:
         rounding = InputQuantization(torch.int8, bits=4, clip=float(clip))
         return evolve(weight, input_quantization=rounding, input_transform=InputTransform(left, right))
 
-    return evolve(scheme, read=read, whole=("left_trans", "clip_ratio", *("right_trans",) * has_right))
+    whole = ("left_trans", "clip_ratio", "right_trans") if has_right else ("left_trans", "clip_ratio")
+    return evolve(scheme, read=read, whole=whole)
 
 
 def scheme_for(layer: str, kind: str, shapes: Mapping[str, list[int]], *, is_packed: bool) -> WeightScheme | None:

@@ -1,3 +1,5 @@
+"""The `dense_layers` plugin. The adapter does all its work."""
+
 from runner_strategies import Plugin
 
 

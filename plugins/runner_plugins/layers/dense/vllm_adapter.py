@@ -169,7 +169,7 @@ def _gated_output(backend: Backend, mlp: Callable[[Tensor], Tensor], gate: nn.Mo
 def _convert_output_gate(backend: Backend, mlp: Any) -> None:
     """Qwen's shared expert is scaled by the sigmoid of one more linear layer, which its MLP applies in plain torch."""
     if (gate := getattr(mlp, "expert_gate", None)) is not None:
-        mlp.expert_gate, mlp.output_gate = None, gate
+        mlp.expert_gate, mlp.output_gate = None, gate  # it stays a child, under a name that the MLP does not apply
         mlp.forward = partial(_gated_output, backend, mlp.forward, gate)
 
 

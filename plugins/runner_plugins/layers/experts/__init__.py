@@ -1,3 +1,5 @@
+"""The `experts` plugin. The adapter converts the layers, and `slots` says which rank holds which experts."""
+
 from runner_strategies import Plugin
 
 

@@ -69,9 +69,8 @@ class Encoders:
         """The bytes of a full cache, and the peak of a tower on the largest item of each kind."""
         budget = MultiModalBudget(self._config, MULTIMODAL_REGISTRY, enable_cache=False)
         peak, model = 0, self._plugin.engine.model
-        for modality in (
-            () if self._config.model_config.multimodal_config.skip_mm_profiling else budget.mm_max_toks_per_item
-        ):
+        skips_profiling = self._config.model_config.multimodal_config.skip_mm_profiling
+        for modality in () if skips_profiling else budget.mm_max_toks_per_item:
             for _, data in budget.get_dummy_encoder_profile_inputs(modality, max_items_per_batch=1):
                 peak = max(peak, worker.peak_bytes(partial(self._learn_width, modality, data)))
         return peak + budget.encoder_cache_size * (self._width or model.hidden_size) * model.dtype.itemsize

@@ -102,10 +102,8 @@ class Prompts(WorkerExtension):
             if place.is_embed is not None:  # a placeholder may have ordinary tokens within it
                 offsets = offsets[place.is_embed[start:stop].numpy()]
             if len(offsets):
-                encoded, rows = (
-                    self._encoding(request_id, feature),
-                    slice(*place.get_embeds_indices_in_range(start, stop)),
-                )
+                encoded = self._encoding(request_id, feature)
+                rows = slice(*place.get_embeds_indices_in_range(start, stop))
                 yield feature.modality, offsets + place.offset - first, None if encoded is None else encoded[rows]
 
     def _embed(self, batch: Batch, token_ids: Tensor) -> Tensor:

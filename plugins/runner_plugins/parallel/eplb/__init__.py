@@ -73,7 +73,7 @@ class EPLB(PaddingAware):
             return
         interval, window = self.balancing.interval, self.balancing.window
         for index, layer in enumerate(self._layers):
-            passes = self._passes - index * self.balancing.one_layer_at_a_time
+            passes = self._passes - index if self.balancing.one_layer_at_a_time else self._passes
             if passes > 0 and passes % interval == 0:
                 self._rebalance(layer)
             elif window < interval and (passes + window) % interval == 0:
@@ -92,9 +92,8 @@ class EPLB(PaddingAware):
             plan[0] = self.balancing.policy(load, layer.slot_experts, layer.site.groups, group.size)
         dist.broadcast_object_list(plan, group=group.host, group_src=0)
         [planned] = plan
-        now, then = (busiest_rank_load(load, placement, group.size) for placement in (layer.slot_experts, planned))
         self._counts["rebalances"] += 1
-        if then < now:
+        if busiest_rank_load(load, planned, group.size) < busiest_rank_load(load, layer.slot_experts, group.size):
             self._counts["moved_experts"] += layer.move_to(planned)
 
     def stats(self) -> dict[str, int]:

@@ -1,3 +1,5 @@
+"""The `dflash` proposer, on which `dspark` builds. The adapter makes its two passes."""
+
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
@@ -37,8 +39,9 @@ class DFlash(ModelProposer):
             raise Refusal(f"the config.json of {draft.name} needs a mask_token_id below {draft.vocab_size}, not {mask}")
         self._mask_token = mask
         # Either each token of the block predicts the next, or each mask predicts the token in its own place.
-        from_anchor = _setting(draft, "sample_from_anchor")
-        self._first_draft = int(not (self.samples_from_anchor_by_default if from_anchor is None else from_anchor))
+        if (from_anchor := _setting(draft, "sample_from_anchor")) is None:
+            from_anchor = self.samples_from_anchor_by_default
+        self._first_draft = 0 if from_anchor else 1
         self.block_width = self._first_draft + engine.max_drafts
 
     @classmethod

@@ -1,3 +1,5 @@
+"""The `draft_lm_head` plugin. The adapter does all its work."""
+
 from runner_strategies import Plugin
 
 

@@ -1,3 +1,5 @@
+"""The `draft_model` proposer. The adapter loads the second model."""
+
 from typing import Any
 
 import numpy as np

@@ -1,3 +1,5 @@
+"""The `dspark` proposer. It differs from `dflash` in how it picks drafts from the logits."""
+
 from collections.abc import Callable, Iterator
 
 import torch

@@ -1,3 +1,5 @@
+"""The `eagle` proposer. The adapter loads its head, and `idle_pass` shortens a step without drafts."""
+
 from runner_strategies import ModelProposer, ModelTraits
 
 

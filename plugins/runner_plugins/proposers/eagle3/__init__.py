@@ -1,3 +1,5 @@
+"""The `eagle3` proposer. The adapter loads its head, and `taps` carries its inputs through a pipeline."""
+
 from runner_strategies import ModelProposer, ModelTraits
 
 

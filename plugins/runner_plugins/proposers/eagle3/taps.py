@@ -25,10 +25,8 @@ class LayerTaps:
         for tap in (tap for tap in taps if first < tap <= end):
             decoder.layers[tap - 1].register_forward_hook(partial(self._collect, tap))
         self._from_earlier_stages = [NAME.format(tap) for tap in taps if tap <= first]
-        self._make_empty, target.make_empty_intermediate_tensors = (
-            target.make_empty_intermediate_tensors,
-            self._with_earlier_taps,
-        )
+        self._make_empty = target.make_empty_intermediate_tensors
+        target.make_empty_intermediate_tensors = self._with_earlier_taps
         target.register_forward_pre_hook(self._begin)
         target.register_forward_hook(self._finish)
 

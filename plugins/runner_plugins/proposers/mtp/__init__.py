@@ -1,3 +1,5 @@
+"""The `mtp` proposer. `overlap` serves several prediction layers, and `index_share` one with sparse attention."""
+
 from typing import Any
 
 import numpy as np

@@ -1,3 +1,5 @@
+"""The `suffix` proposer. It builds on `lookup`, and `corpus` keeps the earlier answers."""
+
 import logging
 from collections import Counter
 from hashlib import sha256

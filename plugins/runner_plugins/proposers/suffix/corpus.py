@@ -15,7 +15,8 @@ class Corpus:
         self.capacity = 0
         self._limit = limit
         self._key_lengths = key_lengths
-        self._segment_len = max(1 << limit.bit_length() >> 1, SEGMENTS * SMALLEST_CAPACITY) // SEGMENTS
+        rounded_down = (1 << limit.bit_length()) // 2  # to a power of two, as an index's capacity is
+        self._segment_len = max(rounded_down // SEGMENTS, SMALLEST_CAPACITY)
         self._by_salt: dict[bytes, deque[TextIndex]] = {}  # the newest first
         self._salts_by_age: deque[bytes] = deque()  # one for each index
 

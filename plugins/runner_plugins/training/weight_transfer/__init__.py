@@ -1,3 +1,5 @@
+"""The `weight_transfer` plugin. The adapter does all its work."""
+
 from runner_strategies import Plugin
 
 

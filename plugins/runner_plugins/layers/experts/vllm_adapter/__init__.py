@@ -108,6 +108,7 @@ class BackendExperts(nn.Module):
             None if transform is None else loader.convert(transform)
             for transform in (layer.routed_input_transform, layer.routed_output_transform)
         )
+        # Where the router weights an expert's input, its output gets this weight of 1.
         self.one = torch.ones(1, 1, device=plugin.backend.device) if routed.apply_router_weight_on_input else None
         self.site = site_of(layer, plugin, loader)
         self.dispatcher = loader.dispatcher(self.site)

@@ -98,12 +98,13 @@ def site_of(layer: MoERunner, plugin: Plugin, loader: Loader) -> ExpertSite:
 
     # With sequence parallelism, each tensor rank has its own tokens too, and a whole copy of the shared experts.
     with_own_tokens = [ranks.experts] if config.is_sequence_parallel else [ranks.prefill_context, ranks.data]
+    gate_up_steps = [_deinterleaved] if routed.activation.value == INTERLEAVED else []
     return ExpertSite(
         name=layer.layer_name,
         experts=config.num_experts,
         top_k=1 if routed.apply_router_weight_on_input else routed.top_k,
         groups=(routed.use_grouped_topk and routed.num_expert_group) or 1,
-        gate_up=prepared("w13_weight", *[_deinterleaved] * (routed.activation.value == INTERLEAVED)),
+        gate_up=prepared("w13_weight", *gate_up_steps),
         down=prepared("w2_weight"),
         mlp=(mlp := _mlp(routed)) and grown(mlp),
         slot_ranks=slot_ranks,

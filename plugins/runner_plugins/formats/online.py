@@ -5,6 +5,7 @@ from functools import partial
 from itertools import pairwise
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from attrs import asdict, evolve, field, frozen, validators
@@ -22,14 +23,17 @@ ROUNDED_AT_ONCE = 1 << 18  # weights; their float32 copies stay in the processor
 INT4_STEPS = 7.0, 7.5, 8.0, 8.5, 9.0  # into how many steps a group's largest weight may be divided
 # Lloyd's algorithm gives these for groups of 64 from Student's t with 12 degrees of freedom, with -128 and 0 fixed.
 LEVELS = -128, -98, -76, -59, -44, -32, -21, -10, 0, 11, 22, 34, 47, 63, 82, 108
+# The nearest level's code for each half-step from -128 on. Levels are whole numbers, so the half-step decides it.
+LEVEL_CODES = np.digitize(np.arange(-256, 256), [low + high for low, high in pairwise(LEVELS)]).astype(np.uint8)
 FP4_VALUES = 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0  # by code; the same follow with a minus sign
 NVFP4_GROUP = 16
 GROUP_SIZES = 16, 32, 64, 128, 256
 TABLE_ROUNDING = InputQuantization(torch.int8, group=32)  # of the output layer's input
 LARGEST_FP8 = torch.finfo(torch.float8_e4m3fn).max
+RoundRows = Callable[[Tensor], tuple[Tensor, Tensor]]  # float32 rows -> their values and their scales
 
 
-def _in_slabs(round_rows: Callable[[Tensor], tuple[Tensor, Tensor]], weight: Tensor, _: object = None) -> Tensors:
+def _in_slabs(round_rows: RoundRows, weight: Tensor, _: object = None) -> Tensors:
     """A converter that rounds some rows at a time, and so needs little memory."""
     if expect_type(weight, *WIDE_FLOATS).dim() != 2:
         raise ValueError(f"it has the shape {list(weight.shape)}, and should be a matrix")
@@ -83,11 +87,9 @@ def _to_levels(group: int, rows: Tensor) -> tuple[Tensor, Tensor]:
     """A group's largest weight lands on the lowest level, whatever its sign. The others go to the nearest."""
     groups = _in_groups(rows, group)
     scales = (_peaks(groups) / LEVELS[0]).bfloat16()
-    # Levels are whole numbers, so the half-step that a weight lies in decides which is nearest.
-    halfway = torch.tensor([low + high for low, high in pairwise(LEVELS)], device=rows.device)
-    codes = torch.bucketize(torch.arange(-256, 256, device=rows.device), halfway, right=True).to(torch.uint8)
     half_steps = (groups / scales).mul_(2).add_(256).clamp_(0, 511).nan_to_num_().int()
-    return join_codes(codes[half_steps].flatten(1)[:, : rows.shape[1]]), scales[..., 0]
+    codes = torch.from_numpy(LEVEL_CODES).to(rows.device)[half_steps]
+    return join_codes(codes.flatten(1)[:, : rows.shape[1]]), scales[..., 0]
 
 
 def _to_nvfp4(unit: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
@@ -99,18 +101,23 @@ def _to_nvfp4(unit: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
     return join_codes((magnitudes + len(FP4_VALUES) * (groups < 0)).to(torch.uint8).flatten(1)), scales[..., 0]
 
 
+def _rounded(round_rows: RoundRows, matrix: Tensor, group: int, **fields: Any) -> Weight:
+    """One matrix as a `Weight`, with a scale for each `group` of an output's inputs."""
+    tensors = _in_slabs(round_rows, matrix)
+    return Weight(tensors["weight"][None], tensors["weight_scale"][None], (1, group), **fields)
+
+
 def round_to_8_bits(matrix: Tensor, dtype: torch.dtype) -> Weight:
     """With a scale for each output."""
-    rounded = _in_slabs(partial(_to_8_bits, dtype), matrix)
-    return Weight(rounded["weight"][None], rounded["weight_scale"][None], (1, matrix.shape[1]))
+    return _rounded(partial(_to_8_bits, dtype), matrix, matrix.shape[1])
 
 
 def round_to_nvfp4(matrix: Tensor) -> Weight:
+    """With an FP8 scale for each group of inputs, and one float32 scale for the whole matrix."""
     least, largest = matrix.aminmax()
     unit = (largest.maximum(-least).float() / (FP4_VALUES[-1] * LARGEST_FP8)).clamp(min=SMALLEST_SCALE)
-    rounded = _in_slabs(partial(_to_nvfp4, unit), matrix)
-    codes, scales = rounded["weight"][None], rounded["weight_scale"][None]
-    return Weight(codes, scales, (1, NVFP4_GROUP), bits=4, encoding="e2m1", output_scales=unit.repeat(1, len(matrix)))
+    output_scales = unit.repeat(1, len(matrix))
+    return _rounded(partial(_to_nvfp4, unit), matrix, NVFP4_GROUP, bits=4, encoding="e2m1", output_scales=output_scales)
 
 
 def online_8_bit_scheme(dtype: torch.dtype) -> WeightScheme:
@@ -167,10 +174,9 @@ class Int8(WeightFormat):
         return evolve(table, input_quantization=TABLE_ROUNDING) if has_kernel else table
 
     def _round_table(self, matrix: Tensor) -> Weight:
-        if not (group := self.options.group_size):
-            return round_to_8_bits(matrix, torch.int8)
-        rounded = _in_slabs(partial(_to_grouped_int8, group), matrix)
-        return Weight(rounded["weight"][None], rounded["weight_scale"][None], (1, group))
+        if group := self.options.group_size:
+            return _rounded(partial(_to_grouped_int8, group), matrix, group)
+        return round_to_8_bits(matrix, torch.int8)
 
 
 @frozen

@@ -49,6 +49,14 @@ class TestOneEngine:
         assert_matches(vision.oracle(), [plain])
         assert_answers_match(e, vision, [("See: @ and more words here", picture(5))])
 
+    def test_an_error_without_a_message_is_named_by_its_type(self, e, family, monkeypatch):
+        def fail(**_):
+            raise AssertionError
+
+        monkeypatch.setattr(e.worker.get_model(), "embed_multimodal", fail)
+        [broken] = e.generate([tiny_vision(family).prompt("Look: @", picture(11))])
+        assert "its image cannot be encoded: AssertionError()" in broken.outputs[0].stop_reason
+
     def test_new_weights_forget_old_encodings(self, e, family):
         assert_answers_match(e, tiny_vision(family), TEXTS[2:])
         before = encoded(e)

@@ -31,7 +31,7 @@ class Encoders:
                 encoded = self._encode(feature.modality, feature.data)
                 self._check(encoded, feature)
             except Exception as error:
-                raise Refusal(f"its {feature.modality} cannot be encoded: {error or repr(error)}") from error
+                raise Refusal(f"its {feature.modality} cannot be encoded: {str(error) or repr(error)}") from error
             self._encodings[feature.identifier] = encoded
             self._plugin.counts["encoded"] += 1
             self._count()

@@ -53,7 +53,7 @@ class Prompts(WorkerExtension):
             try:
                 self._add(new)
             except Exception as error:
-                self._plugin.fail_request(new.req_id, f"its prompt cannot be read: {error or repr(error)}")
+                self._plugin.fail_request(new.req_id, f"its prompt cannot be read: {str(error) or repr(error)}")
         for request_id, updates in (getattr(scheduled, "encoder_input_updates", None) or {}).items():
             for index, data in updates.items():
                 self._features[request_id][index] = replace(self._features[request_id][index], data=data)

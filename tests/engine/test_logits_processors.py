@@ -3,6 +3,7 @@
 import pytest
 
 from fixture_processors import favoured
+from runner_plugins.logits_processors.vllm_adapter import Texts
 from support import drafters
 from support.checkpoints import VOCAB, tiny
 from support.drafters import HOT, assert_sampled_from
@@ -44,6 +45,18 @@ def test_one_that_raises_fails_its_own_request(e, length, tokens, cause):
     answer = list(edited.outputs[0].token_ids)
     assert answer == edited_logits(tiny("llama"), edited.prompt_token_ids, answer)[8:].argmax(1).tolist()
     assert_matches(tiny("llama"), [plain])
+
+
+def test_the_token_table_is_made_after_the_cache_is_sized(e, monkeypatch):
+    """`scratch_bytes` counts it. On an accelerator, an earlier table would be missing from the free memory too."""
+    plugin, sizes = e.worker.selection.plugins["logits_processors"], []
+    allocate = plugin.backend.allocate
+    monkeypatch.setattr(plugin.backend, "allocate", lambda size: sizes.append(size) or allocate(size))
+    texts = Texts(plugin)
+    assert not sizes
+    for row in range(2):
+        texts.add(row, [1, 2, 3], 3)
+    assert sizes == [4 * plugin.engine.max_requests * plugin.engine.max_model_len]
 
 
 def test_at_draft_positions_and_after_preemption():

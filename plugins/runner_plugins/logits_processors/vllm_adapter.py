@@ -1,7 +1,7 @@
 """Runs vLLM's custom logits processors, and fails only the request for which one raises."""
 
 from collections.abc import Sequence
-from types import SimpleNamespace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,18 @@ class Lengths:
         self.gpu[row : row + 1].fill_(length)
 
 
+class TokenIds:
+    """Each row's tokens, under the name that vLLM's buffer has."""
+
+    def __init__(self, rows: int, length: int, backend: Backend) -> None:
+        self._rows, self._length, self._backend = rows, length, backend
+
+    @cached_property
+    def gpu(self) -> Tensor:
+        """[rows, length] in int32. It is made on first use, since `scratch_bytes` counts it as not yet allocated."""
+        return self._backend.allocate(4 * self._rows * self._length).view(torch.int32).view(self._rows, -1)
+
+
 class Texts:
     """What vLLM's `LogitsProcRequestState` is made from."""
 
@@ -33,8 +45,7 @@ class Texts:
         self.device = backend.device
         self.max_num_reqs = engine.max_requests
         self.vocab_size = engine.model.vocab_size
-        table = backend.allocate(4 * engine.max_requests * engine.max_model_len).view(torch.int32)
-        self.all_token_ids = SimpleNamespace(gpu=table.view(engine.max_requests, -1))
+        self.all_token_ids = TokenIds(engine.max_requests, engine.max_model_len, backend)
         self.prompt_len, self.prefill_len, self.total_len = (Lengths(engine.max_requests, backend) for _ in range(3))
         self._backend = backend
         self._most_new = engine.max_drafts + 1  # tokens that a request gains in a step

@@ -7,6 +7,7 @@ import signal
 import tempfile
 import time
 import traceback
+from contextlib import suppress
 
 import pytest
 import torch
@@ -14,7 +15,15 @@ import torch.distributed as dist
 from attrs import evolve
 
 from runner_backends.cpu import CpuBackend, shared_memory
-from runner_graph import all_gather, all_reduce, all_to_all, reduce_scatter, start_all_gather, start_all_to_all_rows
+from runner_graph import (
+    all_gather,
+    all_reduce,
+    all_to_all,
+    recording,
+    reduce_scatter,
+    start_all_gather,
+    start_all_to_all_rows,
+)
 from runner_strategies import Group, Refusal
 from support.marks import slow
 from support.ranks import apart
@@ -172,5 +181,23 @@ def test_a_refused_capture_leaves_the_ranks_in_step():
         with pytest.raises(Refusal), backend.graph_pool().record():
             start_all_gather([x], group), x.tolist()
         return all_reduce(x, group).tolist()
+
+    assert on_ranks(2, run, timeout=5) == [[2, 2, 2]] * 2
+
+
+@apart
+def test_a_graph_at_the_address_of_a_refused_one_leaves_the_ranks_in_step():
+    def run(backend, group):
+        x, pool = torch.ones(3), backend.graph_pool()
+        for attempts_left in reversed(range(1000)):  # Python reuses a freed address only now and then
+            with suppress(Refusal), pool.record():
+                address = id(recording())
+                start_all_gather([x], group), x.tolist()
+            with pool.record() as graph:
+                if id(graph) == address or not attempts_left:
+                    total = all_reduce(x, group)
+                    break
+        graph.replay()
+        return total.tolist()
 
     assert on_ranks(2, run, timeout=5) == [[2, 2, 2]] * 2

@@ -34,7 +34,7 @@ class SharedMemory:
         self._link = self._mailboxes, group.rank, file, float(timeout_seconds)
         self._posted = 0
         self._uncollected: deque[tuple[Any, ...]] = deque()
-        self._graph_id = id(None)  # of the graph in which those were posted
+        self._graph: object = None  # a weak reference to the graph in which those were posted, if there is one
 
     @property
     def bytes_sent(self) -> int:
@@ -47,13 +47,14 @@ class SharedMemory:
         """See `Transport.exchange`. A tensor that is larger than a slot travels as several messages."""
         self._forget_failed_capture()
         sent, arriving = counts or (None, None)
-        row_bytes, kind = x.nbytes // x.shape[:2].numel() if counts else 0, (len(x) > 1, summed)
+        row_bytes = x.nbytes // x.shape[:2].numel() if counts else 0
+        kind = len(x) > 1, summed  # `scattered` and `summed` in mailboxes.c
         out, x = (each.view(len(each), each.shape[1:].numel()) for each in (out, x))
         if not summed:
             out, x = out.view(torch.uint8), x.view(torch.uint8)
         step = self._slot_bytes // len(x) // ALIGNMENT * ALIGNMENT // x.itemsize
         for first in range(0, x.shape[1], step):
-            self._collect(self._posted + 1 - self._slots)
+            self._collect(self._posted + 1 - self._slots)  # this frees a slot of the ring
             columns, place = slice(first, first + step), (row_bytes, first * x.itemsize)
             self._library.launch("post_message", *self._link, *kind, x[:, columns], sent, *place)
             self._uncollected.append((*kind, out[:, columns], arriving, *place))
@@ -68,9 +69,11 @@ class SharedMemory:
 
     def _forget_failed_capture(self) -> None:
         """A capture that was refused may have recorded a post, which never runs, and not its collection."""
-        if (graph_id := id(recording())) != self._graph_id:
+        graph = recording()
+        current = None if graph is None else weakref.ref(graph)  # an id could be that of a freed graph too
+        if current != self._graph:
             self._uncollected.clear()
-            self._graph_id = graph_id
+            self._graph = current
 
 
 def _create(size: int) -> tuple[int, str, str] | None:

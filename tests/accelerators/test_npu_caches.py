@@ -1,5 +1,6 @@
 """8-bit KV caches on the npu backend, against the reference. The device is emulated."""
 
+import weakref
 from contextlib import nullcontext
 from functools import partial
 from itertools import product
@@ -13,6 +14,7 @@ from ascend.runtime import Device
 from ascend.torch_operators import DeviceRules
 from runner_backends.npu import NpuBackend, widening
 from runner_backends.npu.backend import NpuOptions
+from runner_backends.npu.encoded import EncodedCache
 from runner_backends.reference import ReferenceBackend
 from runner_core.conformance.formats import CACHE_KINDS, cache_format, quantized_weight
 from runner_core.conformance.operations import Bench
@@ -101,6 +103,22 @@ def test_other_caches_are_widened_for_the_16_bit_operators():
         assert "npu_sparse_flash_attention" in operators_of(attend, "int8_latent", LATENT, PREFILL, PLAIN, False, 32)
         for kind in INT8_KINDS:
             assert "npu_lightning_indexer" in operators_of(index, kind, INDEX, DECODE)
+
+
+@emulated
+def test_only_one_widened_copy_is_alive_at_a_time():
+    widen, copies = EncodedCache.widened, []
+
+    def widened(cache, blocks):
+        assert all(earlier() is None for earlier in copies)
+        copies.append(weakref.ref(copy := widen(cache, blocks)))
+        return copy
+
+    EncodedCache.widened, widening.MOST_BYTES = widened, 1
+    for case, sizes in ((attend, GQA), (index, INDEX)):
+        copies.clear()
+        operators_of(case, "int8_by_token", sizes, DECODE)
+        assert len(copies) > 1
 
 
 @emulated

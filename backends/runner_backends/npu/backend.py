@@ -382,8 +382,7 @@ class NpuBackend(NpuSampling, NpuRecurrence):
         out: Tensor,
         scores: None = None,
     ) -> None:
-        for tokens, copy, requests in widening.pieces(cache, sequences, len(query)):
-            self.select_tokens(query[tokens], weights[tokens], copy, requests, out[tokens])
+        widening.index(self, query, weights, cache, sequences, out)
 
     @kernel(Backend.route, when=experts.takes_routing, honours=["expert_scales"])
     def _route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:

@@ -48,21 +48,21 @@ def _copy(cache: EncodedCache, table: Tensor, tokens: int) -> tuple[KVCache, Ten
 def _runs(widths: list[int], most: int) -> Iterator[tuple[slice, int]]:
     """Runs of requests whose part of the block table has at most `most` blocks, with the width of that part."""
     first, widest = 0, 1
-    for index, width in enumerate(widths):
-        if index > first and (index + 1 - first) * max(widest, width) > most:
-            yield slice(first, index), widest
-            first, widest = index, 1
+    for request, width in enumerate(widths):
+        if request > first and (request + 1 - first) * max(widest, width) > most:
+            yield slice(first, request), widest
+            first, widest = request, 1
         widest = max(widest, width)
     yield slice(first, len(widths)), widest
 
 
 def _part(lengths: Lengths, part: slice, less: int = 0) -> Lengths:
-    lengths.on_host()
+    lengths.on_host()  # this fills `known`
     assert lengths.known is not None
     return Lengths(lengths.device[part] - less, lengths.known[part] - less)
 
 
-def pieces(cache: EncodedCache, sequences: Sequences, tokens: int) -> Iterator[tuple[slice, KVCache, Sequences]]:
+def _pieces(cache: EncodedCache, sequences: Sequences, tokens: int) -> Iterator[tuple[slice, KVCache, Sequences]]:
     """The batch in pieces: some tokens, a copy of their requests' blocks, and where those requests lie in the copy.
 
     A graph copies all that its block table has room for, in one piece. An eager step copies only what is in use.
@@ -93,7 +93,7 @@ def attend(
 ) -> Partial:
     """`Backend.paged_attention`, by whichever kernel takes the copies."""
     parts = []
-    for tokens, copy, requests in pieces(cache, sequences, len(query)):
+    for tokens, copy, requests in _pieces(cache, sequences, len(query)):
         own = None if selected is None else selected[tokens]
         parts.append(backend.paged_attention(query[tokens], copy, requests, scoring, selected=own))
         del copy  # before the next one is made
@@ -101,3 +101,12 @@ def attend(
         return parts[0]
     lse = parts[0].lse if sequences.visible is None else torch.cat([part.lse for part in parts])
     return Partial(torch.cat([part.out for part in parts]), lse)
+
+
+def index(
+    backend: Backend, query: Tensor, weights: Tensor, cache: EncodedCache, sequences: Sequences, out: Tensor
+) -> None:
+    """`Backend.select_tokens`, by whichever kernel takes the copies."""
+    for tokens, copy, requests in _pieces(cache, sequences, len(query)):
+        backend.select_tokens(query[tokens], weights[tokens], copy, requests, out[tokens])
+        del copy  # before the next one is made

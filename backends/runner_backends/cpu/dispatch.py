@@ -37,10 +37,13 @@ class DispatchKernels(HostBackend):
     def _pack_tokens(
         self, x: Tensor, weights: Tensor, ids: Tensor, destinations: Tensor, ranks: int
     ) -> tuple[tuple[Tensor, Tensor, Tensor], Tensor, Tensor]:
-        first, second, third = (self.empty(ranks, *rows.shape, dtype=rows.dtype) for rows in (x, weights, ids))
+        packed_x, packed_weights, packed_ids = (
+            self.empty(ranks, *rows.shape, dtype=rows.dtype) for rows in (x, weights, ids)
+        )
+        packed = packed_x, packed_weights, packed_ids
         counts, places = self.empty(ranks, dtype=torch.int64), self.empty(len(x), ranks, dtype=torch.int64)
-        self.library.launch("pack_tokens", first, second, third, counts, places, x, weights, ids, destinations)
-        return (first, second, third), counts, places
+        self.library.launch("pack_tokens", *packed, counts, places, x, weights, ids, destinations)
+        return packed, counts, places
 
     @kernel(Backend.sum_returned)
     def _sum_returned(self, returned: Tensor, places: Tensor) -> Tensor:

@@ -86,7 +86,7 @@ class WeightFormats(Protocol):
 
 
 class CudaBackend(CudaProducts, CudaSampling):
-    """Triton attention, vLLM's other kernels, and CUDA graphs."""
+    """Our Triton kernels and CUDA graphs. Where vLLM is installed, its kernels are tried first."""
 
     vllm_adapter: ClassVar[str | None] = "runner_backends.cuda.vllm_adapter"
     platform = None

@@ -31,7 +31,10 @@ def laid_out(format: CacheFormat, pages: Tensor) -> QuantizedCache:
 
 
 def _settled_format(format: CacheFormat) -> CacheFormat:
-    """The same numbers. If both parts have the same scales by head, they share them, which shows that to a step."""
+    """The same format, in which keys and values with equal scales by head share one tensor.
+
+    A step can then see that they are equal without reading the device.
+    """
     keys, values = _settled(format.keys), _settled(format.values)
     first, second = head_scales(keys), head_scales(values)
     if first is not None and second is not None and (first.is_meta or torch.equal(first, second)):
@@ -40,7 +43,10 @@ def _settled_format(format: CacheFormat) -> CacheFormat:
 
 
 def _settled(encoding: CacheEncoding) -> CacheEncoding:
-    """The same numbers. A scale that is constant within each head gets a stride of 0, which shows that to a step."""
+    """The same encoding, without zero points that are all 0. A scale that is constant in each head gets a stride of 0.
+
+    A step can then see both facts without reading the device.
+    """
     if (scale := encoding.scale) is None or not scale.numel():
         return encoding
     zero_point, first = encoding.zero_point, scale[:, :1]

@@ -28,8 +28,11 @@ class Tiling:
     """How one variant of `multiply` divides its work."""
 
     rows: int
+    """The rows of the input in a tile."""
     columns: int
-    step: int  # the most inputs in a turn of its loop
+    """The outputs in a program."""
+    step: int
+    """The most inputs in a turn of its loop."""
     warps: int
     stages: int
 

@@ -18,6 +18,7 @@ _compiled: set[object] = set()  # the kernels of which both variants exist
 
 
 def _is_wide(matrix: Tensor) -> bool:
+    """Whether each float32 row starts and ends on a multiple of 16 bytes."""
     return not (matrix.data_ptr() % 16 or matrix.stride(0) % 4 or matrix.shape[1] % 4)
 
 

@@ -17,13 +17,13 @@ class Tiling:
     """The keys in a turn of its loop."""
     warps: int
     stages: int
-    """Those of Triton's pipeline, which copies the next keys while it multiplies."""
+    """The stages of Triton's pipeline, which copies the next keys while it multiplies."""
     clear: bool = False
     """Whether the keys that all its queries see get a loop without a mask. That pays in prefill."""
 
 
 Tilings = dict[int, tuple[Tiling, Tiling]]
-"""The widest key and value, in lanes together; then its tiling for few queries, and that for many."""
+"""The tilings for few queries and for many, by the most lanes that a key and a value may take together."""
 
 # These need at most the 99 KiB of shared memory that every GPU since Ampere has.
 ANY_GPU: Tilings = {

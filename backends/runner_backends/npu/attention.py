@@ -86,6 +86,7 @@ class FusedAttention:
         self._causal = torch.ones(MASK_SIZE, MASK_SIZE, dtype=torch.int8).triu_(1).to(device)
 
     def _masking(self, scoring: Scoring) -> dict[str, Any]:
+        """Mode 3 is the causal mask, in which a request's queries are its last keys. Mode 4 is a band of that."""
         if scoring.window:  # `pre_tokens` does not count the token itself
             return {"sparse_mode": 4, "atten_mask": self._causal, "pre_tokens": scoring.window - 1, "next_tokens": 0}
         return {"sparse_mode": 3, "atten_mask": self._causal} if scoring.causal else {}

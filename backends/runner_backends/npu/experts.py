@@ -93,9 +93,9 @@ def _grouped(
         [weight.values],
         **{name: [tensor] for name, tensor in quantized.items() if tensor is not None},
         group_list=groups.counts,
-        split_item=2,
-        group_type=0,
-        group_list_type=1,
+        split_item=2,  # one result for all experts
+        group_type=0,  # the groups divide the rows
+        group_list_type=1,  # counts, not their running sums
         output_dtype=dtype,
     )
     # The operator's own bias cannot be a float under every scheme.
@@ -162,10 +162,10 @@ def mix(
         ids.int().masked_fill(absent, count),
         active_num=ids.numel(),
         expert_num=count + 1,
-        expert_tokens_num_type=1,
+        expert_tokens_num_type=1,  # counts, not their running sums
         expert_tokens_num_flag=True,
         active_expert_range=[0, count],
-        quant_mode=1 if gate_up.scheme in BY_TOKEN else -1,
+        quant_mode=1 if gate_up.scheme in BY_TOKEN else -1,  # int8 by token, or unquantised
     )
     outputs = sorted_experts(rows, scales, counts, gate_up, down, mlp)
     outputs[0].nan_to_num_(0, 0, 0)  # absent choices read this row with a weight of 0, whatever it holds

@@ -71,7 +71,7 @@ class MC2:
         assert site.slot_ranks is not None
         self._backend, self._site, self._most_tokens = backend, site, most_tokens
         self._peers = name, group.size, group.rank, len(site.slot_ranks)
-        self._algorithm = "fullmesh" if soc in A2 else ""  # the others take no mask
+        self._algorithm = "fullmesh" if soc in A2 else ""  # an A2's other algorithms take no mask
         self._any_slots = torch.arange(site.top_k, dtype=torch.int32, device=backend.device)
         self._is_first = torch.arange(most_tokens, dtype=torch.int32, device=backend.device) == 0
 

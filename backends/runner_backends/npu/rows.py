@@ -32,7 +32,10 @@ def gated(x: Tensor, activation: Activation) -> Tensor:
 
 
 def takes_rotary(rotary: Rotary) -> bool:
-    """`rotate` reorders lanes. So this reads only the rotary, and a query and its keys are treated alike."""
+    """Whether `rotate` takes this rope.
+
+    `rotate` reorders lanes, so it must take both a query and its keys, or neither. That is why no tensor has a say.
+    """
     return rotary.table.shape[1] % 32 == 0
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from runner_backends.npu.schemes import WIDEST, Scheme, scheme_of
 from runner_strategies import AnyWeight, InputQuantization, InputTransform, PackedWeight, Packing, Refusal, Weight
 
-ND, NZ = 2, 29
+ND, NZ = 2, 29  # CANN's numbers for the plain layout and the tiled one
 NZ_VARIABLE = "VLLM_ASCEND_ENABLE_NZ"
 POLICIES: dict[str, Packing] = {"0": "never", "1": "quantized", "2": "always"}
 TILE_ROWS, TILE_BYTES = 16, 32  # of NZ

@@ -7,7 +7,7 @@
    numbers at full speed needs no conversion at all. Both ways give the same bits, for inputs from 2^-50 to 2^25. */
 #include "codes.h"
 
-enum { MOST_ROWS = TILE_ROWS };
+enum { MOST_ROWS = TILE_ROWS }; /* for TILES in codes.h */
 
 /* With subnormal codes, the inputs are multiplied by the first factor and the sums by the second. */
 static const float INPUT_GAIN = 0x1p90f, OUTPUT_GAIN = 0x1p59f;

@@ -1,4 +1,5 @@
 /* LoRA: each token gets the term of its own adapter. runner_strategies/adapters.py defines what it computes.
+   `down` is LoRA's matrix A, and `up` is B.
 
    Tokens are taken in blocks. Within one, those with the same adapter form tiles, which share the loads of its
    matrices. Threads divide the matrices and not the tokens, so in decoding each reads only its share from memory. */

@@ -2,6 +2,7 @@
 #include "rounding.h"
 #include "tile.h"
 
+/* Returns one matrix's number, from a tensor with one for each matrix or one for all. Without data, `otherwise`. */
 INLINE float of_matrix(const Tensor *numbers, i64 matrix, float otherwise) {
     return numbers->data ? real(numbers, numbers->shape[0] > 1 ? matrix % numbers->shape[0] : 0, 0) : otherwise;
 }

@@ -4,7 +4,7 @@
 
 enum { DIMS = 6 };      /* as in strided.py */
 enum { PIECE = 2048 };  /* how many values are converted at once, and about how many a task has */
-enum { BAD_INDEX = 4 }; /* a failure, as in strided.py */
+enum { BAD_INDEX = 4 }; /* as FAILURES in library.py */
 
 /* A tensor, of which `first` describes only the first value. If that has no data, all values are `constant`. */
 typedef struct {

@@ -63,7 +63,7 @@ def takes_mask(sequences: Sequences, scoring: Scoring) -> bool:
 def prepare_for_prefill(
     backend: CudaBackend, query: Tensor, cache: KVCache, sequences: Sequences, scoring: Scoring
 ) -> None:
-    """Under `visible`, long queries go to Triton, and start-up may run none."""
+    """Compiles our Triton attention under `visible`. Long queries then go to it, and start-up may run none."""
     if sequences.visible is not None:
         backend.compile_attention(query, cache, sequences, scoring)
 
@@ -122,7 +122,10 @@ def output_for(backend: Backend, query: Tensor, cache: KVCache, out: Tensor | No
 
 
 def as_partial(backend: Backend, out: Tensor, lse: Tensor, sequences: Sequences) -> Partial:
-    """`lse` is a kernel's, for the leading tokens. It costs a launch to put right, so that is done only if promised."""
+    """A kernel's result, whose `lse` may cover only the leading tokens.
+
+    `paged_attention` promises the log-sum-exp only under `visible`. So only then is a launch spent on correcting it.
+    """
     if sequences.visible is None and len(lse) == len(out):
         return Partial(out, lse)
     whole = backend.empty(*out.shape[:2], dtype=torch.float32)

@@ -97,7 +97,7 @@ def _takes_latent_decode(
         and attention.has_deepseek_sizes(cache, scoring)
         and cache.block_size == attention.FLASHMLA_BLOCK_SIZE
         and cache.values.stride(2) == cache.key_size
-        and key_scale.untyped_storage() is value_scale.untyped_storage()
+        and key_scale.untyped_storage() is value_scale.untyped_storage()  # `laid_out` shares equal scales
     )
 
 

@@ -88,7 +88,7 @@ def copy_into(buffer: Any, value: Any, name: str = "inputs") -> None:
         if buffer is value or buffer is getattr(value, "view_of", None):
             return
         if (capacity := buffer.shape) != (shape := value.shape):
-            if capacity[0] != shape[0] or capacity[-1] < shape[-1]:
+            if len(shape) < 2 or capacity[:-1] != shape[:-1] or capacity[-1] < shape[-1]:
                 raise _cannot_replay(name, capacity, shape)
             buffer = buffer.narrow(-1, 0, shape[-1])
         buffer.copy_(value)

@@ -180,8 +180,8 @@ class Operations(Runtime, KernelTable):
     ) -> Partial:
         """Attention of [T, heads, key size] over the cache. The result goes into `out`, if that is given.
 
-        `selected`, int32 [T, k], limits each token to those positions, of which -1 means none. The log-sum-exp is
-        promised only if `sequences` has `visible`. Padding tokens get any values.
+        `selected`, int32 [T, k], limits each token to those positions, of which -1 means none. It takes the place of
+        any window. The log-sum-exp is promised only if `sequences` has `visible`. Padding tokens get any values.
         """
         if not self.reads_on_host:
             whole = reduce(self.merge, attention.paged_static(query, cache, sequences, scoring, selected))

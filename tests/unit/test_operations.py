@@ -207,15 +207,15 @@ def test_static_unpaged_attention_equals_the_host_form(scoring, queries):
 
 
 @settings(max_examples=20)
-@given(REQUESTS, st.sampled_from([1, 16, 99]))
-def test_the_static_indexer_and_attention_over_its_selection_equal_the_host_forms(requests, count):
+@given(REQUESTS, st.sampled_from([1, 16, 99]), st.sampled_from([0, 2]))
+def test_the_static_indexer_and_attention_over_its_selection_equal_the_host_forms(requests, count, window):
     results = []
     for backend in (STATIC, HOST):
         cache, sequences = paged(backend, requests, 1, 8, 6, padding=1, latent=True)
         query, gains = randn(len(sequences.slots), 3, 8), randn(len(sequences.slots), 3)
         selected, scores = torch.empty(len(query), count, dtype=torch.int32), torch.empty(len(query), count)
         backend.select_tokens(query, gains, cache, sequences, selected, scores)
-        out = backend.paged_attention(query, cache, sequences, Scoring(scale=0.3), selected=selected).out
+        out = backend.paged_attention(query, cache, sequences, Scoring(scale=0.3, window=window), selected=selected).out
         results.append((selected.sort().values, scores.sort().values, out))
     close(*results)
 

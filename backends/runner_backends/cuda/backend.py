@@ -62,7 +62,8 @@ def _is_standard(cache: KVCache) -> bool:
 
 
 def _takes_attention(cache: KVCache, scoring: Scoring, selected: Tensor | None) -> bool:
-    if selected is not None and scoring.extensions:  # the kernel then does not know a query's position
+    # With selected keys, the kernel does not know a query's position.
+    if selected is not None and (scoring.extensions or scoring.window):
         return False
     return type(cache) is KVCache or (type(cache) is QuantizedCache and cache.key_part is not None)
 

@@ -5,6 +5,8 @@ and ends on a multiple of 16 bytes, which lets a thread load that many at once.
 """
 
 import inspect
+from collections.abc import Callable
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -14,7 +16,7 @@ FORBIDDEN = tl.constexpr(float("-inf"))
 INFINITY = tl.constexpr(float("inf"))
 
 
-def unspecialized(function):
+def unspecialized(function: Callable[..., None]) -> Any:
     """`triton.jit`, without the variants for an integer's value or a pointer's alignment."""
     parameters = inspect.signature(function).parameters
     return triton.jit(function, do_not_specialize=[name for name in parameters if not name.isupper()])

@@ -50,7 +50,7 @@ def paged_on_host(
             visible_lens = sequences.visible.device[tokens]
         else:
             visible_lens = torch.arange(length - count, length) + 1 if scoring.causal else torch.full((count,), length)
-        first = 0 if selected is not None and scoring.chunk else int(_first_visible(visible_lens[0], scoring))
+        first = 0 if selected is not None else int(_first_visible(visible_lens[0], scoring))
         positions = torch.arange(first, length)
         if selected is None:
             mask = _mask(positions, visible_lens, scoring)

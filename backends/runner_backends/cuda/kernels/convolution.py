@@ -6,25 +6,11 @@ import triton.language as tl
 
 @triton.jit(do_not_specialize=["query_starts", "sources", "targets"])
 def convolve(
-    out,
-    x,
-    filters,
-    bias,
-    windows,
-    query_starts,
-    sources,
-    targets,
-    channels,
-    token_stride,
-    channel_stride,
-    block_stride,
-    time_stride,
-    window_channel_stride,
-    WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
-    LANES: tl.constexpr,
-    SILU: tl.constexpr,
-):
+    out: tl.tensor, x: tl.tensor, filters: tl.tensor, bias: tl.tensor, windows: tl.tensor,
+    query_starts: tl.tensor, sources: tl.tensor, targets: tl.tensor, channels: int,
+    token_stride: int, channel_stride: int, block_stride: int, time_stride: int, window_channel_stride: int,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr, SILU: tl.constexpr,
+) -> None:  # fmt: skip
     """A program takes one request's tokens in turn, for LANES channels."""
     request = tl.program_id(0)
     rows, lanes = tl.arange(0, ROWS)[:, None], tl.program_id(1) * LANES + tl.arange(0, LANES)[None, :]

@@ -45,8 +45,15 @@ def test_equal_to_the_dequantised_checkpoint(name):
 
 @pytest.mark.parametrize("name", slow_but(READABLE, "modelslim_qwen3_flatquant", "awq_qwen3_moe"))
 def test_in_the_checkpoints_own_16_bit_type(name):
-    with engine(fixture(name), {"graph": {"mode": "none"}}, dtype="auto") as e:
-        assert logprob_errors(reference(name), e.generate(prompts(3, 40))).abs().median() < 0.05
+    """The oracle does not round inputs. The default may, and may then lose about what the checkpoint asks to."""
+
+    def error(activations):
+        profile = {"graph": {"mode": "none"}, "weights": {"activations": activations}}
+        with engine(fixture(name), profile, dtype="auto") as e:
+            return logprob_errors(reference(name), e.generate(prompts(3, 40))).abs().median()
+
+    assert error("none") < 0.05
+    assert (by_default := error("auto")) < 0.05 or by_default < 1.2 * error("checkpoint")
 
 
 @pytest.mark.parametrize("name", slow_but(READABLE, "modelslim_deepseek_fak"))

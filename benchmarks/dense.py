@@ -8,6 +8,7 @@ import json
 import sys
 import time
 from contextlib import ExitStack
+from itertools import product
 from pathlib import Path
 
 import chart
@@ -15,7 +16,7 @@ import dense_tables
 import limits
 import tuning
 from harness import CACHE, GRANITE, IN_PROCESS, LARGER, MACHINE, SMALL, US, ours
-from workload import rows_of, take_turn
+from workload import ONE_REQUEST, rows_of, take_turn
 
 MODELS = [SMALL, LARGER, GRANITE]
 PROFILES = {16: "default", 8: "cpu-int8", 4: "cpu-int4"}
@@ -32,26 +33,23 @@ def contest(model, bits, rounds):
     }
     with ExitStack() as stack:
         engines = {US: stack.enter_context(ours(model, PROFILES[bits], **FLAGS))}
-        for peer, start in tuning.START.items():
-            engines[peer] = stack.enter_context(start(model, tuning.FORMATS[peer][bits]))
+        for peer in tuning.START:
+            engines[peer] = stack.enter_context(tuning.start(peer, model, bits))
         found[US] = {"profile": PROFILES[bits], "settings": {name: {} for name in rows}}
         found[US] |= tuning.quality(engines[US], model)  # also a warm-up
         for name, engine in engines.items():
             engine.wait()
             found[name]["rates"] = {row: [] for row in rows}
-
-        def one_round(turn, decoding):
-            for row in (row for row in rows if bool(rows[row].steps) == decoding):
-                for name, engine in engines.items():
-                    rate = take_turn(engine, found[name]["settings"][row], model, rows[row], turn)
-                    found[name]["rates"][row].append(rate)
-
-        for turn in range(rounds):  # prefill comes first, so that decoding finds its caches
-            one_round(turn, decoding=False)
         bandwidths = []
-        for turn in range(rounds):
-            bandwidths.append(limits.measure()["GB/s"])
-            one_round(turn, decoding=True)
+        # A row has all its rounds together, because a peer may be slow to change its setting. Prefill comes first, so
+        # that decoding finds its caches.
+        for row, turn in product(sorted(rows, key=lambda row: rows[row].steps > 0), range(rounds)):
+            if row == ONE_REQUEST:
+                bandwidths.append(limits.measure()["GB/s"])
+            for name, engine in engines.items():
+                found[name]["rates"][row].append(
+                    take_turn(engine, found[name]["settings"][row], model, rows[row], turn)
+                )
     return {**found, "GB/s": bandwidths}
 
 

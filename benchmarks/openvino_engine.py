@@ -1,7 +1,6 @@
 """OpenVINO GenAI as a contestant. It runs in an environment of its own."""
 
 import time
-from functools import cache
 from itertools import count
 from pathlib import Path
 
@@ -67,12 +66,15 @@ class OpenVino:
     """Has the methods that workload.py describes. A setting gives `weights`, `paged` and OpenVINO's properties."""
 
     def __init__(self, folders):
-        self._folders, self._pipeline = folders, cache(self._new_pipeline)
+        self._folders, self._latest = folders, {}
 
-    def _new_pipeline(self, weights, paged, **properties):
-        pipeline = (Paged if paged else Stateful)(self._folders[weights], properties)
-        pipeline.generate([list(range(40))], 2)  # the first pass packs the weights
-        return pipeline
+    def _pipeline(self, weights, paged, **properties):
+        """Keeps only the latest pipeline, since each takes over three times the memory of its weights."""
+        if (key := (weights, paged, *properties.items())) not in self._latest:
+            self._latest.clear()
+            self._latest[key] = (Paged if paged else Stateful)(self._folders[weights], properties)
+            self._latest[key].generate([list(range(40))], 2)  # the first pass packs the weights
+        return self._latest[key]
 
     def prefill(self, prompts, **setting):
         pipeline = self._pipeline(**setting)
@@ -85,6 +87,7 @@ class OpenVino:
 
     def perplexity(self, prompts, weights, paged, **properties):
         """Only the paged pipeline can score a prompt."""
+        self._latest.clear()
         config = genai.SchedulerConfig()
         config.max_num_batched_tokens = len(prompts[0])
         pipeline = genai.ContinuousBatchingPipeline(self._folders[weights], config, "CPU", properties)

@@ -7,7 +7,7 @@ from itertools import product
 from pathlib import Path
 
 import peers
-from harness import CACHE, LARGER, MACHINE, SMALL
+from harness import CACHE, GRANITE, LARGER, MACHINE, SMALL
 from workload import Row, prompts, rows_of, take_turn, windows
 
 LLAMA_CPP, OPENVINO = "llama.cpp", "OpenVINO GenAI"
@@ -25,8 +25,8 @@ LONG_SECONDS = 1.5  # a prefill that takes this long needs no second round
 CONTENDER = 0.7  # a setting with less than this share of the best rate gets no further round
 
 
-def settings(peer, bits):
-    """Returns the settings to try. The first is the peer's default."""
+def settings(peer, model, bits):
+    """Returns the settings to try. The first is the one whose perplexity is measured."""
     formats = FORMATS[peer][bits]
     if peer == LLAMA_CPP:
         choices = [*product(formats, (True, False), [512]), *product(formats[:1], (True, False), [128])]
@@ -35,7 +35,14 @@ def settings(peer, bits):
     changes = [{}, wide_cache, {"paged": False, **wide_cache}]
     if bits < 16:
         changes.append({"DYNAMIC_QUANTIZATION_GROUP_SIZE": "0", **wide_cache})
+    if model == GRANITE:
+        changes.append({"weights": formats[0] + peers.ALL_EXPERTS, **wide_cache})
     return [{"weights": formats[0], "paged": True, **change} for change in changes]
+
+
+def start(peer, model, bits):
+    """Starts a peer that can take any of its settings."""
+    return START[peer](model, {setting["weights"] for setting in settings(peer, model, bits)})
 
 
 def _applies(setting, row):
@@ -49,7 +56,7 @@ def _cached(kind, peer, model, bits, depends_on, measure):
     digest = sha256(json.dumps([VERSIONS[peer], depends_on]).encode()).hexdigest()[:12]
     if not (path := CACHE / kind / f"{peer} {Path(model).name} {bits} {digest}.json").exists():
         print(f"Measuring the {kind} of {peer} for {model} at {bits} bits", file=sys.stderr)
-        with START[peer](model, FORMATS[peer][bits]) as engine:
+        with start(peer, model, bits) as engine:
             found = measure(engine)
         path.parent.mkdir(exist_ok=True)
         path.write_text(json.dumps(found))
@@ -69,24 +76,25 @@ def _trial_turn(engine, setting, model, row, turn):
     return engine("decode", prompts=batch, steps=row.steps, **setting)
 
 
+def _is_long(row, rate):
+    return not row.steps and row.requests * row.prompt_tokens > LONG_SECONDS * rate
+
+
 def trial(peer, model, bits):
     """Returns {row: [the best rate of each setting]}. The rate is 0 if the setting does not apply."""
-    candidates, rows = settings(peer, bits), rows_of(model, bits)
-
-    def rates_of(engine, row):
-        rates = [0.0] * len(candidates)
-        for turn in range(TRIAL_ROUNDS):
-            floor = CONTENDER * max(rates)
-            for index, setting in enumerate(candidates):
-                if _applies(setting, row) and rates[index] >= floor:
-                    rates[index] = max(rates[index], _trial_turn(engine, setting, model, row, turn))
-            if not row.steps and row.requests * row.prompt_tokens > LONG_SECONDS * max(rates):
-                break
-        return rates
+    candidates, rows = settings(peer, model, bits), rows_of(model, bits)
+    prefill_first = {name: _shortened(rows[name]) for name in sorted(rows, key=lambda name: rows[name].steps > 0)}
 
     def measure(engine):
-        prefill_first = sorted(rows, key=lambda name: rows[name].steps > 0)
-        return {name: rates_of(engine, _shortened(rows[name])) for name in prefill_first}
+        """A setting takes all rows in one go, because a peer may be slow to change its setting."""
+        rates = {name: [0.0] * len(candidates) for name in prefill_first}
+        for turn in range(TRIAL_ROUNDS):
+            best = {name: max(found) for name, found in rates.items()}
+            for (index, setting), (name, row) in product(enumerate(candidates), prefill_first.items()):
+                is_contender = rates[name][index] >= CONTENDER * best[name]
+                if _applies(setting, row) and is_contender and not (turn and _is_long(row, best[name])):
+                    rates[name][index] = max(rates[name][index], _trial_turn(engine, setting, model, row, turn))
+        return rates
 
     return _cached("settings", peer, model, bits, [MACHINE, candidates, rows], measure)
 
@@ -94,7 +102,7 @@ def trial(peer, model, bits):
 def best_settings(peer, model, bits):
     """Returns {row: setting}."""
     rates = trial(peer, TRIED_ON.get(model, model), bits)
-    return {row: settings(peer, bits)[rates[row].index(max(rates[row]))] for row in rows_of(model, bits)}
+    return {row: settings(peer, model, bits)[rates[row].index(max(rates[row]))] for row in rows_of(model, bits)}
 
 
 def quality(engine, model, **setting):
@@ -106,5 +114,5 @@ def quality(engine, model, **setting):
 
 def peer_quality(peer, model, bits):
     """Returns the perplexity and the size of the weights, with the peer's default setting."""
-    default = settings(peer, bits)[0]
+    default = settings(peer, model, bits)[0]
     return _cached("quality", peer, model, bits, [default, windows(model)], lambda it: quality(it, model, **default))

@@ -10,6 +10,7 @@ from runner_backends.cpu.backend import CpuBackend, CpuOptions
 from runner_backends.reference import ReferenceBackend
 from runner_strategies import Group, Lengths, Refusal, Scoring, Sequences, Weight
 from support.operands import paged, randn
+from support.recurrences import OPERATIONS, Case
 
 THREADS = 1, 2, 7, 64
 every_build = pytest.mark.parametrize("instructions", library.usable_instructions())
@@ -85,6 +86,21 @@ def test_logprobs_of_a_real_vocabulary(instructions, normalize):
     torch.testing.assert_close(together, scored(ReferenceBackend(None)))
     for row, threads in enumerate(THREADS):
         assert torch.equal(scored(cpu(instructions, threads), slice(row, row + 1))[0][0], together[0][row])
+
+
+@every_build
+@pytest.mark.parametrize("kind", ["delta", "kimi", "mamba"])
+@pytest.mark.parametrize("state_dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_a_recurrence_whether_or_not_it_stores_each_state(instructions, kind, state_dtype):
+    backend = cpu(instructions, 2)
+    backend.batch_invariant = True
+    case = Case(kind, decodes=(37,), key_size=40, value_size=20, state_dtype=state_dtype)
+    every_state, all_pages = case.run(backend)
+    arguments, pages = case.arguments()
+    targets, stored = arguments[-1].targets, [4, 5, 36]
+    targets[[token for token in range(37) if token not in stored]] = -1
+    assert torch.equal(getattr(backend, OPERATIONS[kind])(*arguments), every_state)
+    torch.testing.assert_close(pages[targets[stored]], all_pages[targets[stored]], rtol=0, atol=0, equal_nan=True)
 
 
 def test_what_would_be_left_to_gloo_or_torch_is_refused():

@@ -2,7 +2,7 @@
    band of LANES rows takes all of a chunk's tokens while it is in the L1 cache, and memory is read only once. */
 #include "recurrence.h"
 
-enum { ROWS_AT_ONCE = 4 };
+enum { ROWS_AT_ONCE = 4, MOST_TOKENS = 2 };
 
 /* Rounds to a value that a state of that type holds exactly. For speed, bfloat16's ties go away from zero. */
 INLINE vec rounded_to(const i64 dtype, vec x) {
@@ -10,50 +10,77 @@ INLINE vec rounded_to(const i64 dtype, vec x) {
     return dtype == FLOAT16 ? from_float16(to_float16(x)) : x;
 }
 
-/* Advances a band by token i, from `from` into `to`, which may be the same. Both have rows of `key_stride`, and `to` is
-   rounded to `kept_as`. It also prefetches a band at `ahead`, whose numbers have `ahead_item` bytes. */
-INLINE void step_band(const int is_delta, const int by_channel, const i64 kept_as, const Chunk *chunk, i64 i, i64 row,
-                      const float *from, float *to, const char *ahead, i64 ahead_item) {
-    const i64 size = chunk->key_stride, place = i * chunk->value_stride + row;
-    const float *key = chunk->keys + i * size, *query = chunk->queries + i * size, *decays = chunk->decays + i * size;
+/* Returns what each row of the decayed band recalls for token i's key. */
+INLINE vec recalled(const int by_channel, const Chunk *chunk, i64 i, const float *band) {
+    const i64 size = chunk->key_stride;
+    const float *key = chunk->keys + i * size, *decays = chunk->decays + i * size;
     const vec head_decay = splat(chunk->decay[i]);
-    vec sums[LANES], value = VEC(chunk->values + place);
-    if (is_delta) {
-        for (i64 first = 0; first < LANES; first += ROWS_AT_ONCE) {
-            vec sum[ROWS_AT_ONCE] = {0};
-            for (i64 c = 0; c < size; c += LANES) {
-                const vec decayed = VEC(key + c) * (by_channel ? VEC(decays + c) : head_decay);
-                UNROLL for (int r = 0; r < ROWS_AT_ONCE; r++) sum[r] += VEC(from + (first + r) * size + c) * decayed;
-            }
-            UNROLL for (int r = 0; r < ROWS_AT_ONCE; r++) sums[first + r] = sum[r];
-        }
-        value -= sum_each(sums);
-    }
-    float written[LANES];
-    VEC(written) = value * chunk->strength[i];
+    vec sums[LANES];
     for (i64 first = 0; first < LANES; first += ROWS_AT_ONCE) {
-        vec sum[ROWS_AT_ONCE] = {0}, amount[ROWS_AT_ONCE];
-        UNROLL for (int r = 0; r < ROWS_AT_ONCE; r++) amount[r] = splat(written[first + r]);
+        vec sum[ROWS_AT_ONCE] = {0};
         for (i64 c = 0; c < size; c += LANES) {
-            const vec k = VEC(key + c), q = VEC(query + c), decay = by_channel ? VEC(decays + c) : head_decay;
-            vec state[ROWS_AT_ONCE];
-            UNROLL for (int r = 0; r < ROWS_AT_ONCE; r++)
-                state[r] = VEC(from + (first + r) * size + c) * decay + amount[r] * k;
-            UNROLL for (int r = 0; r < ROWS_AT_ONCE; r++) {
-                VEC(to + (first + r) * size + c) = rounded_to(kept_as, state[r]), sum[r] += state[r] * q;
-                __builtin_prefetch(ahead), ahead += LANES * ahead_item;
-            }
+            const vec decayed = VEC(key + c) * (by_channel ? VEC(decays + c) : head_decay);
+            UNROLL for (int r = 0; r < ROWS_AT_ONCE; r++) sum[r] += VEC(band + (first + r) * size + c) * decayed;
         }
         UNROLL for (int r = 0; r < ROWS_AT_ONCE; r++) sums[first + r] = sum[r];
     }
-    VEC(chunk->results + place) = sum_each(sums);
+    return sum_each(sums);
 }
 
-INLINE void step_any(const Recurrence *a, const i64 kept_as, const Chunk *chunk, i64 i, i64 row, const float *from,
-                     float *to, const char *ahead) {
-    if (!is_delta_rule(a)) step_band(0, 0, kept_as, chunk, i, row, from, to, ahead, a->states.item);
-    else if (decays_by_channel(a)) step_band(1, 1, kept_as, chunk, i, row, from, to, ahead, a->states.item);
-    else step_band(1, 0, kept_as, chunk, i, row, from, to, ahead, a->states.item);
+/* Advances a band by `tokens` tokens from i on, from `from` into `to`, which may be the same. Both have rows of
+   `key_stride`. The state is rounded to `kept_as` after each token. A single token also prefetches a band at `ahead`,
+   whose numbers have `ahead_item` bytes. The delta rule takes one token at a time, as each first reads the state. */
+INLINE void step_band(const int is_delta, const int by_channel, const int tokens, const i64 kept_as, const Chunk *chunk,
+                      i64 i, i64 row, const float *from, float *to, const char *ahead, i64 ahead_item) {
+    const i64 size = chunk->key_stride, step = chunk->value_stride, place = i * step + row;
+    const float *key = chunk->keys + i * size, *query = chunk->queries + i * size, *decays = chunk->decays + i * size;
+    const int rows = ROWS_AT_ONCE / (LANES == 16 ? 1 : tokens); /* 16 registers hold no more */
+    vec sums[MOST_TOKENS][LANES], head_decay[MOST_TOKENS];
+    float written[MOST_TOKENS][LANES];
+    UNROLL for (int t = 0; t < tokens; t++) {
+        vec value = VEC(chunk->values + place + t * step);
+        if (is_delta) value -= recalled(by_channel, chunk, i, from);
+        VEC(written[t]) = value * chunk->strength[i + t], head_decay[t] = splat(chunk->decay[i + t]);
+    }
+    for (i64 first = 0; first < LANES; first += rows) {
+        vec sum[MOST_TOKENS][ROWS_AT_ONCE] = {0};
+        for (i64 c = 0; c < size; c += LANES) {
+            vec state[ROWS_AT_ONCE];
+            UNROLL for (int r = 0; r < rows; r++) state[r] = VEC(from + (first + r) * size + c);
+            UNROLL for (int t = 0; t < tokens; t++) {
+                const vec k = VEC(key + t * size + c), q = VEC(query + t * size + c);
+                const vec decay = by_channel ? VEC(decays + c) : head_decay[t];
+                UNROLL for (int r = 0; r < rows; r++) {
+                    vec next = splat(written[t][first + r]) * k;
+                    ADD_PRODUCT(next, state[r], decay);
+                    ADD_PRODUCT(sum[t][r], next, q);
+                    state[r] = rounded_to(kept_as, next);
+                }
+            }
+            UNROLL for (int r = 0; r < rows; r++) {
+                VEC(to + (first + r) * size + c) = state[r];
+                if (tokens == 1) __builtin_prefetch(ahead), ahead += LANES * ahead_item;
+            }
+        }
+        UNROLL for (int t = 0; t < tokens; t++)
+            UNROLL for (int r = 0; r < rows; r++) sums[t][first + r] = sum[t][r];
+    }
+    UNROLL for (int t = 0; t < tokens; t++) VEC(chunk->results + place + t * step) = sum_each(sums[t]);
+}
+
+INLINE void step_any(const Recurrence *a, i64 tokens, const i64 kept_as, const Chunk *chunk, i64 i, i64 row,
+                     const float *from, float *to, const char *ahead) {
+    if (tokens > 1) step_band(0, 0, MOST_TOKENS, kept_as, chunk, i, row, from, to, ahead, a->states.item);
+    else if (!is_delta_rule(a)) step_band(0, 0, 1, kept_as, chunk, i, row, from, to, ahead, a->states.item);
+    else if (decays_by_channel(a)) step_band(1, 1, 1, kept_as, chunk, i, row, from, to, ahead, a->states.item);
+    else step_band(1, 0, 1, kept_as, chunk, i, row, from, to, ahead, a->states.item);
+}
+
+/* Mamba2 takes token i together with the next, if the state between them is not stored. That halves the loads and
+   stores of the state, and changes no bit. */
+INLINE i64 tokens_at_once(const Recurrence *a, const Chunk *chunk, i64 i) {
+    const int is_stored = integer(&a->slots.targets, chunk->first + i, 0) >= 0;
+    return is_delta_rule(a) || is_stored || i + 1 == chunk->count ? 1 : MOST_TOKENS;
 }
 
 /* Takes the band at `row` through a chunk. `band` is its float32 copy, which carries it from one chunk to the next. */
@@ -72,12 +99,14 @@ static void scan_band(const Recurrence *a, const Scan *scan, const Chunk *chunk,
             for (i64 r = 0; r < rows; r++)
                 widen(band + r * stride, state_row(a, source, head, row + r), states->dtype, size);
     }
-    for (i64 i = 0; i < chunk->count; i++) {
-        char *target = named_block(states, &a->slots.targets, chunk->first + i);
+    const i64 kept_as = a->batch_invariant ? states->dtype : FLOAT32;
+    for (i64 i = 0, tokens; i < chunk->count; i += tokens) {
+        tokens = tokens_at_once(a, chunk, i);
+        char *target = named_block(states, &a->slots.targets, chunk->first + i + tokens - 1);
         float *to = target && needs_no_copy ? (float *)state_row(a, target, head, row) : band;
-        if (!a->batch_invariant || states->dtype == FLOAT32) step_any(a, FLOAT32, chunk, i, row, from, to, ahead);
-        else if (states->dtype == BFLOAT16) step_any(a, BFLOAT16, chunk, i, row, from, to, ahead);
-        else step_any(a, FLOAT16, chunk, i, row, from, to, ahead);
+        if (kept_as == FLOAT32) step_any(a, tokens, FLOAT32, chunk, i, row, from, to, ahead);
+        else if (kept_as == BFLOAT16) step_any(a, tokens, BFLOAT16, chunk, i, row, from, to, ahead);
+        else step_any(a, tokens, FLOAT16, chunk, i, row, from, to, ahead);
         if (target && !needs_no_copy)
             for (i64 r = 0; r < rows; r++)
                 narrow(state_row(a, target, head, row + r), band + r * stride, states->dtype, size);

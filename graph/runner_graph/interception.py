@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Container
 from contextlib import suppress
-from functools import lru_cache
+from functools import cache, lru_cache
 from inspect import signature
 from typing import Any, NamedTuple
 
@@ -37,6 +37,17 @@ class NoHostReads(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+# Asking an operator takes longer than making a view, and an eager pass asks hundreds of times.
+@cache
+def _is_composite(func: Any) -> bool:
+    return bool(func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd))
+
+
+@cache
+def _is_view(func: Any) -> bool:
+    return bool(func.is_view or func.overloadpacket in UNDECLARED_VIEWS or torch.Tag.inplace_view in func.tags)
+
+
 class _Operations(TorchDispatchMode):
     """Hands each torch operation that computes something to `handle`. Views are made at once."""
 
@@ -44,10 +55,10 @@ class _Operations(TorchDispatchMode):
         kwargs = kwargs or {}
         with torch._C.DisableTorchFunction():
             # A composite such as `reshape` or `to` may or may not copy, so decompose it and handle its parts.
-            if func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
+            if _is_composite(func):
                 with self:
                     return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
-            if func.is_view or func.overloadpacket in UNDECLARED_VIEWS or torch.Tag.inplace_view in func.tags:
+            if _is_view(func):
                 return func(*args, **kwargs)
             return self.handle(func, args, kwargs)
 

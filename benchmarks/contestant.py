@@ -10,7 +10,7 @@ import runpy
 import sys
 import time
 from functools import cache, partial
-from itertools import cycle
+from itertools import cycle, product
 from pathlib import Path
 from pkgutil import resolve_name
 from statistics import fmean
@@ -68,6 +68,16 @@ class Vllm:
 
     def weight_bytes(self):
         return self.stats()["memory"]["weights"]
+
+    def experts_in_a_step(self, prompts, steps):
+        """Returns how many experts of a layer the batch needs in a step of `decode`, on average."""
+        from vllm import SamplingParams
+
+        params = SamplingParams(temperature=0, max_tokens=steps + 1, ignore_eos=True, detokenize=False)
+        outputs = self.llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params, use_tqdm=False)
+        chosen = [output.outputs[0].routed_experts[-steps:] for output in outputs]  # [steps, layers, top k] each
+        places = product(range(steps), range(chosen[0].shape[1]))
+        return fmean(len({expert for own in chosen for expert in own[place]}) for place in places)
 
     def generate(self, prompts, cache_salt=None, **sampling):
         """Returns the token ids generated for each prompt. Prompts are token ids too."""

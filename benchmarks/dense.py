@@ -16,12 +16,24 @@ import dense_tables
 import limits
 import tuning
 from harness import CACHE, GRANITE, IN_PROCESS, LARGER, MACHINE, SMALL, US, ours
-from workload import ONE_REQUEST, rows_of, take_turn
+from workload import MEMORY_BOUND, prompts, rows_of, take_turn
 
 MODELS = [SMALL, LARGER, GRANITE]
 PROFILES = {16: "default", 8: "cpu-int8", 4: "cpu-int4"}
 # The engine runs in its caller's process, as the peers do. A second process would compete for the same cores.
 FLAGS = {"environment": IN_PROCESS, "async_scheduling": False, "max_model_len": 8192, "max_num_seqs": 32}
+
+
+def experts_read(model, bits):
+    """Returns how many experts of a layer a step needs, by row. The timed engine does not record that."""
+    if model != GRANITE:
+        return dict.fromkeys(MEMORY_BOUND, 1)
+    rows = {name: rows_of(model, bits)[name] for name in MEMORY_BOUND}
+    with ours(model, PROFILES[bits], enable_return_routed_experts=True, **FLAGS) as engine:
+        return {
+            name: engine("experts_in_a_step", prompts=prompts(model, row.requests, row.prompt_tokens), steps=row.steps)
+            for name, row in rows.items()
+        }
 
 
 def contest(model, bits, rounds):
@@ -31,6 +43,7 @@ def contest(model, bits, rounds):
         peer: {"settings": tuning.best_settings(peer, model, bits), **tuning.peer_quality(peer, model, bits)}
         for peer in tuning.START
     }
+    found["experts"] = experts_read(model, bits)
     with ExitStack() as stack:
         engines = {US: stack.enter_context(ours(model, PROFILES[bits], **FLAGS))}
         for peer in tuning.START:
@@ -40,12 +53,12 @@ def contest(model, bits, rounds):
         for name, engine in engines.items():
             engine.wait()
             found[name]["rates"] = {row: [] for row in rows}
-        bandwidths = []
+        bandwidths = {row: [] for row in MEMORY_BOUND}
         # A row has all its rounds together, because a peer may be slow to change its setting. Prefill comes first, so
         # that decoding finds its caches.
         for row, turn in product(sorted(rows, key=lambda row: rows[row].steps > 0), range(rounds)):
-            if row == ONE_REQUEST:
-                bandwidths.append(limits.measure()["GB/s"])
+            if row in bandwidths:
+                bandwidths[row].append(limits.measure()["GB/s"])
             for name, engine in engines.items():
                 found[name]["rates"][row].append(
                     take_turn(engine, found[name]["settings"][row], model, rows[row], turn)

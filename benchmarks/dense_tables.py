@@ -8,26 +8,26 @@ from huggingface_hub import hf_hub_download
 
 from harness import US, report, short_name
 from tuning import LLAMA_CPP, OPENVINO
-from workload import ONE_REQUEST, rows_of
+from workload import MEMORY_BOUND, rows_of
 
 PEERS = LLAMA_CPP, OPENVINO
 
 
-def _bytes_in_a_step(model, weight_bytes):
-    """Returns what one request reads for a token: its cache, and the weights but for the experts that it skips.
+def _bytes_in_a_step(model, row, weight_bytes, experts_read):
+    """Returns what a step reads: its requests' caches, and the weights but for the experts that none of them needs.
 
     The embedding counts, because it is these models' output layer too. Every weight is taken to have the same size.
     """
     config = json.loads(Path(hf_hub_download(model, "config.json")).read_text())
-    width, layers, row = config["hidden_size"], config["num_hidden_layers"], rows_of(model, 16)[ONE_REQUEST]
+    width, layers = config["hidden_size"], config["num_hidden_layers"]
     kv_width = width * config["num_key_value_heads"] // config["num_attention_heads"]
 
     def parameters(experts):
         layer = 2 * width + 2 * kv_width + 3 * experts * config["intermediate_size"]
         return width * (config["vocab_size"] + layers * layer)
 
-    share = parameters(config.get("num_experts_per_tok", 1)) / parameters(config.get("num_local_experts", 1))
-    return share * weight_bytes + 2 * 2 * layers * kv_width * (row.prompt_tokens + row.steps / 2)
+    share = parameters(experts_read) / parameters(config.get("num_local_experts", 1))
+    return share * weight_bytes + 2 * 2 * layers * kv_width * row.requests * (row.prompt_tokens + row.steps / 2)
 
 
 def _rates(model, by_bits):
@@ -40,8 +40,13 @@ def _rates(model, by_bits):
 
 
 def _bandwidth(model, _by_bits, found):
-    read = _bytes_in_a_step(model, found[US]["weight_bytes"]) * median(found[US]["rates"][ONE_REQUEST]) / 1e9
-    return [read, median(found["GB/s"]), f"{read / median(found['GB/s']):.0%}"]
+    def cell(name):
+        row, bandwidth = rows_of(model, 16)[name], median(found["GB/s"][name])
+        step_bytes = _bytes_in_a_step(model, row, found[US]["weight_bytes"], found["experts"][name])
+        read = step_bytes * median(found[US]["rates"][name]) / row.requests / 1e9
+        return f"{read:.1f} of {bandwidth:.1f} ({read / bandwidth:.0%})"
+
+    return [*map(cell, MEMORY_BOUND), " and ".join(f"{count:.1f}" for count in found["experts"].values())]
 
 
 def _quality(_model, by_bits, found):
@@ -68,7 +73,7 @@ def show(results):
     for model, by_bits in results.items():
         _rates(model, by_bits)
     for title, headings, cells in (
-        ("One request's share of the bandwidth", ["We read, GB/s", "Bandwidth, GB/s", "Share"], _bandwidth),
+        ("What we read of the bandwidth, in GB/s", [*MEMORY_BOUND, "Experts read in a layer"], _bandwidth),
         ("Perplexity, its change from the same engine's at 16 bits, and the weights' size", [US, *PEERS], _quality),
         ("The peers' best settings", PEERS, _settings),
     ):

@@ -18,23 +18,26 @@ FEW = {"vocab_size": 1024, "num_hidden_layers": 1}
 MAMBA = {"hidden_size": 1024, "num_heads": 32, "head_dim": 64, "state_size": 128, "n_groups": 1}
 MODELS = {
     "SmolLM2-135M": lambda: SMALL,
+    "SmolLM2-135M, int8 cache": lambda: SMALL,
     "mla": partial(checkpoint, "v2-lite-dense-layer", "deepseek_v2", **V2_LITE | FEW),
     "gdn": partial(checkpoint, "qwen3.5-four-layers", "qwen3_5_text", **QWEN | {"intermediate_size": 3584}),
     "mamba2": partial(checkpoint, "mamba2-two-layers", "mamba2", **MAMBA | FEW | {"num_hidden_layers": 2}),
 }
-LIMITS = {"max_model_len": 2304, "max_num_seqs": 32, "skip_tokenizer_init": True, "enable_prefix_caching": False}
+FLAGS = {"SmolLM2-135M, int8 cache": {"kv_cache_dtype": "int8_per_token_head"}}
+LIMITS = {"max_model_len": 8192, "max_num_seqs": 32, "skip_tokenizer_init": True, "enable_prefix_caching": False}
 PROFILE = {"graph": {"sizes": [1, 32], "token_sizes": [64]}}
-PROMPT_TOKENS, NEW_TOKENS = 128, 32
+NEW_TOKENS = 32
+ROUND_SECONDS = 3
 
 
 @contextmanager
-def engine(model, invariant):
+def engine(name, invariant):
     """It runs in this process, because importing vLLM for each engine would take most of the time."""
     from vllm import LLM, envs
 
     envs.disable_envs_cache()  # the engine before has frozen them
     with patch.dict(os.environ, VLLM_BATCH_INVARIANT=str(int(invariant))):
-        llm = LLM(model, **runner_core.engine_args(PROFILE, dtype="bfloat16", **LIMITS))
+        llm = LLM(MODELS[name](), **runner_core.engine_args(PROFILE, dtype="bfloat16", **LIMITS, **FLAGS.get(name, {})))
     try:
         assert llm.collective_rpc(lambda wrapper: wrapper.worker.selection.engine.batch_invariant) == [invariant]
         yield llm
@@ -42,10 +45,10 @@ def engine(model, invariant):
         llm.llm_engine.engine_core.shutdown()
 
 
-def decode_rate(requests, llm):
+def decode_rate(requests, length, llm):
     from runner_core.bridge.commands import throughput
 
-    return throughput.decode_rate(llm, throughput.random_prompts(llm, requests, PROMPT_TOKENS), NEW_TOKENS)
+    return throughput.decode_rate(llm, throughput.random_prompts(llm, requests, length), NEW_TOKENS)
 
 
 def prefill_rate(requests, length, llm):
@@ -57,28 +60,37 @@ def prefill_rate(requests, length, llm):
     return requests * length / (time.perf_counter() - started)
 
 
-# Each with how many times a round runs it. The short ones are the noisiest.
 WORKLOADS = {
-    "decode, 1": (partial(decode_rate, 1), 3),
-    "decode, 32": (partial(decode_rate, 32), 1),
-    "prefill, 8 x 128": (partial(prefill_rate, 8, 128), 2),
-    "prefill, 1 x 2048": (partial(prefill_rate, 1, 2048), 1),
+    "decode, 1": partial(decode_rate, 1, 128),
+    "decode, 32": partial(decode_rate, 32, 128),
+    "decode at 4,096": partial(decode_rate, 1, 4096),
+    "prefill, 8 x 128": partial(prefill_rate, 8, 128),
+    "prefill of 2,048": partial(prefill_rate, 1, 2048),
+    "prefill of 8,000": partial(prefill_rate, 1, 8000),
 }
 
 
+def median_ratio(rate, invariant, usual, rounds):
+    """The two engines take turns. Short workloads are the noisiest, so they get more than one pair in a round."""
+    ratios, end = [], time.monotonic() + rounds * ROUND_SECONDS
+    while len(ratios) < rounds or time.monotonic() < end:
+        ratios.append(rate(invariant) / rate(usual))
+    return median(ratios)
+
+
 def cost(names, rounds):
-    """The two engines take turns at each workload, and the result is the median of those pairs' ratios."""
     os.environ.update(LOCAL, VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_LOGGING_LEVEL="ERROR")
     rows = []
     for name in names:
-        with engine(MODELS[name](), False) as usual, engine(MODELS[name](), True) as invariant:
-            ratios = [[rate(invariant) / rate(usual) for _ in range(n * rounds)] for rate, n in WORKLOADS.values()]
-        rows.append([name, *(f"{median(each):.2f}x" for each in ratios)])
+        with engine(name, False) as usual, engine(name, True) as invariant:
+            rows.append(
+                [name, *(f"{median_ratio(rate, invariant, usual, rounds):.2f}x" for rate in WORKLOADS.values())]
+            )
     report("Speed with VLLM_BATCH_INVARIANT=1", ["Model", *WORKLOADS], rows)
 
 
 def dense(rounds):
-    cost(["SmolLM2-135M"], rounds)
+    cost(["SmolLM2-135M", "SmolLM2-135M, int8 cache"], rounds)
 
 
 def latent(rounds):

@@ -31,13 +31,13 @@ class Row(NamedTuple):
     steps: int = 0  # of decoding in one turn; none for prefill
 
 
-ONE_REQUEST = "decode, 1 request"
 SHORT_ROWS = {
-    ONE_REQUEST: Row(1, 128, 48),
+    "decode, 1 request": Row(1, 128, 48),
     "decode, 8": Row(8, 128, 16),
     "decode, 32": Row(32, 128, 16),
     "prefill, 8 x 128": Row(8, 128),
 }
+MEMORY_BOUND = "decode, 1 request", "decode, 8"  # these rows are also compared with the bandwidth
 LONG_ROWS = {"decode at 4,096": Row(1, 4096, 32), "prefill of 4,096": Row(1, 4096)}
 
 

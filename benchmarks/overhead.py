@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from harness import NEXT_TO_NOTHING, SMALL, compare, interleaved, ours, report, run_parts
+from harness import IN_PROCESS, NEXT_TO_NOTHING, SMALL, compare, interleaved, ours, report, run_parts
 
 TURNS = 3  # repeats in each round, because these runs are short and the differences are small
 TIMED = {"worker_extension_cls": "stopwatch.Stopwatch"}
@@ -31,13 +31,18 @@ def _in_microseconds(results):
 def step(rounds):
     tiny = {**NEXT_TO_NOTHING, "vocab_size": 64, "max_position_embeddings": 1 << 17}
     nothing = {"load_format": "dummy", "hf_overrides": tiny, "skip_tokenizer_init": True, "max_model_len": 1 << 17}
-    with _engine(**TIMED) as real, _engine(**nothing, **TIMED) as empty:
-        for engine in (real, empty):
+    with (
+        _engine(**TIMED) as real,
+        _engine(environment=IN_PROCESS, async_scheduling=False, **TIMED) as alone,
+        _engine(**nothing, **TIMED) as empty,
+    ):
+        for engine in (engines := (real, alone, empty)):
             engine("on_worker", name="start_stopwatch")
-        on_real, on_empty = (partial(partial, _read_after_decoding, each, "read_stopwatch") for each in (real, empty))
+        on_real, on_alone, on_empty = (partial(partial, _read_after_decoding, e, "read_stopwatch") for e in engines)
         runs = {
             **{f"SmolLM2-135M, {name}": on_real(*workload) for name, workload in WORKLOADS.items()},
             "SmolLM2-135M, 256 requests": on_real(256, 2, 12),
+            "SmolLM2-135M in its caller's process, 1 request": on_alone(*WORKLOADS["1 request"]),
             "next to no weights, max_model_len 131,072, 1 request": on_empty(1, 128, 100),
             "the same, 4,096 tokens of context": on_empty(1, 4096, 100),
         }

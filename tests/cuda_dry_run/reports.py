@@ -125,24 +125,18 @@ def offload():
 
 
 REPORTS = {
+    **{name: functools.partial(serve, name) for name in DEPLOYMENTS},
     "deepseek_v3_deepep": serve_with_deepep,
     "offload": offload,
-    "qwen3": functools.partial(serve, "qwen3"),
-    "deepseek_v3": functools.partial(serve, "deepseek_v3"),
-    "deepseek_v32": functools.partial(serve, "deepseek_v32"),
     "qwen3_eager": functools.partial(serve, "qwen3", enforce_eager=True),
     "deepseek_v3_eager": functools.partial(serve, "deepseek_v3", enforce_eager=True),
     "qwen3_awq_fp8_cache": functools.partial(serve, "qwen3_awq", kv_cache_dtype="fp8"),
     "qwen3_int4_int8_cache": functools.partial(
         serve, "qwen3", profile={"weights": {"quantize": "int4"}}, kv_cache_dtype="int8_per_token_head"
     ),
-    "deepseek_modelslim": functools.partial(serve, "deepseek_modelslim"),
     "deepseek_v3_fp8_cache": functools.partial(serve, "deepseek_v3", kv_cache_dtype="fp8", enforce_eager=True),
     "deepseek_v32_fp8_cache": functools.partial(serve, "deepseek_v32", kv_cache_dtype="fp8"),
-    "gpt_oss": functools.partial(serve, "gpt_oss"),
     "gpt_oss_16_bit": functools.partial(serve, "gpt_oss_16_bit", enforce_eager=True),
-    "qwen3_5": functools.partial(serve, "qwen3_5"),
-    "nemotron_h": functools.partial(serve, "nemotron_h"),
     "planted": plant_faults,
     "cached_gain": cache_a_gain,
 }

@@ -1,6 +1,7 @@
 """LoRA, images, pooling, new weights and routed experts on several ranks."""
 
 import pytest
+from vllm.exceptions import VLLMValidationError
 
 from support.adapters import LORA, adapter, assert_mixed_batch_matches, changed
 from support.checkpoints import tiny
@@ -39,8 +40,13 @@ def test_adapters(family, sizes):
         assert_mixed_batch_matches(e, model, [adapter(model), adapter(model, 1, r=5)])
         # Under PP, only the first stage has the layer that is at fault.
         broken = changed(adapter(model), lambda tensors: tensors.pop(min(tensors)))
-        [failed] = e.generate(prompts(9), lora_request=[adapter(model, 2).request(lora_path=broken)])
-        assert "only one of lora_A and lora_B" in failed.outputs[0].stop_reason
+        request, cause = [adapter(model, 2).request(lora_path=broken)], "only one of lora_A and lora_B"
+        if "dp" in sizes:  # vLLM then loads an adapter on every replica before it accepts the request
+            with pytest.raises(VLLMValidationError, match=cause):
+                e.generate(prompts(9), lora_request=request)
+        else:
+            [failed] = e.generate(prompts(9), lora_request=request)
+            assert cause in failed.outputs[0].stop_reason
 
 
 @pytest.mark.parametrize(

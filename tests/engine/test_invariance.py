@@ -90,8 +90,9 @@ def test_without_the_variable_the_bits_differ(family, monkeypatch):
         assert Trial(e).scored_differently(e)
 
 
-def test_the_results_are_also_right():
-    model = tiny_hybrid("kimi_linear")  # it has latent attention, recurrent layers and experts
+@pytest.mark.parametrize("family", ["kimi_linear"])  # it has latent attention, recurrent layers and experts
+def test_the_results_are_also_right(family):
+    model = tiny_hybrid(family)
     with started(model, PLAIN, dtype="float32") as e:
         assert_matches(model, e.generate(prompts(3, 150), greedy(6)))
 

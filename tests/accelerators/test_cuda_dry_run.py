@@ -79,9 +79,9 @@ def test_the_samplers_launches_do_not_grow_with_the_batch(name, report):
         one, many = (steps[f"{requests} {sampling}"]["sampler"] for requests in (1, 64))
         assert 0 < sum(one.values()) <= most, one
         assert 0 < sum(many.values()) <= most, many
-        # A graph computes at most 256 rows of logits. With many drafts, the sampler launches that product itself.
-        one, many = ({kernel: n for kernel, n in each.items() if kernel != "aten.mm"} for each in (one, many))
-        assert sum(many.values()) == sum(one.values()), (one, many)
+        # A graph computes at most 256 rows of logits. For 64 of DFlash's blocks, the sampler launches that product.
+        product = 1 if name == "qwen3_dflash" else 0
+        assert sum(many.values()) == sum(one.values()) + product, (one, many)
         assert not any("sort" in kernel for kernel in many)
 
 

@@ -36,6 +36,7 @@ from runner_strategies import hooks as specs
 
 _DECODE = int(Phase.DECODE)
 _SEE_INPUTS = "split_cache", "build_metadata", "model_inputs", "update_graph"  # the first through its placements
+_BEFORE_A_PASS = "classify", "split", "begin_pass", "model_inputs", "avoid_graph", "build_metadata", "update_graph"
 
 
 def _relay(plugins: Mapping[str, Plugin]) -> pluggy.HookRelay:
@@ -99,6 +100,8 @@ class Hooks:
         readers = [impl for name in _SEE_INPUTS for impl in getattr(self._hook, name).get_hookimpls()]
         # Whether inputs may be gathered in a graph's own buffers. A graph update that copies nothing has not agreed.
         self.borrow_inputs = all(map(_borrows_inputs, readers)) and bool(self._hook.update_graph.get_hookimpls())
+        deciders = [impl for name in _BEFORE_A_PASS for impl in getattr(self._hook, name).get_hookimpls()]
+        self.are_skippable = all(hasattr(impl.function, "is_skippable") for impl in deciders)  # in steady decoding
         _time_all(self._hook, self._seconds)
         self._builders = _by_plugin(self._hook.build_metadata, plugins)
         self._classifiers = _by_plugin(self._hook.classify, plugins)

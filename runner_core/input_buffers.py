@@ -11,8 +11,8 @@ from torch import Tensor
 
 from runner_core.state import RequestState
 from runner_graph import Shape
-from runner_graph.buffers import buffer_for, first_columns
-from runner_strategies import Batch, Lengths, Sequences
+from runner_graph.buffers import buffer_for, first_columns, leaves
+from runner_strategies import Batch, Lengths, ModelInputs, Sequences
 
 
 def _zeros(count: int) -> tuple[Tensor, memoryview]:
@@ -76,6 +76,25 @@ class InputBuffers:
             ids[index], positions[index], token_rows[index] = id_at(state.padding_row, shift), 0, state.padding_row
         self._rows, self._longest = rows, longest
         return self
+
+    def are_all_of(self, inputs: ModelInputs) -> bool:
+        """Whether a graph's inputs have no tensor but these, so that `advance` alone brings it up to date."""
+        found = (leaf.device if isinstance(leaf, Lengths) else leaf for _, leaf in leaves(inputs))
+        return {id(each) for each in found if isinstance(each, Tensor)} <= set(map(id, self.tensors))
+
+    def advance(self, positions: list[int]) -> None:
+        """Moves the last batch to these positions. Each of its requests must have had one token."""
+        rows, id_at = self._rows, self._state.tokens.id_at
+        for index, position in enumerate(positions):
+            self._token_ids[index] = id_at(rows[index], position)
+            self._positions[index], self._kv_lens[index] = position, position + 1
+        for group, own in self._groups.items():
+            table = self._state.tables[group]
+            size = table.block_size
+            blocks = table.by_row(max(positions) // size + 1)
+            for index, position in enumerate(positions):
+                own.blocks[index][position // size] = block = blocks[rows[index]][position // size]
+                own.slots[index] = block * size + position % size
 
     def sequences(self, group: int, capacity: int = 0) -> Sequences:
         """Writes one KV cache group's slots and block table. A capture passes `capacity`, and gets all columns."""

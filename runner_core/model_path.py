@@ -88,6 +88,8 @@ class ModelPath:
         self.plan = plan
         self.graphs: dict[Shape, Graph] = {}
         self._buffers: dict[Shape, InputBuffers] = {}  # of the graphs whose inputs are gathered in place
+        self._repeatable: set[Shape] = set()  # the graphs that steady decoding can replay
+        self._to_repeat: tuple[Shape, Graph, InputBuffers] | None = None  # if the last pass ran one of those
         self.pool: GraphPool | None = None
         self.counts: Counts = same_model.counts if same_model else Counts()
         self.caches: ModelCaches = (
@@ -119,6 +121,7 @@ class ModelPath:
             self._empty_pass(size)
         output = self._pass(batch, size)
         for share in reversed(shares):
+            self._to_repeat = None
             hidden = share.restore(output.hidden)
             output = ModelOutput(hidden, hidden if output.features is output.hidden else share.restore(output.features))
         return output
@@ -160,6 +163,7 @@ class ModelPath:
 
     def _pass(self, batch: Batch, size: PassSize) -> ModelOutput:
         shape, counts, tokens = self.plan.choose(size.shape), self.counts, batch.num_tokens
+        self._to_repeat = None
         self.caches.begin_pass()
         for begin in self._hooks.pass_beginners:
             begin(batch=batch, is_draft=self.name != TARGET)
@@ -170,12 +174,28 @@ class ModelPath:
         if not reason:
             buffers = self._buffers.get(shape) if batch.exact else None
             output = self._replay(shape, self._graph_inputs(batch, shape, size.longest, buffers), tokens)
+            if buffers and shape in self._repeatable:
+                self._to_repeat = shape, self.graphs[shape], buffers
         else:
             counts.eager_steps[reason] = counts.eager_steps.get(reason, 0) + 1
             output = self._forward(self._inputs(batch, shape, size.longest, captured=False)).first(tokens)
         counts.pass_tokens += shape.tokens
         counts.padding_tokens += shape.tokens - tokens
         return output
+
+    @property
+    def can_repeat(self) -> bool:
+        return self._to_repeat is not None
+
+    def repeat(self, positions: list[int]) -> ModelOutput:
+        """Runs the last pass again, without hooks, with each request's one token at a new position."""
+        assert self._to_repeat is not None
+        (shape, graph, buffers), counts = self._to_repeat, self.counts
+        buffers.advance(positions)
+        counts.graph_replays += 1
+        counts.pass_tokens += shape.tokens
+        counts.padding_tokens += shape.tokens - len(positions)
+        return graph.replay(len(positions))
 
     def _reason_to_avoid(self, batch: Batch, shape: Shape) -> str:
         if self.plan.is_piecewise(shape):
@@ -279,6 +299,16 @@ class ModelPath:
             if in_place and not shape.mixed
         }
         self.graphs = {shape: self._capture(shape, pool, self._buffers.get(shape)) for shape in self.plan.shapes[::-1]}
+        self._repeatable = set(filter(self._needs_only_its_buffers, self._buffers))
+
+    def _needs_only_its_buffers(self, shape: Shape) -> bool:
+        """Whether no Python has to run before or in this graph, once its buffers are written."""
+        graph, caches = self.graphs[shape], self.caches
+        if self._verify_every or caches.check_ranges_every or self.before_whole_graph or graph.callbacks or graph.tasks:
+            return False
+        if caches.states or any(access.placements for access in caches.accesses.values()):
+            return False
+        return self._hooks.are_skippable and self._buffers[shape].are_all_of(graph.inputs)
 
     def padding_pass(self) -> None:
         """A pass over nothing but padding."""

@@ -17,6 +17,7 @@ from runner_core.schedule import Grammar, Schedule
 from runner_core.selection import Selection
 from runner_core.speculation import Speculator
 from runner_core.state import RequestState
+from runner_core.steady import SteadyDecoding
 from runner_graph.shapes import query_lens
 from runner_strategies import Batch, ModelOutput
 
@@ -47,11 +48,33 @@ class Runner:
         self.paths = [self.target, *self.speculator.paths]
         self.caches = list(dict.fromkeys(path.caches for path in self.paths))
         self.steps = 0
+        self.steady_steps = 0
         self.preemptions = 0
         self._computed: tuple[Batch, ModelOutput] | None = None
         self._deferred_dummy_runs = 0
+        self._steady: SteadyDecoding | None = None
+        # Drafts change the length of a query, and other stages and replicas expect a message in every step.
+        self._may_be_steady = selection.proposer is None and ranks.pipeline.size == ranks.data.size == 1
+
+    def repeat(self, schedule: Schedule) -> bool:
+        """Takes the place of `execute` if the step continues steady decoding. Returns whether it does.
+
+        It fires no hook, and needs neither torch's inference mode nor a process group.
+        """
+        if self._steady is None or not self._steady.is_continued_by(schedule):
+            return False
+        self.state.update(schedule.continuing)
+        batch = self.state.batch(schedule, num_decodes=len(schedule.tokens))
+        self.sampler.prepare(batch)
+        self._computed = batch, self.target.repeat(self._steady.take_positions())
+        self.steps += 1
+        self.steady_steps += 1
+        return True
 
     def execute(self, schedule: Schedule) -> None:
+        if self.repeat(schedule):
+            return
+        self._steady = None
         if not self.pipeline.is_last:
             self.pipeline.catch_up([*schedule.tokens, *schedule.finished, *schedule.preempted])
         self._apply(schedule)
@@ -60,6 +83,8 @@ class Runner:
             self.sampler.prepare(batch)
             output = self.target.run(self.pipeline.receive_hidden(batch))
             self.steps += 1
+            if self._may_be_steady and self.target.can_repeat and SteadyDecoding.can_follow(batch):
+                self._steady = SteadyDecoding(batch)
             if self.pipeline.is_last:
                 self._computed = batch, output
             else:
@@ -80,6 +105,11 @@ class Runner:
             self._deferred_dummy_runs -= 1
             self.dummy_run()
         return result
+
+    @property
+    def has_drawn(self) -> bool:
+        """Whether the pass has drawn its tokens, so that `sample` only has to hand them on, unless a grammar comes."""
+        return self.sampler.is_armed and self._computed is not None and self._computed[1].tokens is not None
 
     def read_out(self) -> tuple[Batch, Sequence[Tensor | None]]:
         """Takes the place of `sample` in an engine that does not generate."""
@@ -154,6 +184,7 @@ class Runner:
             "portable_operations": sorted(op.__name__ for op in self.selection.backend.portable_operations),
             "bytes_sent": {axis: group.transport.bytes_sent for axis, group in groups.items() if group.transport},
             "steps": self.steps,
+            "steady_steps": self.steady_steps,
             "graphs": len(graphs),
             "graph_callbacks": max((graph.callbacks for graph in graphs), default=0),
             **asdict(self.target.counts),

@@ -127,8 +127,8 @@ class RequestState:
         room = max((table.positions(row) for table in bounding), default=0)
         self.tokens.reserve(row, min(room + self._margin, self.longest + self._margin))
 
-    def batch(self, schedule: Schedule) -> Batch:
-        """Describes the scheduled tokens as a batch, which is not classified yet.
+    def batch(self, schedule: Schedule, num_decodes: int = 0) -> Batch:
+        """Describes the scheduled tokens as a batch, in the scheduler's order.
 
         The scheduler may reserve more draft tokens than the proposer gave. The query is then shortened.
         """
@@ -153,6 +153,7 @@ class RequestState:
             offsets=layout.zeros,
             positions_bound=(self._computed_lower if is_settled else self._computed_upper)[rows],
             exact=self.is_always_exact or is_settled,
+            num_decodes=num_decodes,
         )
 
     def cells(self, rows: Ints, positions: Lengths, shift: int = 0) -> Tensor:

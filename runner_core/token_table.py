@@ -58,9 +58,10 @@ class TokenTable:
         if length <= self._lengths[row]:
             return
         length += length // 2 + SPARE_CELLS
-        if self._end + length > len(self.cells):
-            self._compact(extra=length)
-        self._move_to_end(row, self[row, :], length)
+        with torch.inference_mode():  # steady decoding does not enter it
+            if self._end + length > len(self.cells):
+                self._compact(extra=length)
+            self._move_to_end(row, self[row, :], length)
 
     def release(self, row: int) -> None:
         self._lengths[row] = 0

@@ -1,6 +1,6 @@
 """The two ways to give a captured graph a step's inputs."""
 
-from runner_strategies import CapturedGraph, ModelInputs, Plugin, hookimpl
+from runner_strategies import CapturedGraph, ModelInputs, Plugin, hookimpl, skippable
 
 
 class StaticBuffers(Plugin):
@@ -9,6 +9,7 @@ class StaticBuffers(Plugin):
     role = "graph_update"
 
     @hookimpl
+    @skippable
     def update_graph(self, graph: CapturedGraph, inputs: ModelInputs) -> None:
         graph.copy_inputs(inputs)
 

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -51,7 +52,7 @@ from runner_core.bridge.step.requests import schedule_of
 from runner_core.memory import measure_needs
 from runner_core.model_caches import CacheGroup
 from runner_core.runner import Runner
-from runner_core.schedule import Grammar
+from runner_core.schedule import Grammar, Schedule
 from runner_strategies import Refusal, WorkerExtension
 
 logger = init_logger("vllm.runner_core")
@@ -74,6 +75,7 @@ class Worker(WorkerBase):
         self._warm_up_seconds = 0.0
         self._profiler: WorkerProfiler | None = None
         self._failure: Exception | None = None
+        self._is_steady = False  # whether the present step has needed nothing but the runner's steady decoding
 
     @contextmanager
     def _starting(self) -> Iterator[None]:
@@ -98,9 +100,7 @@ class Worker(WorkerBase):
         if self._failure:  # the engine has sent more calls by now, and reports the last one's error
             raise self._failure
         try:
-            self._keep_groups()
-            with torch._C._InferenceMode(True):  # torch's Python wrapper is 5% of a step's own cost
-                return part(*arguments)
+            return part(*arguments)
         except Exception as error:
             self._failure = error
             ranks = self.selection.ranks
@@ -108,6 +108,12 @@ class Worker(WorkerBase):
                 raise
             logger.exception("Rank %d failed, and stops the engine.", self.rank)
             raise SystemExit(1) from error
+
+    def _with_torch(self, part: Callable[..., Result], *arguments: Any) -> Result:
+        """Steady decoding does without this, which would be a good part of its cost."""
+        self._keep_groups()
+        with torch._C._InferenceMode(True):  # torch's Python wrapper is 5% of a step's own cost
+            return part(*arguments)
 
     def init_device(self) -> None:
         with self._starting():
@@ -232,15 +238,23 @@ class Worker(WorkerBase):
         return CompilationTimes(language_model=0.0, encoder=0.0)
 
     def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:
-        return self._step(self._execute, scheduler_output)
+        return self._step(self._repeat_or_execute, scheduler_output)
 
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> ModelRunnerOutput | AsyncModelRunnerOutput:
-        return self._step(self._sample, grammar_output)
+        is_drawn = self._is_steady and grammar_output is None and self.runner.has_drawn
+        return self._step(self._sample if is_drawn else partial(self._with_torch, self._sample), grammar_output)
 
     def execute_dummy_batch(self) -> None:
-        self._step(self.runner.dummy_run)
+        self._step(self._with_torch, self.runner.dummy_run)
 
-    def _execute(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:
+    def _repeat_or_execute(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:
+        schedule = schedule_of(scheduler_output)
+        has_watchers = self._has_connector or self.extensions or self._profiler
+        changes_cache = scheduler_output.new_block_ids_to_zero or scheduler_output.kv_cache_block_copies
+        self._is_steady = not (has_watchers or changes_cache) and self.runner.repeat(schedule)
+        return None if self._is_steady else self._with_torch(self._execute, scheduler_output, schedule)
+
+    def _execute(self, scheduler_output: SchedulerOutput, schedule: Schedule) -> ModelRunnerOutput | None:
         if self._profiler:
             self._profiler.step()
         self._connector.release_blocks(scheduler_output)
@@ -251,7 +265,7 @@ class Worker(WorkerBase):
         self._connector.before_step(scheduler_output)
         for extension in self.extensions:
             extension.before_step(scheduler_output)
-        self.runner.execute(schedule_of(scheduler_output))
+        self.runner.execute(schedule)
         self._connector.after_pass()
         if not scheduler_output.num_scheduled_tokens:
             return transfers_only(self._connector.after_step())
@@ -341,6 +355,7 @@ class Worker(WorkerBase):
             self.extensions.pop().shutdown()
         self._connector.shutdown()
         self._connector, self._failure = NoConnector(), RuntimeError("this engine has been shut down")
+        self._is_steady = False
         free_before_shutdown(self.vllm_config)
         # These hold the weights, the graphs and the cache.
         for holder in ("runner", "selection", "_models", "_access", "_groups", "_layer_transfers"):

@@ -90,7 +90,7 @@ class GraphDraw:
         if self._last_read is None or self._last_read[0] is not tokens:
             self._last_read = tokens, tokens.numpy().data
         drawn = self._last_read[1].tolist()
-        return drawn, cast(list[float], self._peak_of[: len(drawn)].tolist())
+        return drawn, cast("list[float]", self._peak_of[: len(drawn)].tolist())
 
     def disarm(self) -> None:
         """Makes the next replay leave its logits unchanged, by setting every temperature to 0."""

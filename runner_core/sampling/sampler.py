@@ -168,6 +168,11 @@ class Sampler:
         else:
             self._graph_draw.disarm()
 
+    @property
+    def is_armed(self) -> bool:
+        """Whether the pass after the last `prepare` is to draw the tokens, if its graph can."""
+        return self._armed is not None
+
     def sample(self, batch: Batch, output: ModelOutput, grammar: Grammar | None) -> StepResult:
         """Returns the step's result. It takes the graph's tokens if they are usable, and otherwise samples now."""
         self._had_grammar = grammar is not None

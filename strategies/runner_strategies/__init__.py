@@ -11,7 +11,7 @@ from runner_strategies.errors import Refusal
 from runner_strategies.experts import DeviceAllToAll, Dispatcher, ExpertSite
 from runner_strategies.formats import StoredTensor, WeightFormat, WeightScheme, common_scheme, stored_names
 from runner_strategies.graphs import CapturedGraph
-from runner_strategies.hooks import hookimpl
+from runner_strategies.hooks import hookimpl, skippable
 from runner_strategies.lengths import Ints, Lengths, starts_of
 from runner_strategies.loading import AUXILIARY, DraftModule, DraftPass, Loader, VllmAdapter
 from runner_strategies.model_proposer import ModelProposer, ModelProposerOptions
@@ -140,6 +140,7 @@ __all__ = [
     "hookimpl",
     "kernel",
     "operation",
+    "skippable",
     "starts_of",
     "stored_names",
 ]

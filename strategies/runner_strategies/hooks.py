@@ -12,9 +12,16 @@ the same batch must answer alike, so an answer must not depend on time or chance
 A top-level package may set `BORROWS_INPUTS = True`, as a promise that the methods which it defines for these hooks
 neither change those tensors nor keep them beyond the pass. If all of them promise that, the `cpu` backend's decode
 steps are cheaper: the hooks still fire, but on the graph's own buffers, in which `block_table` may not be contiguous.
+
+*Steady decoding* is a run of steps in which the same requests each compute one token after their prompts, without
+drafts. If inputs are borrowed, and every method for `classify`, `split`, `begin_pass`, `model_inputs`, `avoid_graph`,
+`build_metadata` and `update_graph` is marked `@skippable`, only the first such step fires them. The later ones just
+move the graph's buffers on by one position. One unmarked method, a placement, or a new tensor in the metadata
+keeps all of these hooks firing in every step.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import TypeVar
 
 import pluggy
 from torch import Tensor
@@ -34,6 +41,17 @@ PROJECT = "runner_core"
 hookimpl = pluggy.HookimplMarker(PROJECT)
 """Marks a plugin's method as its implementation of the hook with the same name."""
 hookspec = pluggy.HookspecMarker(PROJECT)
+Method = TypeVar("Method", bound=Callable[..., object])
+
+
+def skippable(method: Method) -> Method:
+    """Marks a hook's implementation as one that [steady decoding](hooks.md) need not call.
+
+    It promises that the method would answer as it did in the step before, and would do nothing else that matters.
+    Tensors that it only passes on are kept up to date. An override does not inherit the mark.
+    """
+    vars(method)["is_skippable"] = True
+    return method
 
 
 class Decisions:

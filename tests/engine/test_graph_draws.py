@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
+from vllm.v1.core.sched.output import GrammarOutput
 
 from runner_core.sampling.choices import SamplingTable
-from runner_core.schedule import Grammar
 from support.checkpoints import VOCAB, tiny
 from support.engines import engine, greedy
 from support.oracle import assert_matches, prompts
@@ -65,8 +65,8 @@ def test_a_grammar_that_begins_while_decoding_sees_the_tokens_that_the_draw_cut_
         with engine(tiny("llama"), profile, async_scheduling=False) as e:
             e.add("r", PROMPTS[5], plain(start + 4, temperature=1.0, top_k=1))
             e.step(start)
-            sample, grammar = e.runner.sample, Grammar(list(e.runner.state.rows), only_odd)
-            monkeypatch.setattr(e.runner, "sample", lambda _: sample(grammar))
+            sample, grammar = e.worker.sample_tokens, GrammarOutput(list(e.runner.state.rows), only_odd)
+            monkeypatch.setattr(e.worker, "sample_tokens", lambda _: sample(grammar))
             return list(e.drain()[0].outputs[0].token_ids)
 
     tokens = answer({})

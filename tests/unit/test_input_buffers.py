@@ -39,14 +39,18 @@ def values(gathered):
     return found
 
 
-@given(st.lists(st.tuples(QUERIES, st.integers(0, 1)), min_size=1, max_size=4))
-def test_the_buffers_hold_what_a_new_gather_gives(steps):
-    kind, random = registry.load("cpu"), np.random.default_rng(0)
+def state_and_buffers():
+    kind = registry.load("cpu")
     model = ModelTraits(name="", architecture="", dtype=torch.float32, vocab_size=1000, hidden_size=1)
     engine = EngineTraits(model=model, max_requests=6, max_tokens=64, max_model_len=MAX_LEN, block_size=16)
     state = RequestState(engine, kind(kind.Options()), overlapped=False)
     state.tables = [BlockTable(size, len(state.tokens)) for size in BLOCK_SIZES]
-    buffers = InputBuffers(state, SHAPE, range(len(BLOCK_SIZES)), max_query_len=4)
+    return state, InputBuffers(state, SHAPE, range(len(BLOCK_SIZES)), max_query_len=4)
+
+
+@given(st.lists(st.tuples(QUERIES, st.integers(0, 1)), min_size=1, max_size=4))
+def test_the_buffers_hold_what_a_new_gather_gives(steps):
+    (state, buffers), random = state_and_buffers(), np.random.default_rng(0)
     for queries, shift in steps:
         for name in list(state.rows):
             state.remove(name)
@@ -57,6 +61,30 @@ def test_the_buffers_hold_what_a_new_gather_gives(steps):
         batch = state.batch(Schedule(tokens={str(name): count for name, (_, count) in enumerate(queries)}))
         batch, longest = evolve(batch, token_shift=shift), max(PassSize.of(batch).longest, 1)
         assert values(buffers.gather(batch, longest)) == values(GatheredInputs(state, batch, SHAPE, longest, 4))
+
+
+@given(st.lists(st.integers(0, MAX_LEN - 21), min_size=1, max_size=SHAPE.requests))
+def test_advancing_them_gives_what_a_new_gather_gives(firsts):
+    (state, buffers), random = state_and_buffers(), np.random.default_rng(0)
+    for name, first in enumerate(firsts):
+        blocks = [random.integers(99, size=MAX_LEN // size).tolist() for size in BLOCK_SIZES]
+        state.add(
+            NewRequest(str(name), random.integers(1000, size=MAX_LEN).tolist(), 1, first, blocks, SamplingOptions())
+        )
+    batch = state.batch(Schedule(tokens=dict.fromkeys(state.rows, 1)))
+    values(buffers.gather(batch, PassSize.of(batch).longest))
+    for _ in range(20):
+        batch = batch.advanced(1)
+        buffers.advance(batch.positions_bound.tolist())
+        new = GatheredInputs(state, batch, SHAPE, PassSize.of(batch).longest, 4)
+        assert torch.equal(buffers.token_ids, new.token_ids)
+        assert torch.equal(buffers.positions, new.positions)
+        for group, size in enumerate(BLOCK_SIZES):
+            held, wanted = buffers._groups[group].whole, new.sequences(group)
+            assert torch.equal(held.slots, wanted.slots)
+            assert held.kv_lens.known.tolist() == held.kv_lens.device.tolist() == wanted.kv_lens.device.tolist()
+            for request, used in enumerate(batch.positions_bound // size + 1):
+                assert torch.equal(held.block_table[request, :used], wanted.block_table[request, :used])
 
 
 class Keeps(GQA):

@@ -28,7 +28,7 @@ OPTIONS = {
         temperature=0.8, top_p=0.9, repetition_penalty=1.1, frequency_penalty=0.1, bad_words=[[1, 2]], logprobs=2
     ),
 }
-MOST_CALLS = 185  # of Python functions and built-in ones
+MOST_CALLS = 80  # of Python functions and built-in ones
 ARRAYS = re.compile("numpy|torch")
 SLACK = 2000  # bytes: Python keeps some freed objects for reuse, and not others
 
@@ -120,7 +120,7 @@ def test_a_plain_step_calls_no_torch_and_little_else(family, sampling):
         name.split("'")[1] if "'" in name else name for file, _, name in stats.stats if ARRAYS.search(file + name)
     }
     assert calls.names == []
-    assert of_arrays <= {"tolist", "<built-in method numpy.array>", "<built-in method numpy.asarray>"}
+    assert of_arrays == {"tolist"}
     assert stats.total_calls <= MOST_CALLS
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from runner_strategies import Backend, Batch, EngineTraits, Ints, Phase, Plugin, hookimpl
+from runner_strategies import Backend, Batch, EngineTraits, Ints, Phase, Plugin, hookimpl, skippable
 
 
 class PDRecompute(Plugin):
@@ -26,6 +26,7 @@ class PDRecompute(Plugin):
         self._received.add(request_id)
 
     @hookimpl
+    @skippable
     def classify(self, batch: Batch) -> Ints | None:
         if self._received.isdisjoint(batch.request_ids):
             return None

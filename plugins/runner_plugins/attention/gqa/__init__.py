@@ -19,6 +19,7 @@ from runner_strategies import (
     Prepare,
     Sequences,
     hookimpl,
+    skippable,
 )
 
 
@@ -56,6 +57,7 @@ class GQA(Attention):
         return None if is_latent else f"{model.architecture} caches keys and values per head"
 
     @hookimpl
+    @skippable
     def build_metadata(self, sequences: Sequences) -> Sequences | ChunkedSequences:
         if sequences.visible is not None or not (self._has_sinks or self._chunkings):
             return sequences

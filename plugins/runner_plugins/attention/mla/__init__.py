@@ -19,6 +19,7 @@ from runner_strategies import (
     Refusal,
     Sequences,
     hookimpl,
+    skippable,
 )
 
 WORKSPACE_VARIABLE = "VLLM_MLA_CHUNKED_PREFILL_WORKSPACE_SIZE"
@@ -104,6 +105,7 @@ class MLA(Attention):
         return min(self.workspace, self.engine.max_model_len) * per_token + merging
 
     @hookimpl
+    @skippable
     def build_metadata(self, batch: Batch, sequences: Sequences, captured: bool) -> MLAMetadata:
         # Expanding loops over lengths on the host.
         if captured or not self._expands or sequences.pooled:

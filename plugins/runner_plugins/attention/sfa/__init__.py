@@ -5,7 +5,7 @@ from attrs import frozen
 from runner_plugins.attention.mla.metadata import MLAMetadata
 from runner_plugins.attention.mla.weights import prepare_weights
 from runner_plugins.attention.sfa.layer import Indexer, SFALayer
-from runner_strategies import Attention, CacheLayer, LatentSite, ModelTraits, Prepare, Sequences, hookimpl
+from runner_strategies import Attention, CacheLayer, LatentSite, ModelTraits, Prepare, Sequences, hookimpl, skippable
 
 
 @frozen
@@ -25,6 +25,7 @@ class SFA(Attention):
         return f"{model.architecture} has an indexer that selects {count} tokens" if count else None
 
     @hookimpl
+    @skippable
     def build_metadata(self, sequences: Sequences) -> MLAMetadata:
         """Prefill is absorbed too. Each token selects different keys, so expanding them would gain nothing."""
         return MLAMetadata(sequences)

@@ -66,6 +66,8 @@ class WeightScheme:
     """
     bias: Callable[[Mapping[str, Tensor]], Tensor | None] | None = field(default=None, kw_only=True)
     """For a format that folds a bias into its other tensors: takes what `read` does, and gives it as [outputs]."""
+    rounding: object = field(default=None, kw_only=True)
+    """Any value that tells how `read` has inputs rounded, where `tensors` does not. Fused parts must agree on it."""
 
 
 def stored_names(layer: str, fused: Mapping[str, Sequence[str]], *, is_experts: bool = False) -> list[str]:
@@ -82,8 +84,11 @@ def stored_names(layer: str, fused: Mapping[str, Sequence[str]], *, is_experts: 
 def common_scheme(schemes: Mapping[str, WeightScheme | None]) -> WeightScheme | None:
     """The one scheme of the matrices that vLLM fuses, given by name. Raises `Refusal` if they differ."""
     first, *others = schemes.values()
+    names = " and ".join(schemes)
     if any((other and other.tensors) != (first and first.tensors) for other in others):
-        raise Refusal(f"{' and '.join(schemes)} are loaded as one layer, but the checkpoint stores them differently")
+        raise Refusal(f"{names} are loaded as one layer, but the checkpoint stores them differently")
+    if any((other and other.rounding) != (first and first.rounding) for other in others):
+        raise Refusal(f"{names} are loaded as one layer, but the checkpoint rounds their inputs differently")
     return first
 
 

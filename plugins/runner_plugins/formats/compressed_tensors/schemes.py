@@ -17,6 +17,7 @@ UNPACKED = "int-quantized", "float-quantized", "naive-quantized"
 # MX scales are rounded down to a power of two until the largest value would be 7/4 of the type's largest power of two.
 MX_CLIP = {E2M1: 6 / 7 * (1 + 2**-20), FP8: 1 + 2**-20}
 Shape = tuple[int, int]
+ROUNDING_SETTINGS = "type", "num_bits", "symmetric", "strategy", "group_size", "dynamic"
 
 
 def _word(value: Any) -> str:
@@ -150,4 +151,5 @@ def scheme_for(weights: Any, inputs: Any, layout: str) -> WeightScheme:
         tensors=stored,
         read=lambda tensors: evolve(scheme.read(tensors), input_quantization=rounding(tensors)),
         ignored=ignored,
+        rounding=inputs and [getattr(inputs, name) for name in ROUNDING_SETTINGS],
     )

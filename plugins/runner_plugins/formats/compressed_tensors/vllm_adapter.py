@@ -9,7 +9,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, 
 from vllm.transformers_utils.config import get_safetensors_params_metadata
 
 from runner_plugins.formats.compressed_tensors.schemes import scheme_for
-from runner_strategies import Refusal, WeightScheme
+from runner_strategies import Refusal, WeightScheme, common_scheme, stored_names
 
 TABLES = "lm_head", "embed_tokens"
 
@@ -59,9 +59,14 @@ class FormatConfig(CompressedTensorsConfig):
                 return None
             # Targets name the classes that transformers has for these.
             layer = object.__new__(nn.Linear if isinstance(layer, ParallelLMHead) else nn.Embedding)
-        if isinstance(layer, RoutedExperts):  # targets name an expert's linear layers, or else vLLM's class
-            first = f"{prefix}.0.gate_proj"
-            group = self.get_scheme_dict(object.__new__(nn.Linear), first) or self.get_scheme_dict(layer, first)
+        is_experts, linear = isinstance(layer, RoutedExperts), object.__new__(nn.Linear)
+        names = stored_names(prefix, self.packed_modules_mapping, is_experts=is_experts)
+        if is_experts:  # targets name an expert's linear layers, or else vLLM's class
+            group = self.get_scheme_dict(linear, names[0]) or self.get_scheme_dict(layer, names[0])
         else:
             group = self.get_scheme_dict(layer, prefix)
-        return _scheme(group, self.quant_format) if group else None
+        if not group:
+            return None
+        # vLLM takes the first part's group without a look at the others'.
+        common_scheme({name: _scheme(self.get_scheme_dict(linear, name) or group, self.quant_format) for name in names})
+        return _scheme(group, self.quant_format)

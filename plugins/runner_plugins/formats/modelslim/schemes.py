@@ -88,7 +88,7 @@ def _eight_bit(group: int | None, rounding: InputQuantization | None, ignored: t
         return weight if offsets.is_meta or not offsets.any() else evolve(weight, zero_points=offsets)
 
     stored = {"weight": INT8, "weight_scale": scales_in((1, group)), "weight_offset": scales_in((1, group), torch.int8)}
-    return WeightScheme(stored, read, ignored, converters={"weight_offset": _zero_points})
+    return WeightScheme(stored, read, ignored, converters={"weight_offset": _zero_points}, rounding=rounding)
 
 
 def _four_bit_values(is_packed: bool, stored: Tensor, _: Shape) -> Tensors:
@@ -113,7 +113,11 @@ def _four_bit(group: int | None, is_packed: bool) -> WeightScheme:
         stored["weight_scale_second"] = scales_in((1, group))
     symmetric = dict.fromkeys(("weight_offset", "weight_offset_second"), _expect_zeros)
     return WeightScheme(
-        stored, read, ("scale_bias",), converters={"weight": partial(_four_bit_values, is_packed), **symmetric}
+        stored,
+        read,
+        ("scale_bias",),
+        converters={"weight": partial(_four_bit_values, is_packed), **symmetric},
+        rounding=BY_TOKEN,
     )
 
 
@@ -132,7 +136,7 @@ def _flatquant(inputs: int, has_right: bool) -> WeightScheme:
         return evolve(weight, input_quantization=rounding, input_transform=InputTransform(left, right))
 
     whole = ("left_trans", "clip_ratio", "right_trans") if has_right else ("left_trans", "clip_ratio")
-    return evolve(scheme, read=read, whole=whole)
+    return evolve(scheme, read=read, whole=whole, rounding="FlatQuant")
 
 
 def scheme_for(layer: str, kind: str, shapes: Mapping[str, list[int]], *, is_packed: bool) -> WeightScheme | None:

@@ -78,11 +78,15 @@ HYBRIDS = {
         {"num_hidden_layers": 4, "layer_types": ["conv", FULL, "conv", FULL], "block_auto_adjust_ff_dim": False},
     ),
 }
+LACKED_KEYS = {
+    "nemotron_h": ("num_hidden_layers",),
+    "mamba2": ("num_attention_heads", "num_key_value_heads", "intermediate_size", "max_position_embeddings"),
+}
 
 
 def hybrid_model(family, seed=0, **changes):
     model_type, settings = HYBRIDS[family]
-    base = {key: value for key, value in BASE.items() if (family, key) != ("nemotron_h", "num_hidden_layers")}
+    base = {key: value for key, value in BASE.items() if key not in LACKED_KEYS.get(family, ())}
     config = config_class(model_type)(**deepcopy({**base, **settings, **changes}))
     model = randomize(AutoModelForCausalLM.from_config(config, attn_implementation="eager", dtype=torch.float32), seed)
     for name, tensor in model.state_dict().items():

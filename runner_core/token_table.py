@@ -58,7 +58,7 @@ class TokenTable:
         if length <= self._lengths[row]:
             return
         length += length // 2 + SPARE_CELLS
-        with torch.inference_mode():  # steady decoding does not enter it
+        with torch.inference_mode(self.cells.is_inference()):  # steady decoding runs outside that mode
             if self._end + length > len(self.cells):
                 self._compact(extra=length)
             self._move_to_end(row, self[row, :], length)

@@ -16,7 +16,7 @@ import dense_tables
 import limits
 import tuning
 from harness import CACHE, GRANITE, IN_PROCESS, LARGER, MACHINE, SMALL, US, ours
-from workload import MEMORY_BOUND, prompts, rows_of, take_turn
+from workload import MEMORY_BOUND, prefill_first, prompts, rows_of, take_turn
 
 MODELS = [SMALL, LARGER, GRANITE]
 PROFILES = {16: "default", 8: "cpu-int8", 4: "cpu-int4"}
@@ -54,9 +54,8 @@ def contest(model, bits, rounds):
             engine.wait()
             found[name]["rates"] = {row: [] for row in rows}
         bandwidths = {row: [] for row in MEMORY_BOUND}
-        # A row has all its rounds together, because a peer may be slow to change its setting. Prefill comes first, so
-        # that decoding finds its caches.
-        for row, turn in product(sorted(rows, key=lambda row: rows[row].steps > 0), range(rounds)):
+        # A row has all its rounds together, because a peer may be slow to change its setting.
+        for row, turn in product(prefill_first(rows), range(rounds)):
             if row in bandwidths:
                 bandwidths[row].append(limits.measure()["GB/s"])
             for name, engine in engines.items():

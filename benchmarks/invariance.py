@@ -16,14 +16,9 @@ from recurrent import QWEN
 # Random weights. Each layer has a published model's shape, MLP included, but they are few and the vocabulary is small.
 FEW = {"vocab_size": 1024, "num_hidden_layers": 1}
 MAMBA = {"hidden_size": 1024, "num_heads": 32, "head_dim": 64, "state_size": 128, "n_groups": 1}
-MODELS = {
-    "SmolLM2-135M": lambda: SMALL,
-    "SmolLM2-135M, int8 cache": lambda: SMALL,
-    "mla": partial(checkpoint, "v2-lite-dense-layer", "deepseek_v2", **V2_LITE | FEW),
-    "gdn": partial(checkpoint, "qwen3.5-four-layers", "qwen3_5_text", **QWEN | {"intermediate_size": 3584}),
-    "mamba2": partial(checkpoint, "mamba2-two-layers", "mamba2", **MAMBA | FEW | {"num_hidden_layers": 2}),
-}
-FLAGS = {"SmolLM2-135M, int8 cache": {"kv_cache_dtype": "int8_per_token_head"}}
+LATENT = partial(checkpoint, "v2-lite-dense-layer", "deepseek_v2", **V2_LITE | FEW)
+GDN = partial(checkpoint, "qwen3.5-four-layers", "qwen3_5_text", **QWEN | {"intermediate_size": 3584})
+MAMBA2 = partial(checkpoint, "mamba2-two-layers", "mamba2", **MAMBA | FEW | {"num_hidden_layers": 2})
 LIMITS = {"max_model_len": 8192, "max_num_seqs": 32, "skip_tokenizer_init": True, "enable_prefix_caching": False}
 PROFILE = {"graph": {"sizes": [1, 32], "token_sizes": [64]}}
 NEW_TOKENS = 32
@@ -31,13 +26,13 @@ ROUND_SECONDS = 3
 
 
 @contextmanager
-def engine(name, invariant):
+def engine(arguments, invariant, **environment):
     """It runs in this process, because importing vLLM for each engine would take most of the time."""
     from vllm import LLM, envs
 
     envs.disable_envs_cache()  # the engine before has frozen them
-    with patch.dict(os.environ, VLLM_BATCH_INVARIANT=str(int(invariant))):
-        llm = LLM(MODELS[name](), **runner_core.engine_args(PROFILE, dtype="bfloat16", **LIMITS, **FLAGS.get(name, {})))
+    with patch.dict(os.environ, VLLM_BATCH_INVARIANT=str(int(invariant)), **environment):
+        llm = LLM(**runner_core.engine_args(PROFILE, dtype="bfloat16", **LIMITS, **arguments))
     try:
         assert llm.collective_rpc(lambda wrapper: wrapper.worker.selection.engine.batch_invariant) == [invariant]
         yield llm
@@ -78,11 +73,12 @@ def median_ratio(rate, invariant, usual, rounds):
     return median(ratios)
 
 
-def cost(names, rounds):
+def cost(engines, rounds, **environment):
+    """`engines` has the arguments of each row's engine, by its name. Only the invariant one gets `environment`."""
     os.environ.update(LOCAL, VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_LOGGING_LEVEL="ERROR")
     rows = []
-    for name in names:
-        with engine(name, False) as usual, engine(name, True) as invariant:
+    for name, arguments in engines.items():
+        with engine(arguments, False) as usual, engine(arguments, True, **environment) as invariant:
             rows.append(
                 [name, *(f"{median_ratio(rate, invariant, usual, rounds):.2f}x" for rate in WORKLOADS.values())]
             )
@@ -90,15 +86,17 @@ def cost(names, rounds):
 
 
 def dense(rounds):
-    cost(["SmolLM2-135M", "SmolLM2-135M, int8 cache"], rounds)
+    int8_cache = {"model": SMALL, "kv_cache_dtype": "int8_per_token_head"}
+    cost({"SmolLM2-135M": {"model": SMALL}, "the same, with an int8 cache": int8_cache}, rounds)
 
 
 def latent(rounds):
-    cost(["mla"], rounds)
+    cost({"mla": {"model": LATENT()}}, rounds)
+    cost({"mla, with VLLM_MLA_DISABLE=1 too": {"model": LATENT()}}, rounds, VLLM_MLA_DISABLE="1")
 
 
 def recurrent(rounds):
-    cost(["gdn", "mamba2"], rounds)
+    cost({"gdn": {"model": GDN()}, "mamba2": {"model": MAMBA2()}}, rounds)
 
 
 if __name__ == "__main__":

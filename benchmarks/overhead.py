@@ -24,6 +24,14 @@ def _read_after_decoding(engine, reading, requests, prompt_tokens, new_tokens):
     return engine("on_worker", name=reading, requests=requests)
 
 
+def _with_every_hook(engine, run):
+    """As in a step that changes the batch, or with a plugin whose hooks cannot be skipped."""
+    engine("on_worker", name="allow_steady_decoding", allowed=False)
+    figures = run()
+    engine("on_worker", name="allow_steady_decoding", allowed=True)
+    return figures
+
+
 def _in_microseconds(results):
     return [[name, *(1e6 * seconds for seconds in figures.values())] for name, figures in results.items()]
 
@@ -43,6 +51,9 @@ def step(rounds):
             **{f"SmolLM2-135M, {name}": on_real(*workload) for name, workload in WORKLOADS.items()},
             "SmolLM2-135M, 256 requests": on_real(256, 2, 12),
             "SmolLM2-135M in its caller's process, 1 request": on_alone(*WORKLOADS["1 request"]),
+            "SmolLM2-135M without steady decoding, 1 request": partial(
+                _with_every_hook, real, on_real(*WORKLOADS["1 request"])
+            ),
             "next to no weights, max_model_len 131,072, 1 request": on_empty(1, 128, 100),
             "the same, 4,096 tokens of context": on_empty(1, 4096, 100),
         }
@@ -60,6 +71,12 @@ def gap(rounds):
     report("A decode step of SmolLM2-135M in vllm.LLM, by the wall clock", headings, _in_microseconds(results))
 
 
+def process(rounds):
+    with ours(SMALL, "cpu-int8") as apart, ours(SMALL, "cpu-int8", IN_PROCESS, async_scheduling=False) as alone:
+        results = interleaved({"apart": partial(_decode, apart), "alone": partial(_decode, alone)}, TURNS * rounds)
+    compare("SmolLM2-135M at 8 bits", ("second process", results["apart"]), {"caller's process": results["alone"]})
+
+
 def sampling(rounds):
     def both(engine, **options):
         return _decode(engine, 1, **options) | _decode(engine, 32, 16, 16, **options)
@@ -71,4 +88,4 @@ def sampling(rounds):
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, [step, gap, sampling])
+    run_parts(__doc__, [step, gap, process, sampling])

@@ -43,6 +43,9 @@ class Stopwatch:
 
         self.execute_model = lap
 
+    def allow_steady_decoding(self, allowed):
+        self.runner._may_be_steady = allowed
+
     def read_stopwatch(self, requests):
         """Returns the median seconds of the steps, since the last reading, that decoded this many requests."""
         laps, self._laps = self._laps, []

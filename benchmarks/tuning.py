@@ -8,7 +8,7 @@ from pathlib import Path
 
 import peers
 from harness import CACHE, GRANITE, LARGER, MACHINE, SMALL
-from workload import Row, prompts, rows_of, take_turn, windows
+from workload import Row, prefill_first, prompts, rows_of, take_turn, windows
 
 LLAMA_CPP, OPENVINO = "llama.cpp", "OpenVINO GenAI"
 START = {LLAMA_CPP: peers.llama_cpp, OPENVINO: peers.openvino}
@@ -83,14 +83,14 @@ def _is_long(row, rate):
 def trial(peer, model, bits):
     """Returns {row: [the best rate of each setting]}. The rate is 0 if the setting does not apply."""
     candidates, rows = settings(peer, model, bits), rows_of(model, bits)
-    prefill_first = {name: _shortened(rows[name]) for name in sorted(rows, key=lambda name: rows[name].steps > 0)}
+    shortened = {name: _shortened(row) for name, row in prefill_first(rows).items()}
 
     def measure(engine):
         """A setting takes all rows in one go, because a peer may be slow to change its setting."""
-        rates = {name: [0.0] * len(candidates) for name in prefill_first}
+        rates = {name: [0.0] * len(candidates) for name in shortened}
         for turn in range(TRIAL_ROUNDS):
             best = {name: max(found) for name, found in rates.items()}
-            for (index, setting), (name, row) in product(enumerate(candidates), prefill_first.items()):
+            for (index, setting), (name, row) in product(enumerate(candidates), shortened.items()):
                 is_contender = rates[name][index] >= CONTENDER * best[name]
                 if _applies(setting, row) and is_contender and not (turn and _is_long(row, best[name])):
                     rates[name][index] = max(rates[name][index], _trial_turn(engine, setting, model, row, turn))

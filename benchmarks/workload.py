@@ -48,6 +48,11 @@ def rows_of(model, bits):
     return SHORT_ROWS | LONG_ROWS if bits == 16 else SHORT_ROWS
 
 
+def prefill_first(rows):
+    """Returns the rows in the order in which they run, so that decoding finds its caches."""
+    return dict(sorted(rows.items(), key=lambda item: item[1].steps > 0))
+
+
 @cache
 def _text(model):
     tokenizer = Tokenizer.from_file(hf_hub_download(model, "tokenizer.json"))

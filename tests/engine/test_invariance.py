@@ -67,6 +67,14 @@ def test_batches_chunks_hits_preemption_graphs_and_scoring(family, profile, flag
     found, stats = faults(checkpoint_of(family), profile, **flags)
     assert not found
     assert stats["preemptions"] > 0
+    assert stats["steady_steps"] > 0 or family in HYBRIDS or family == "gpt_oss"
+
+
+def test_latents_that_are_expanded_before_they_are_cached(monkeypatch):
+    monkeypatch.setenv("VLLM_MLA_DISABLE", "1")
+    found, stats = faults(tiny("deepseek_v3"))
+    assert not found
+    assert "mla" not in stats["plugins"]
 
 
 @pytest.mark.parametrize("name", ["mtp-qwen3_5", slow("mtp-mla"), slow("mtp-sfa"), slow("eagle"), slow("dflash")])

@@ -150,6 +150,12 @@ def test_a_head_that_does_not_fit_is_refused(make, flags, message):
     refused(message, pair.target, pair.profile(), **flags)
 
 
+@pytest.mark.parametrize("name", ["dflash", "dspark"])
+def test_a_bfloat16_head_that_speculators_wrote_is_refused_in_float16(name):
+    pair = Pair(str(FIXTURES / "target"), None, name, {"model": str(FIXTURES / name)}, None)
+    refused("pass --dtype bfloat16", pair.target, pair.profile(), dtype="float16")
+
+
 def test_more_than_sixteen_drafts_are_refused():
     refused("must be <= 16: 17", dflash().target, dflash().profile(17))
 

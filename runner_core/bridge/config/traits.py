@@ -1,9 +1,11 @@
 """vLLM's configuration, reduced to what the core and the plugins may know."""
 
+import torch
 from attrs import evolve
 from vllm import envs
 from vllm.config import ModelConfig, VllmConfig
 from vllm.platforms import current_platform
+from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 from runner_core import registry
 from runner_core.bridge.class_paths import SCHEDULER
@@ -38,13 +40,22 @@ def _model(config: ModelConfig) -> ModelTraits:
     )
 
 
+def _draft_model(config: ModelConfig) -> ModelTraits:
+    """vLLM drops the dtype that `speculators` saves. A proposer needs it to know whether float16 would overflow."""
+    traits = _model(config)
+    if traits.dtype != torch.float16 or traits.config.get("dtype"):
+        return traits
+    saved = get_hf_file_to_dict("config.json", config.model, config.revision) or {}
+    return evolve(traits, config={**traits.config, "dtype": saved.get("dtype") or saved.get("torch_dtype")})
+
+
 def _speculation(config: VllmConfig) -> Speculation | None:
     if (spec := config.speculative_config) is None:
         return None
     return Speculation(
         method=str(method_of(spec)),
         tokens=spec.num_speculative_tokens,
-        model=_model(spec.draft_model_config) if has_draft_model(spec) else None,
+        model=_draft_model(spec.draft_model_config) if has_draft_model(spec) else None,
         settings=vars(spec),
         greedy_drafts=spec.draft_sample_method == "greedy",
         enforce_eager=bool(spec.enforce_eager),

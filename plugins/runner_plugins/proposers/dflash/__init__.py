@@ -57,7 +57,8 @@ class DFlash(ModelProposer):
         super().check_fit(draft, target)
         width = draft.config.get("target_hidden_size") or draft.hidden_size
         self.require_equal("input's hidden size", width, target.hidden_size)
-        if draft.dtype != target.dtype:
+        # vLLM keeps some bfloat16 heads as they are, and converts the others.
+        if draft.dtype != target.dtype or (draft.dtype == torch.float16 and draft.config.get("dtype") == "bfloat16"):
             raise Refusal(f"{draft.name} would overflow in the target's {target.dtype}; pass --dtype bfloat16")
 
     def draft_passes(self, count: int) -> int:

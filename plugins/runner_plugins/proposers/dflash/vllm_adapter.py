@@ -30,8 +30,9 @@ def _store_context(decoder: Any, token_ids: Tensor, positions: Tensor, features:
     return states
 
 
-def _describe_attention(decoder: Any, saved: dict[str, Any]) -> None:
+def _describe_attention(decoder: Any, model_config: Any) -> None:
     """Tells the attention plugin's adapter what vLLM's `Attention` layer does not know."""
+    saved = get_hf_file_to_dict("config.json", model_config.model, model_config.revision) or {}
     for attention in (layer.self_attn for layer in decoder.layers):
         causal = attention.causal
         # speculators trains layers without a window both ways. vLLM applies the windowed layers' setting to them too.
@@ -45,16 +46,12 @@ def load_block_head(plugin: Any, target: Any, config: Any, load: Load, architect
     if (architecture := model_config.architecture) not in architectures:
         method = plugin.speculation.method
         raise Refusal(f"the {method} proposer does not support {architecture}, only {', '.join(architectures)}")
-    saved = get_hf_file_to_dict("config.json", model_config.model, model_config.revision) or {}
-    # `check_fit` sees only the heads that vLLM keeps in bfloat16. It converts DSpark's, and on 0.35 all of them.
-    if model_config.dtype == torch.float16 and (saved.get("dtype") or saved.get("torch_dtype")) == "bfloat16":
-        raise Refusal(f"{model_config.model} would overflow in the target's torch.float16; pass --dtype bfloat16")
     head = eagle.load_sharing(target, config, load)
     decoder = head.model
     decoder._fused_kv_weight = None  # a second copy of the weights, for vLLM's kernels
     if not decoder.has_separate_mask_embedding:
         vars(decoder).pop("missing_tensors", None)
-    _describe_attention(decoder, saved)
+    _describe_attention(decoder, model_config)
 
     def features(hidden: Tensor, layers: list[Tensor]) -> Tensor:
         combined: Tensor = head.combine_hidden_states(torch.cat(layers, 1) if decoder.use_aux_hidden_state else hidden)
